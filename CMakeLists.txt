@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.25)
+project(nybble LANGUAGES CXX)
+
+set(NYBBLE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO when nvcc is found")
+option(NYBBLE_TESTS "Build the C++ tests" OFF)
+option(NYBBLE_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(NYBBLE_CCACHE ccache)
+if(NYBBLE_CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${NYBBLE_CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${NYBBLE_CCACHE})
+endif()
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+include(cmake/cuda.cmake)
+include(cmake/library.cmake)
+
+# Each layer uses only those before it.
+foreach(layer core formats ops plan backends layers checkpoint models engine bench)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/nybble/${layer}/CMakeLists.txt)
+    add_subdirectory(nybble/${layer})
+  endif()
+endforeach()
+
+if(SKBUILD)
+  add_subdirectory(python/bindings)
+endif()
+if(NYBBLE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string_view>
+
+#include "nybble/core/device_description.h"
+#include "nybble/ops/packed_weight.h"
+
+namespace nybble {
+
+// Device memory, aligned to 256 bytes. It must not outlive its device.
+using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// Queues a recorded run of launches again.
+using Graph = std::function<void()>;
+
+// The best rates that the device reached when asked.
+struct MeasuredLimits {
+  double bytes_per_second = 0;  // reading memory
+  double flops_per_second = 0;  // products in the back end's main precision
+};
+
+// A back end's memory and its one queue of work. Kernels are not here: they are in the catalogue.
+// Use a device from one thread at a time.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  [[nodiscard]] virtual const DeviceDescription& description() const = 0;
+  [[nodiscard]] virtual void* stream() const = 0;
+  [[nodiscard]] virtual int64_t free_memory() const = 0;
+
+  // Zeroed memory. If there is too little, the error names `purpose` and the sizes.
+  virtual Buffer allocate(int64_t bytes, std::string_view purpose) = 0;
+  // Takes its place in the queue. `source` may be reused on return.
+  virtual void upload(void* target, const void* source, int64_t bytes) = 0;
+  // Waits for all queued work.
+  virtual void download(void* target, const void* source, int64_t bytes) = 0;
+  virtual void synchronize() = 0;
+
+  // Writes `source` over rows [first_row, first_row + source.rows) of one expert of zero-initialised
+  // `target`. The source has the target's format and columns and checked scales, and either contiguous rows
+  // or a recipe. Call synchronize() between packing and the first launch: kernels prefetch weights ahead of
+  // the queue.
+  virtual void pack(const WeightMatrix& source, const PackedWeight& target, int64_t expert,
+                    int64_t first_row) = 0;
+
+  // Records the launches that `work` queues, without running them. On the host, replaying calls `work`
+  // itself, so it must capture by value whatever does not outlive the graph.
+  virtual Graph capture(std::function<void()> work) = 0;
+  // How long the device takes over what `work` queues, by its own clock.
+  virtual double time_microseconds(const std::function<void()>& work) = 0;
+  virtual MeasuredLimits measure_limits() = 0;
+};
+
+}  // namespace nybble

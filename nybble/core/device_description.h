@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <string>
+#include <string_view>
+
+#include "nybble/core/matrix_view.h"
+
+namespace nybble {
+
+enum class Backend : uint8_t { kReference, kCpu, kCuda };
+
+// Kernels are gated on features, never on version numbers: a newer GPU may lack what an older one has.
+enum class Feature : uint8_t {
+  kAvx2,             // with FMA
+  kBFloat16Mma,      // mma.sync on bf16
+  kAsyncCopy,        // cp.async
+  kDependentLaunch,  // a kernel may start while the one before it finishes
+  kWarpgroupMma,     // wgmma
+};
+
+std::string_view name_of(Backend backend);
+std::string_view name_of(Feature feature);
+
+// All that the planner knows of a device. It is plain data, so any machine can plan for any device.
+struct DeviceDescription {
+  std::string name;
+  Backend backend = Backend::kReference;
+  std::set<Feature> features;
+  int processors = 1;                   // multiprocessors, or CPU threads
+  int64_t shared_memory_per_block = 0;  // bytes; 0 on a CPU
+  int64_t memory_bytes = 0;
+  // Nominal rates, used only to rank kernels. Benchmarks measure their own.
+  double bytes_per_second = 1;
+  double flops_per_second = 1;
+
+  [[nodiscard]] bool has(Feature feature) const { return features.contains(feature); }
+
+  [[nodiscard]] DType activation_dtype() const {
+    return backend == Backend::kCuda ? DType::kBFloat16 : DType::kFloat32;
+  }
+};
+
+}  // namespace nybble

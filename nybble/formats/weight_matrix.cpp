@@ -1,0 +1,170 @@
+#include "nybble/formats/weight_matrix.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "nybble/core/error.h"
+#include "nybble/core/parallel_for.h"
+
+namespace nybble {
+namespace {
+
+template <class Stored, class Decode>
+void decode_plain_row(const WeightMatrix& matrix, int64_t row, std::span<float> values, Decode decode) {
+  const std::byte* source = matrix.values + row * matrix.row_stride;
+  const int64_t stride = matrix.column_stride != 0 ? matrix.column_stride : int64_t{sizeof(Stored)};
+  for (int64_t column = 0; column < matrix.columns; ++column) {
+    Stored stored;
+    std::memcpy(&stored, source + column * stride, sizeof(stored));
+    values[column] = decode(stored);
+  }
+}
+
+void decode_fp4_row(const WeightMatrix& matrix, int64_t row, std::span<float> values) {
+  static const auto kCodeValues = [] {
+    std::array<float, 16> table{};
+    for (uint8_t code = 0; code < 16; ++code) table[code] = E2M1::decode(code);
+    return table;
+  }();
+  const auto* codes = reinterpret_cast<const uint8_t*>(matrix.values + row * matrix.row_stride);
+  const uint8_t* scales = matrix.scales + row * matrix.scale_row_stride;
+  const bool nvfp4 = matrix.format == WeightFormat::kNvfp4;
+  const float global_scale = nvfp4 ? matrix.global_scale : 1;
+  const int block = block_size(matrix.format);
+  for (int64_t first = 0; first < matrix.columns; first += block, ++scales) {
+    const float scale = nvfp4 ? E4M3::decode(*scales) : UE8M0::decode(*scales);
+    for (int64_t column = first; column < first + block; column += 2, ++codes) {
+      values[column] = kCodeValues[*codes & 15] * scale * global_scale;
+      values[column + 1] = kCodeValues[*codes >> 4] * scale * global_scale;
+    }
+  }
+}
+
+bool is_zero_mxfp4_block(const WeightMatrix& matrix, int64_t row, int64_t block) {
+  const std::byte* codes = matrix.values + row * matrix.row_stride + block * 16;
+  return std::all_of(codes, codes + 16,
+                     [](std::byte pair) { return (pair & std::byte{0x77}) == std::byte{}; });
+}
+
+}  // namespace
+
+WeightMatrix WeightMatrix::dense(std::string name, WeightFormat format, int64_t rows, int64_t columns,
+                                 const void* values, const uint8_t* scales, float global_scale) {
+  return {.name = std::move(name),
+          .format = format,
+          .rows = rows,
+          .columns = columns,
+          .values = static_cast<const std::byte*>(values),
+          .row_stride = value_bytes(format, columns),
+          .scales = scales,
+          .scale_row_stride = scale_bytes(format, columns),
+          .global_scale = global_scale};
+}
+
+WeightMatrix WeightMatrix::generated(std::string name, WeightFormat format, int64_t rows, int64_t columns,
+                                     WeightRecipe recipe) {
+  WeightMatrix matrix = dense(std::move(name), resident_format(format), rows, columns, nullptr, nullptr,
+                              generated_global_scale(recipe, format));
+  matrix.recipe = recipe;
+  return matrix;
+}
+
+WeightMatrix WeightMatrix::slice_rows(int64_t first, int64_t count, int64_t step) const {
+  require(!recipe, name, " is generated and cannot be sliced");
+  require(first >= 0 && count > 0 && step > 0 && first + (count - 1) * step < rows, name, " has only ", rows,
+          " rows");
+  WeightMatrix slice = *this;
+  slice.rows = count;
+  slice.values += first * row_stride;
+  slice.row_stride *= step;
+  if (scales != nullptr) slice.scales += first * scale_row_stride;
+  slice.scale_row_stride *= step;
+  return slice;
+}
+
+OwnedWeightMatrix::OwnedWeightMatrix(std::string name, WeightFormat format, int64_t rows, int64_t columns)
+    : values(value_bytes(format, rows * columns)), scales(scale_bytes(format, rows * columns)) {
+  matrix = WeightMatrix::dense(std::move(name), format, rows, columns, values.data(), scales.data());
+}
+
+void ExponentRange::include(ExponentRange other) {
+  least = std::min(least, other.least);
+  greatest = std::max(greatest, other.greatest);
+}
+
+void require_whole_blocks(const WeightMatrix& matrix, WeightFormat format) {
+  require(matrix.columns % block_size(format) == 0, matrix.name, " has ", matrix.columns,
+          " input columns, but ", name_of(format), " needs a multiple of its block size, ",
+          block_size(format));
+}
+
+ExponentRange check_scales(const WeightMatrix& matrix) {
+  if (!is_fp4(matrix.format)) return {};
+  const bool nvfp4 = matrix.format == WeightFormat::kNvfp4;
+  require(std::isfinite(matrix.global_scale), "the global scale of ", matrix.name, " is ",
+          matrix.global_scale, ", which is not a finite number");
+  if (matrix.recipe) {
+    const uint8_t top = generated_top_exponent(*matrix.recipe);
+    return nvfp4 ? ExponentRange{} : ExponentRange{static_cast<uint8_t>(top - 1), top};
+  }
+  ExponentRange range;
+  const int64_t blocks = scale_bytes(matrix.format, matrix.columns);
+  const uint8_t magnitude_mask = nvfp4 ? 0x7F : 0xFF;  // in both formats, NaN is the greatest magnitude
+  for (int64_t row = 0; row < matrix.rows; ++row) {
+    const uint8_t* scales = matrix.scales + row * matrix.scale_row_stride;
+    uint8_t least = 255;
+    uint8_t greatest = 0;
+    for (int64_t block = 0; block < blocks; ++block) {
+      least = std::min(least, scales[block]);
+      greatest = std::max<uint8_t>(greatest, scales[block] & magnitude_mask);
+    }
+    require(greatest != magnitude_mask, matrix.name, " has a NaN block scale in row ", row);
+    if (nvfp4) continue;
+    range.greatest = std::max(range.greatest, greatest);
+    for (int64_t block = 0; least < range.least && block < blocks; ++block) {
+      if (scales[block] < range.least && !is_zero_mxfp4_block(matrix, row, block))
+        range.least = scales[block];
+    }
+  }
+  return range;
+}
+
+void decode_row(const WeightMatrix& matrix, int64_t row, std::span<float> values) {
+  switch (matrix.format) {
+    case WeightFormat::kNvfp4:
+    case WeightFormat::kMxfp4:
+      return decode_fp4_row(matrix, row, values);
+    case WeightFormat::kBFloat16:
+      return decode_plain_row<uint16_t>(matrix, row, values,
+                                        [](auto code) { return BFloat16::decode(code); });
+    case WeightFormat::kFloat16:
+      return decode_plain_row<uint16_t>(matrix, row, values, [](auto code) { return Float16::decode(code); });
+    case WeightFormat::kFloat32:
+      return decode_plain_row<float>(matrix, row, values, [](float value) { return value; });
+  }
+}
+
+OwnedWeightMatrix materialize(const WeightMatrix& matrix) {
+  require(matrix.recipe.has_value(), matrix.name, " is not a generated matrix");
+  const WeightRecipe recipe = *matrix.recipe;
+  OwnedWeightMatrix owned(matrix.name, matrix.format, matrix.rows, matrix.columns);
+  owned.matrix.global_scale = matrix.global_scale;
+  constexpr int64_t kGrain = 1 << 14;
+  const int64_t bytes = std::ssize(owned.values);
+  parallel_for(ceil_div(bytes, 8), kGrain, [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      const uint64_t values = generated_values(recipe, matrix.format, index);
+      std::memcpy(&owned.values[8 * index], &values, std::min<int64_t>(8, bytes - 8 * index));
+    }
+  });
+  parallel_for(std::ssize(owned.scales), kGrain, [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      owned.scales[index] = generated_scale(recipe, matrix.format, index);
+    }
+  });
+  return owned;
+}
+
+}  // namespace nybble

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "nybble/formats/generated.h"
+#include "nybble/formats/weight_format.h"
+
+namespace nybble {
+
+// One projection's [rows out, columns in] weights in checkpoint order, in host memory that it does not own.
+// The pointers may have any alignment. Kernels never see this type: they take a PackedWeight.
+struct WeightMatrix {
+  std::string name;  // of the tensor, for messages
+  WeightFormat format = WeightFormat::kBFloat16;
+  int64_t rows = 0;
+  int64_t columns = 0;
+
+  const std::byte* values = nullptr;
+  int64_t row_stride = 0;     // bytes
+  int64_t column_stride = 0;  // bytes, for a plain matrix stored transposed; 0 when rows are contiguous
+
+  const uint8_t* scales = nullptr;  // [rows, columns / block_size], FP4 only
+  int64_t scale_row_stride = 0;     // bytes
+  float global_scale = 1;           // multiplies; NVFP4 only
+
+  std::optional<WeightRecipe> recipe = std::nullopt;  // when set, there are no pointers: it is generated
+
+  static WeightMatrix dense(std::string name, WeightFormat format, int64_t rows, int64_t columns,
+                            const void* values, const uint8_t* scales = nullptr, float global_scale = 1);
+  static WeightMatrix generated(std::string name, WeightFormat format, int64_t rows, int64_t columns,
+                                WeightRecipe recipe);
+
+  // Rows first, first + step, ... of a matrix that is not generated.
+  [[nodiscard]] WeightMatrix slice_rows(int64_t first, int64_t count, int64_t step = 1) const;
+};
+
+// A dense matrix together with its memory. Moving it keeps `matrix` valid.
+struct OwnedWeightMatrix {
+  WeightMatrix matrix;
+  std::vector<std::byte> values;
+  std::vector<uint8_t> scales;
+
+  OwnedWeightMatrix(std::string name, WeightFormat format, int64_t rows, int64_t columns);
+  OwnedWeightMatrix(OwnedWeightMatrix&&) = default;
+  OwnedWeightMatrix& operator=(OwnedWeightMatrix&&) = default;
+};
+
+// The least and greatest UE8M0 bytes among MXFP4 blocks. Blocks of zeros do not count toward the least.
+struct ExponentRange {
+  uint8_t least = 254;
+  uint8_t greatest = 0;
+
+  void include(ExponentRange other);
+};
+
+// Refuses a width that is not a whole number of `format`'s blocks, naming the tensor and the rule.
+void require_whole_blocks(const WeightMatrix& matrix, WeightFormat format);
+
+// Refuses NaN block scales and a global scale that is not finite, naming the tensor. Reads every scale.
+ExponentRange check_scales(const WeightMatrix& matrix);
+
+// Writes the `columns` values of one row of a matrix that is not generated.
+void decode_row(const WeightMatrix& matrix, int64_t row, std::span<float> values);
+
+// The bytes of a generated matrix.
+OwnedWeightMatrix materialize(const WeightMatrix& matrix);
+
+// Rounds a plain matrix to bf16, NVFP4 or MXFP4. Refuses to quantise weights that are not finite.
+OwnedWeightMatrix convert(const WeightMatrix& matrix, WeightFormat format);
+
+}  // namespace nybble

@@ -1,0 +1,18 @@
+#include "nybble/layers/arena.h"
+
+#include "nybble/core/error.h"
+
+namespace nybble {
+
+Arena::Arena(Device& device, int64_t bytes, std::string_view purpose)
+    : device_(&device), buffer_(device.allocate(bytes, purpose)), capacity_(bytes) {}
+
+std::byte* Arena::take(int64_t bytes) {
+  require(used_ + footprint(bytes) <= capacity_, "an arena of ", capacity_, " bytes has no room for ", bytes,
+          " more after ", used_);
+  std::byte* piece = buffer_.get() + used_;
+  used_ += footprint(bytes);
+  return piece;
+}
+
+}  // namespace nybble

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "nybble/layers/operation.h"
+#include "nybble/layers/weight_stack.h"
+
+namespace nybble {
+
+// A dense projection. Construct it to plan, which needs no device; then load it, and run it.
+class Linear {
+ public:
+  Linear(WeightStack weights, const DeviceDescription& device, const PlanOptions& options,
+         GatedActivation activation = {});
+
+  [[nodiscard]] int64_t arena_bytes() const { return arena_bytes_; }
+  void load(Arena& arena, const PackObserver& observer = {});
+  // In place of load(): uses weights that are already on the device, as a tied output head does.
+  void share(const PackedWeight& packed) { packed_ = packed; }
+
+  // input [tokens, columns] → output [tokens, outputs]
+  void run(const MatrixView& input, const MatrixView& output, const LaunchContext& context) const;
+
+  [[nodiscard]] const LinearOp& op() const { return operation_.op(); }
+  [[nodiscard]] const OperationPlan& plan() const { return operation_.plan(); }
+
+ private:
+  WeightStack weights_;
+  Operation<LinearOp> operation_;
+  int64_t arena_bytes_;
+  PackedWeight packed_;
+};
+
+}  // namespace nybble

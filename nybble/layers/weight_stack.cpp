@@ -1,0 +1,73 @@
+#include "nybble/layers/weight_stack.h"
+
+#include <optional>
+
+#include "nybble/backends/backends.h"
+#include "nybble/core/error.h"
+
+namespace nybble {
+namespace {
+
+void pack_matrix(Device& device, const WeightMatrix& matrix, PackedWeight& target, int64_t expert,
+                 int64_t first_row) {
+  const WeightFormat format = target.shape.format;
+  std::optional<OwnedWeightMatrix> converted;
+  WeightMatrix source = matrix;
+  if (matrix.recipe) {  // no need to generate it in one format and convert it to another
+    source = WeightMatrix::generated(matrix.name, format, matrix.rows, matrix.columns, *matrix.recipe);
+  } else if (matrix.format != format || matrix.column_stride != 0) {
+    source = converted.emplace(convert(matrix, format)).matrix;
+  }
+  target.exponents.include(check_scales(source));
+  device.pack(source, target, expert, first_row);
+}
+
+}  // namespace
+
+WeightShape WeightStack::shape() const {
+  const auto count = static_cast<int64_t>(matrices.size());
+  require(experts > 0 && count > 0 && count % experts == 0, count, " matrices cannot be shared among ",
+          experts, " experts");
+  require(format == resident_format(format), "devices do not hold ", name_of(format), " weights");
+  const int64_t per_expert = count / experts;
+  const WeightMatrix& first = matrices.front();
+  WeightShape shape{format, experts, 0, first.columns, gated};
+  for (int64_t index = 0; index < count; ++index) {
+    const WeightMatrix& matrix = matrices[index];
+    const WeightMatrix& twin = gated ? first : matrices[index % per_expert];
+    require(matrix.rows > 0 && matrix.columns > 0, matrix.name, " is empty");
+    require(matrix.rows == twin.rows && matrix.columns == shape.columns, matrix.name, " is [", matrix.rows,
+            ", ", matrix.columns, "], but must be [", twin.rows, ", ", shape.columns, "] to go with ",
+            first.name);
+    require(matrix.format == format || !is_fp4(matrix.format), matrix.name, " is ", name_of(matrix.format),
+            ", but the layer that it belongs to is ", name_of(format));
+    require_whole_blocks(matrix, format);
+    if (index < per_expert) shape.rows += matrix.rows;
+  }
+  require(!gated || per_expert == 2, first.name, ": a gated weight needs one gate and one up matrix");
+  require(bias.empty() || static_cast<int64_t>(bias.size()) == experts * shape.rows, "the bias of ",
+          first.name, " must have ", experts * shape.rows, " values, not ", bias.size());
+  return shape;
+}
+
+int64_t WeightStack::arena_bytes(Backend backend) const {
+  return Arena::footprint(packed_bytes(backend, shape())) +
+         Arena::footprint(static_cast<int64_t>(bias.size() * sizeof(float)));
+}
+
+PackedWeight WeightStack::pack(Arena& arena, const PackObserver& observer) const {
+  Device& device = arena.device();
+  PackedWeight packed{.shape = shape(), .layout = device.description().backend};
+  packed.data = arena.take(packed_bytes(packed.layout, packed.shape));
+  packed.bias = arena.store<float>(bias);
+  int64_t row = 0;
+  for (const WeightMatrix& matrix : matrices) {
+    pack_matrix(device, matrix, packed, row / packed.shape.rows, row % packed.shape.rows);
+    row += matrix.rows;
+    if (observer) observer(matrix);
+  }
+  device.synchronize();
+  return packed;
+}
+
+}  // namespace nybble

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "nybble/layers/arena.h"
+#include "nybble/ops/packed_weight.h"
+
+namespace nybble {
+
+// Called after each matrix is on the device, when its host memory is no longer needed.
+using PackObserver = std::function<void(const WeightMatrix&)>;
+
+// Checkpoint-order matrices that become one packed weight. Each keeps its own global scale.
+struct WeightStack {
+  // In row order: q, k, v; or gate, up; or expert 0's gate and up, then expert 1's, and so on.
+  std::vector<WeightMatrix> matrices;
+  WeightFormat format = WeightFormat::kBFloat16;  // on the device; plain matrices are converted to it
+  int64_t experts = 1;
+  bool gated = false;
+  std::vector<float> bias = {};  // [experts, rows], or empty
+
+  // Refuses matrices that cannot be stacked, naming the tensor. Reads no weights.
+  [[nodiscard]] WeightShape shape() const;
+  [[nodiscard]] int64_t arena_bytes(Backend backend) const;
+
+  // Checks scales, converts and packs one matrix at a time, so the host never holds more than that.
+  PackedWeight pack(Arena& arena, const PackObserver& observer = {}) const;
+};
+
+}  // namespace nybble

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string>
+
+#include "nybble/core/device_description.h"
+#include "nybble/ops/paged_kv.h"
+
+namespace nybble {
+
+// Causal attention over the paged cache, which already holds this step's keys and values.
+struct AttentionOp {
+  static constexpr std::string_view kName = "attention";
+
+  HeadShape heads;
+  float scale = 1;  // multiplies query · key
+  int window = 0;   // keys that a token sees, itself included; 0 for all
+
+  struct Arguments {
+    MatrixView queries;            // [tokens, query_width]
+    const float* sinks = nullptr;  // [query_heads], or null: exp(sink) joins the softmax denominator
+    RaggedBatch batch;
+    KvCacheView cache;
+    MatrixView output;  // [tokens, query_width]
+
+    [[nodiscard]] int64_t tokens() const { return queries.rows; }
+  };
+
+  [[nodiscard]] NYBBLE_HOST_DEVICE int first_visible_key(int position) const {
+    return window > 0 && position >= window ? position - window + 1 : 0;
+  }
+
+  [[nodiscard]] std::string describe() const;
+  void validate(const Arguments& arguments, const DeviceDescription& device) const;
+  bool operator==(const AttentionOp&) const = default;
+};
+
+}  // namespace nybble

@@ -1,0 +1,45 @@
+// One line for each operation's shape, as plans and errors show it.
+#include "nybble/core/error.h"
+#include "nybble/ops/add_norm.h"
+#include "nybble/ops/attention.h"
+#include "nybble/ops/embedding.h"
+#include "nybble/ops/linear.h"
+#include "nybble/ops/moe.h"
+#include "nybble/ops/rope.h"
+#include "nybble/ops/sample.h"
+
+namespace nybble {
+namespace {
+
+std::string describe_heads(const HeadShape& heads) {
+  return concat(heads.query_heads, "/", heads.kv_heads, " heads of ", heads.dimension);
+}
+
+}  // namespace
+
+std::string LinearOp::describe() const {
+  return concat(name_of(weight.format), " ", weight.columns, " -> ", weight.outputs(),
+                weight.gated ? ", gated" : "");
+}
+
+std::string MoeOp::describe() const {
+  const std::string down_format = down.format == gate_up.format ? "" : concat("/", name_of(down.format));
+  return concat(name_of(gate_up.format), down_format, " ", hidden(), " x ", width(), ", top ", top_k, " of ",
+                experts());
+}
+
+std::string EmbeddingOp::describe() const {
+  return concat(name_of(table.format), " ", table.rows, " x ", table.columns);
+}
+
+std::string AddNormOp::describe() const { return concat("width ", hidden); }
+
+std::string RopeOp::describe() const { return describe_heads(heads); }
+
+std::string AttentionOp::describe() const {
+  return concat(describe_heads(heads), window > 0 ? concat(", window ", window) : "");
+}
+
+std::string SampleOp::describe() const { return concat("vocabulary ", vocabulary); }
+
+}  // namespace nybble

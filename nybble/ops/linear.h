@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+
+#include "nybble/core/matrix_view.h"
+#include "nybble/ops/activation.h"
+#include "nybble/ops/packed_weight.h"
+
+namespace nybble {
+
+// output = input · weightᵀ + bias. For a gated weight, the activation then joins the two halves.
+struct LinearOp {
+  static constexpr std::string_view kName = "linear";
+
+  WeightShape weight;
+  GatedActivation activation = {};
+
+  struct Arguments {
+    MatrixView input;  // [tokens, weight.columns]
+    PackedWeight weight;
+    MatrixView output;  // [tokens, weight.outputs()], in the activation dtype or float32
+
+    [[nodiscard]] int64_t tokens() const { return input.rows; }
+  };
+
+  [[nodiscard]] std::string describe() const;
+  void validate(const Arguments& arguments, const DeviceDescription& device) const;
+  bool operator==(const LinearOp&) const = default;
+};
+
+}  // namespace nybble

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "nybble/core/device_description.h"
+#include "nybble/formats/weight_matrix.h"
+
+namespace nybble {
+
+// [experts, rows out, columns in]. A dense layer has one expert.
+struct WeightShape {
+  WeightFormat format = WeightFormat::kBFloat16;  // nvfp4, mxfp4 or bf16
+  int64_t experts = 1;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  bool gated = false;  // the first half of the rows is a gate projection, the second half its up projection
+
+  [[nodiscard]] int64_t outputs() const { return gated ? rows / 2 : rows; }
+  [[nodiscard]] int64_t bytes_per_expert() const { return stored_bytes(format, rows * columns); }
+  bool operator==(const WeightShape&) const = default;
+};
+
+// Weights in a device's memory, in the layout of its back end. The view does not own them.
+struct PackedWeight {
+  WeightShape shape;
+  Backend layout = Backend::kReference;
+  std::byte* data = nullptr;     // aligned to 256 bytes
+  const float* bias = nullptr;   // [experts, rows] in checkpoint order, or null
+  ExponentRange exponents = {};  // MXFP4 only
+};
+
+}  // namespace nybble

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string>
+
+#include "nybble/core/device_description.h"
+#include "nybble/ops/paged_kv.h"
+
+namespace nybble {
+
+// Everything between the QKV projection and attention: an optional RMSNorm of each query and key head, the
+// rotation of element i with element i + dimension / 2, and the write of keys and values to the cache.
+struct RopeOp {
+  static constexpr std::string_view kName = "rope";
+
+  HeadShape heads;
+  float norm_epsilon = 1e-6F;
+  float magnitude = 1;  // multiplies cosine and sine (YaRN)
+
+  struct Arguments {
+    MatrixView qkv;  // [tokens, query_width + 2 * kv_width]; the queries are rewritten in place
+    // [dimension / 2] radians per position. The angle is their float32 product, as in transformers.
+    const float* frequencies = nullptr;
+    const float* query_norm = nullptr;  // [dimension], or null
+    const float* key_norm = nullptr;    // [dimension], or null
+    RaggedBatch batch;
+    KvCacheView cache;
+
+    [[nodiscard]] int64_t tokens() const { return qkv.rows; }
+  };
+
+  [[nodiscard]] std::string describe() const;
+  void validate(const Arguments& arguments, const DeviceDescription& device) const;
+  bool operator==(const RopeOp&) const = default;
+};
+
+}  // namespace nybble

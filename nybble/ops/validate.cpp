@@ -1,0 +1,136 @@
+// Checks every operation's arguments once, above the back ends, so kernels may trust them.
+#include "nybble/core/error.h"
+#include "nybble/ops/add_norm.h"
+#include "nybble/ops/attention.h"
+#include "nybble/ops/embedding.h"
+#include "nybble/ops/linear.h"
+#include "nybble/ops/moe.h"
+#include "nybble/ops/rope.h"
+#include "nybble/ops/sample.h"
+
+namespace nybble {
+namespace {
+
+class Checker {
+ public:
+  Checker(std::string_view operation, const DeviceDescription& device)
+      : operation_(operation), device_(device) {}
+
+  void matrix(std::string_view name, const MatrixView& view, int64_t rows, int64_t columns,
+              DType dtype) const {
+    require(view.rows == rows && view.columns == columns && rows >= 0, operation_, ": ", name, " must be [",
+            rows, ", ", columns, "], not [", view.rows, ", ", view.columns, "]");
+    require(view.dtype == dtype, operation_, ": ", name, " must be ", name_of(dtype), ", not ",
+            name_of(view.dtype));
+    require(view.row_stride >= columns, operation_, ": the rows of ", name, " overlap");
+    if (rows > 0) pointer(name, view.data);
+  }
+
+  // GPU kernels move activations 16 bytes at a time.
+  void aligned_matrix(std::string_view name, const MatrixView& view, int64_t rows, int64_t columns,
+                      DType dtype) const {
+    matrix(name, view, rows, columns, dtype);
+    if (device_.backend != Backend::kCuda) return;
+    require(reinterpret_cast<uintptr_t>(view.data) % 16 == 0 && view.row_stride * size_of(dtype) % 16 == 0,
+            operation_, ": every row of ", name, " must start on a 16-byte boundary");
+  }
+
+  void activations(std::string_view name, const MatrixView& view, int64_t rows, int64_t columns) const {
+    aligned_matrix(name, view, rows, columns, device_.activation_dtype());
+  }
+
+  void weight(std::string_view name, const PackedWeight& packed, const WeightShape& shape) const {
+    pointer(name, packed.data);
+    require(packed.shape == shape, operation_, ": ", name, " is not of the planned shape and format");
+    require(packed.layout == device_.backend, operation_, ": ", name, " is packed for the ",
+            name_of(packed.layout), " back end, not for ", name_of(device_.backend));
+  }
+
+  void paged_batch(const RaggedBatch& batch, const KvCacheView& cache) const {
+    pointer("batch.run_starts", batch.run_starts);
+    pointer("batch.token_sequences", batch.token_sequences);
+    pointer("batch.positions", batch.positions);
+    pointer("batch.page_table", batch.page_table);
+    pointer("cache.keys", cache.keys);
+    pointer("cache.values", cache.values);
+    require(cache.dtype == DType::kBFloat16 || device_.backend == Backend::kReference, operation_,
+            ": the KV cache must be bf16");
+  }
+
+  void pointer(std::string_view name, const void* address) const {
+    require(address != nullptr, operation_, ": ", name, " is null");
+  }
+
+ private:
+  std::string_view operation_;
+  const DeviceDescription& device_;
+};
+
+}  // namespace
+
+void LinearOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
+  const Checker check(kName, device);
+  check.activations("input", arguments.input, arguments.tokens(), weight.columns);
+  check.weight("weight", arguments.weight, weight);
+  const bool float_output = arguments.output.dtype == DType::kFloat32;
+  check.matrix("output", arguments.output, arguments.tokens(), weight.outputs(),
+               float_output ? DType::kFloat32 : device.activation_dtype());
+}
+
+void MoeOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
+  require(top_k >= 1 && top_k <= experts(), "moe: top_k must be from 1 to ", experts(), ", not ", top_k);
+  require(gate_up.gated && !down.gated && down.experts == experts() && down.rows == hidden() &&
+              gate_up.rows == 2 * width(),
+          "moe: gate_up must be [experts, 2 * width, hidden] and down [experts, hidden, width]");
+  const Checker check(kName, device);
+  check.activations("input", arguments.input, arguments.tokens(), hidden());
+  check.matrix("router_logits", arguments.router_logits, arguments.tokens(), experts(), DType::kFloat32);
+  check.weight("gate_up", arguments.gate_up, gate_up);
+  check.weight("down", arguments.down, down);
+  check.activations("output", arguments.output, arguments.tokens(), hidden());
+}
+
+void EmbeddingOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
+  require(table.format == WeightFormat::kBFloat16, "embedding: the table must be bf16");
+  const Checker check(kName, device);
+  check.pointer("token_ids", arguments.token_ids);
+  check.weight("table", arguments.table, table);
+  check.aligned_matrix("output", arguments.output, arguments.tokens(), table.columns, DType::kFloat32);
+}
+
+void AddNormOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
+  const Checker check(kName, device);
+  const int64_t rows = arguments.selected_rows != nullptr ? arguments.residual.rows : arguments.tokens();
+  check.aligned_matrix("residual", arguments.residual, rows, hidden, DType::kFloat32);
+  if (arguments.update.data != nullptr) check.activations("update", arguments.update, rows, hidden);
+  check.aligned_matrix("weight",
+                       MatrixView::dense(const_cast<float*>(arguments.weight), DType::kFloat32, 1, hidden), 1,
+                       hidden, DType::kFloat32);
+  check.activations("output", arguments.output, arguments.tokens(), hidden);
+}
+
+void RopeOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
+  require(heads.dimension % 2 == 0, "rope: the head dimension must be even, not ", heads.dimension);
+  const Checker check(kName, device);
+  check.activations("qkv", arguments.qkv, arguments.tokens(), heads.query_width() + 2 * heads.kv_width());
+  check.pointer("frequencies", arguments.frequencies);
+  check.paged_batch(arguments.batch, arguments.cache);
+}
+
+void AttentionOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
+  require(heads.kv_heads > 0 && heads.query_heads % heads.kv_heads == 0, "attention: ", heads.query_heads,
+          " query heads cannot share ", heads.kv_heads, " KV heads evenly");
+  const Checker check(kName, device);
+  check.activations("queries", arguments.queries, arguments.tokens(), heads.query_width());
+  check.paged_batch(arguments.batch, arguments.cache);
+  check.activations("output", arguments.output, arguments.tokens(), heads.query_width());
+}
+
+void SampleOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
+  const Checker check(kName, device);
+  check.matrix("logits", arguments.logits, arguments.tokens(), vocabulary, DType::kFloat32);
+  check.pointer("rows", arguments.rows);
+  check.pointer("token_ids", arguments.token_ids);
+}
+
+}  // namespace nybble

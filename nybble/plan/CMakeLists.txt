@@ -1,0 +1,1 @@
+nybble_library(plan SOURCES planner.cpp presets.cpp USES ops)

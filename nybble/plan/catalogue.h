@@ -1,0 +1,40 @@
+#pragma once
+
+#include <span>
+#include <tuple>
+#include <vector>
+
+#include "nybble/ops/add_norm.h"
+#include "nybble/ops/attention.h"
+#include "nybble/ops/embedding.h"
+#include "nybble/ops/linear.h"
+#include "nybble/ops/moe.h"
+#include "nybble/ops/rope.h"
+#include "nybble/ops/sample.h"
+#include "nybble/plan/kernel.h"
+
+namespace nybble {
+
+// A list of kernels for each operation.
+template <class... Ops>
+class KernelLists {
+ public:
+  template <class Op>
+  void add(Kernel<Op> kernel) {
+    std::get<std::vector<Kernel<Op>>>(lists_).push_back(std::move(kernel));
+  }
+
+  template <class Op>
+  [[nodiscard]] std::span<const Kernel<Op>> kernels() const {
+    return std::get<std::vector<Kernel<Op>>>(lists_);
+  }
+
+  static std::vector<std::string_view> operation_names() { return {Ops::kName...}; }
+
+ private:
+  std::tuple<std::vector<Kernel<Ops>>...> lists_;
+};
+
+using Catalogue = KernelLists<EmbeddingOp, AddNormOp, LinearOp, RopeOp, AttentionOp, MoeOp, SampleOp>;
+
+}  // namespace nybble

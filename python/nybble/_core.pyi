@@ -1,0 +1,253 @@
+"""The C++ core: token ids in, token ids out. Private to the nybble package.
+
+Slow calls release the GIL and stop at Ctrl-C. Reports are plain dicts, ready for `json.dumps`; the
+`TypedDict` classes that describe them exist only for type checkers. Sizes are in bytes.
+"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, TypeAlias, TypedDict, type_check_only
+
+import numpy as np
+import numpy.typing as npt
+
+class Error(Exception):
+    """Every error that nybble raises. The message is written for the user and names the cause."""
+
+# Called with (done, total). An exception that it raises stops the work and reaches the caller.
+_Progress: TypeAlias = Callable[[int, int], object]
+
+# Devices
+
+def device_presets() -> list[str]:
+    """GPUs that `plan` accepts as a device without their being present."""
+
+def why_unavailable(device: str) -> str | None:
+    """None if "auto", "cuda", "cpu" or "reference" can run on this machine; otherwise the reason."""
+
+@type_check_only
+class DeviceReport(TypedDict):
+    name: str
+    backend: Literal["cuda", "cpu", "reference"]
+    features: list[str]
+    processors: int
+    shared_memory_per_block: int
+    memory_bytes: int
+    bytes_per_second: float  # nominal
+
+# Models
+
+def built_in_models() -> list[str]:
+    """Names that `Model` accepts in place of a folder when `generate_weights` is true."""
+
+class Model:
+    """A checkpoint whose names and shapes are checked. No weights have been read yet."""
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        *,
+        generate_weights: bool = False,  # from the config alone
+        quantize: str | None = None,  # "nvfp4" or "mxfp4"
+        quantize_head: str | None = None,
+    ) -> None: ...
+    @property
+    def architecture(self) -> str: ...
+    @property
+    def vocabulary(self) -> int: ...
+    @property
+    def max_positions(self) -> int: ...
+    @property
+    def end_tokens(self) -> list[int]:
+        """From config.json and generation_config.json."""
+    @property
+    def checkpoint_bytes(self) -> int: ...
+    @property
+    def warnings(self) -> list[str]: ...
+
+class EngineOptions:
+    """An argument left out, or None, takes its default. `Engine` and `plan` check the values."""
+
+    def __init__(
+        self,
+        *,
+        device: str | None = None,  # "auto" (default), "cuda", "cpu", "reference"; or a preset for `plan`
+        kv_cache_dtype: str | None = None,  # "auto" (default) or "bf16"
+        max_model_len: int | None = None,  # default: the model's limit, or less if memory is short
+        max_num_batched_tokens: int | None = None,  # default: 2048 on a GPU, 256 on the CPU
+        max_num_seqs: int | None = None,  # default: 32; never more than max_num_batched_tokens
+        gpu_memory_utilization: float | None = None,  # of the device's free memory; default 0.9
+        kernels: Mapping[str, str] | None = None,  # operation name -> kernel name
+    ) -> None: ...
+
+# Planning
+
+@type_check_only
+class RejectedKernel(TypedDict):
+    kernel: str
+    reasons: list[str]  # never empty: a kernel that could run says that it is estimated to be slower
+
+@type_check_only
+class PlannedOperation(TypedDict):
+    op: str  # embedding, add_norm, linear, rope, attention, moe or sample
+    role: str  # its place in the model, such as qkv, router or head
+    problem: str  # its shape, in one line
+    calls: int  # in one step
+    tokens: list[int]  # [first, last]
+    kernel: str
+    precision: str
+    shared_memory_bytes: int
+    workspace_bytes: int
+    run_on_hardware: bool  # whether this kind of device has been tested
+    rejected: list[RejectedKernel]
+
+@type_check_only
+class Plan(TypedDict):
+    architecture: str
+    device: DeviceReport
+    operations: list[PlannedOperation]  # one for each distinct operation and token range
+    weight_bytes: int  # on the device
+    checkpoint_bytes: int
+    activation_bytes: int
+    kv_bytes_per_token: int
+    bytes_per_decoded_token: int  # weights read for one token; the KV cache comes on top
+
+def plan(model: Model, options: EngineOptions) -> Plan:
+    """What an `Engine` would launch. It reads no weights, so `generate_weights` will do."""
+
+# Generating
+
+class Engine:
+    """A loaded model that runs several requests at once. It stays usable after an `Error`.
+
+    Any thread may call it, and calls take turns. `step` returns the events of every request, whoever added
+    it, so callers that share an engine need a lock of their own around a whole generation.
+    """
+
+    def __init__(self, model: Model, options: EngineOptions, progress: _Progress | None = None) -> None:
+        """Checks memory, then loads the weights. `progress` counts bytes."""
+    @property
+    def device(self) -> DeviceReport: ...
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens of one request, prompt and output together."""
+    @property
+    def weight_bytes(self) -> int: ...
+    @property
+    def warnings(self) -> list[str]:
+        """The engine's own, such as a reduced max_model_len. The model has its own list."""
+    def add_request(
+        self,
+        token_ids: Sequence[int],
+        *,
+        max_tokens: int | None = None,  # None, or more than fits: until max_model_len
+        temperature: float = 1.0,  # 0 is greedy
+        top_k: int = 0,  # 0 or -1 keeps all
+        top_p: float = 1.0,
+        seed: int | None = None,  # taken modulo 2**64; None draws a fresh one
+        stop_token_ids: Sequence[int] = (),
+        ignore_eos: bool = False,  # whether to run past Model.end_tokens; stop_token_ids still stop
+    ) -> int:
+        """Queues a request and returns its id."""
+    def has_requests(self) -> bool: ...
+    def step(self) -> list[TokenEvent]:
+        """Runs one batch. A request has at most one event, and none while its prompt is still being read."""
+    def cancel(self, request: int) -> None:
+        """The request gets no more events. An unknown or finished id is ignored."""
+    def logits(self, token_ids: Sequence[int]) -> npt.NDArray[np.float32]:
+        """[tokens, vocabulary]. With max_num_batched_tokens=1 it takes the path that decoding takes."""
+
+class TokenEvent:
+    @property
+    def request(self) -> int: ...
+    @property
+    def token(self) -> int:
+        """With "stop", the stop token itself. With "error", -1."""
+    @property
+    def finish_reason(self) -> Literal["stop", "length", "error"] | None: ...
+    @property
+    def error(self) -> str | None:
+        """The message to raise when finish_reason is "error". Other requests carry on."""
+
+# Benchmarks
+
+@type_check_only
+class MoeShape(TypedDict):
+    format: str  # "nvfp4", "mxfp4" or "bf16"
+    hidden: int
+    width: int
+    experts: int
+    top_k: int
+    bias: bool
+    activation: str  # "silu", "clamped-silu" or "gpt-oss"
+
+def moe_shapes() -> dict[str, MoeShape]:
+    """The MoE layers of well-known models, by name."""
+
+@type_check_only
+class MoeTiming(TypedDict):
+    tokens: int
+    kernel: str
+    precision: str
+    refusal: str | None  # why a forced kernel cannot run this count; the figures below are then 0
+    microseconds: float  # a call: the median over replays
+    spread: float  # (slowest replay - fastest) / median
+    floor_microseconds: float
+    experts_touched: float  # the mean over calls
+    relative_error: float  # L2 against the reference, on sampled rows; NaN if the output is not finite
+
+@type_check_only
+class MoeBenchmark(TypedDict):
+    device: DeviceReport
+    shape: MoeShape
+    measured_bytes_per_second: float
+    measured_flops_per_second: float
+    weight_sets: int
+    timings: list[MoeTiming]  # by token count, then by kernel
+
+def bench_moe(
+    shape: MoeShape,
+    tokens: Sequence[int],
+    *,
+    device: str = "auto",
+    kernels: Sequence[str] = (),  # each is timed on the same weights; "auto", or none, is the planner's choice
+    progress: _Progress | None = None,  # counts timings
+) -> MoeBenchmark: ...
+
+@type_check_only
+class RoutingReport(TypedDict):
+    """Mean distinct experts that a layer touches, each beside what uniform routing gives."""
+
+    experts_per_step: float
+    uniform_experts_per_step: float
+    window_tokens: int
+    experts_per_window: float
+    uniform_experts_per_window: float
+
+@type_check_only
+class DecodeBenchmark(TypedDict):
+    device: DeviceReport
+    architecture: str
+    context_tokens: int
+    output_tokens: int
+    load_seconds: float
+    prefill_tokens_per_second: float
+    tokens_per_second: float  # from the median step, by the wall clock
+    step_microseconds: float  # the median
+    spread: float  # (90th percentile step - 10th) / median
+    measured_bytes_per_second: float
+    bytes_per_token: int  # weights and KV cache
+    floor_microseconds: float
+    limit_tokens_per_second: float
+    weight_bytes: int  # on the device
+    checkpoint_bytes: int
+    routing: RoutingReport | None  # None for a dense model
+
+def bench_decode(
+    model: Model,
+    options: EngineOptions,
+    *,
+    context_tokens: int = 1024,
+    output_tokens: int | None = None,  # timed steps; default: 256 on a GPU, 16 on the CPU
+    progress: _Progress | None = None,  # counts bytes loaded
+) -> DecodeBenchmark: ...

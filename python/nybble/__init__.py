@@ -1,0 +1,11 @@
+"""FP4 mixture-of-experts inference on NVIDIA GPUs and the CPU."""
+
+from nybble._completion import Completion
+from nybble._core import Error
+from nybble._llm import LLM
+
+__version__ = "0.1.0"
+__all__ = ["LLM", "Completion", "Error", "__version__"]
+
+# Tracebacks and pickles should carry the public names.
+LLM.__module__ = Completion.__module__ = Error.__module__ = __name__

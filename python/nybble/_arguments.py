@@ -1,0 +1,82 @@
+"""Type checks on users' arguments, so that a wrong one raises an `Error` that names it.
+
+The engine checks their values.
+"""
+
+import numbers
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from nybble._core import EngineOptions, Error
+
+_INT32_LIMIT = 2**31
+
+
+def integer(name: str, value: Any, *, any_size: bool = False) -> int:
+    try:
+        result = operator.index(value)
+    except TypeError:
+        raise Error(f"{name} must be an integer, not {type(value).__name__}") from None
+    if not any_size and abs(result) >= _INT32_LIMIT:
+        raise Error(f"{name} {result} is out of range")
+    return result
+
+
+def number(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise Error(f"{name} must be a number, not {type(value).__name__}")
+    return float(value)
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise Error(f"{name} must be a string, not {type(value).__name__}")
+    if any("\ud800" <= character <= "\udfff" for character in value):
+        raise Error(f"{name} is not valid UTF-8 text")
+    return value
+
+
+def as_list(name: str, value: Any) -> list[Any]:
+    """Takes NumPy arrays and torch tensors too."""
+    items = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise Error(f"{name} must be a list, not {type(items).__name__}")
+    return list(items)
+
+
+def token_ids(name: str, value: Any) -> list[int]:
+    return [integer("token id", token) for token in as_list(name, value)]
+
+
+def messages(value: Any) -> Sequence[Mapping[str, Any]]:
+    items = as_list("messages", value)
+    if not items:
+        raise Error("messages is empty")
+    for index, message in enumerate(items):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise Error(f"messages[{index}] must be a dict such as {{'role': 'user', 'content': 'Hello'}}")
+        if message.get("content") is None and "tool_calls" not in message:
+            raise Error(f"messages[{index}] has no content")
+    return items
+
+
+def _kernels(name: str, value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise Error(f"{name} must be a dict from operation to kernel name, not {type(value).__name__}")
+    return {text("an operation", operation): text("a kernel", kernel) for operation, kernel in value.items()}
+
+
+def engine_options(**options: Any) -> EngineOptions:
+    """An option that is None takes the engine's default."""
+    checks: dict[str, Callable[[str, Any], Any]] = {
+        "device": text,
+        "kv_cache_dtype": text,
+        "max_model_len": integer,
+        "max_num_batched_tokens": integer,
+        "max_num_seqs": integer,
+        "gpu_memory_utilization": number,
+        "kernels": _kernels,
+    }
+    given = {name: checks[name](name, value) for name, value in options.items() if value is not None}
+    return EngineOptions(**given)

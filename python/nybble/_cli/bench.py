@@ -1,0 +1,181 @@
+"""`nybble bench`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from nybble import _arguments, _core
+from nybble._checkpoint import Checkpoint, is_built_in
+from nybble._cli import options, output
+from nybble._terminal import byte_size, note, progress_bar
+
+_DEFAULT_MODEL = "qwen3-30b-a3b"
+_GPU_TOKENS = [1, 8, 32, 128, 512, 2048, 8192]
+_CPU_TOKENS = [1, 8, 32]
+
+
+def moe(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help=f"Whose layer to time: {', '.join(_core.moe_shapes())}.")
+    ] = _DEFAULT_MODEL,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="N,N,...", help="[default: 1 to 8192 on a GPU, 1 to 32 on the CPU]")
+    ] = None,
+    weight_format: Annotated[
+        str | None,
+        typer.Option("--format", metavar="nvfp4|mxfp4|bf16", help="Instead of the model's format."),
+    ] = None,
+    hidden: Annotated[
+        int | None, typer.Option(metavar="N", help="Instead of the model's hidden size.")
+    ] = None,
+    width: Annotated[int | None, typer.Option(metavar="N", help="Instead of its experts' width.")] = None,
+    experts: Annotated[
+        int | None, typer.Option(metavar="N", help="Instead of its number of experts.")
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(metavar="N", help="Instead of its experts per token.")] = None,
+    device: options.Device = "auto",
+    kernels: Annotated[
+        list[str] | None,
+        typer.Option("--kernel", metavar="moe=NAME", help="Time this kernel. Repeat it to compare several."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time one MoE layer, from router logits to combined output."""
+    shape = _moe_shape(model, weight_format, hidden=hidden, width=width, experts=experts, top_k=top_k)
+    device = _arguments.text("--device", device)
+    counts = _token_counts(tokens, device)
+    with progress_bar("Timing") as progress:
+        report = _core.bench_moe(
+            shape, counts, device=device, kernels=_moe_kernels(kernels), progress=progress
+        )
+    if as_json:
+        output.write_json({"model": model, **report})
+    else:
+        _write_moe(model, report)
+
+
+def decode(
+    model: options.Model = _DEFAULT_MODEL,
+    context: Annotated[
+        int, typer.Option(metavar="N", help="Tokens in the KV cache before timing starts.")
+    ] = 1024,
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="Steps to time.  [default: 256 on a GPU, 16 on the CPU]")
+    ] = None,
+    device: options.Device = "auto",
+    quantize: options.Quantize = None,
+    quantize_head: options.QuantizeHead = None,
+    load_format: options.LoadFormat = "auto",
+    gpu_memory_utilization: options.GpuMemoryUtilization = None,
+    kernels: options.Kernels = None,
+    revision: options.Revision = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time a whole model decoding one stream. A built-in config gets generated weights."""
+    engine_options = _arguments.engine_options(
+        device=device, gpu_memory_utilization=gpu_memory_utilization, kernels=options.parse_kernels(kernels)
+    )
+    context = _arguments.integer("--context", context)
+    steps = None if max_tokens is None else _arguments.integer("--max-tokens", max_tokens)
+    if load_format == "auto" and is_built_in(model):
+        load_format = "dummy"
+    checkpoint = Checkpoint(
+        model, revision=revision, load_format=load_format, quantize=quantize, quantize_head=quantize_head
+    )
+    weights = checkpoint.open_weights(engine_options)
+    with progress_bar("Loading, then timing") as progress:
+        report = _core.bench_decode(
+            weights, engine_options, context_tokens=context, output_tokens=steps, progress=progress
+        )
+    if as_json:
+        output.write_json({"model": model, **report})
+    else:
+        _write_decode(model, report)
+
+
+def _moe_shape(model: str, weight_format: str | None, **sizes: int | None) -> _core.MoeShape:
+    shapes = _core.moe_shapes()
+    if model not in shapes:
+        raise typer.BadParameter(f"{model!r} is not one of {', '.join(shapes)}", param_hint="MODEL")
+    shape = shapes[model]
+    if weight_format is not None:
+        shape["format"] = _arguments.text("--format", weight_format)
+    for name in ("hidden", "width", "experts", "top_k"):
+        if sizes[name] is not None:
+            shape[name] = _arguments.integer(name, sizes[name])
+    return shape
+
+
+def _token_counts(tokens: str | None, device: str) -> list[int]:
+    if tokens is None:
+        on_gpu = device in ("auto", "cuda") and _core.why_unavailable("cuda") is None
+        return _GPU_TOKENS if on_gpu else _CPU_TOKENS
+    try:
+        return [_arguments.integer("--tokens", int(count)) for count in tokens.split(",")]
+    except ValueError:
+        raise typer.BadParameter(f"{tokens!r} is not a list such as 1,8,32", param_hint="--tokens") from None
+
+
+def _moe_kernels(choices: list[str] | None) -> list[str]:
+    pairs = [options.parse_kernel(choice) for choice in choices or []]
+    if any(operation != "moe" for operation, _ in pairs):
+        raise typer.BadParameter("this benchmark runs only the operation 'moe'", param_hint="--kernel")
+    return [_arguments.text("--kernel", kernel) for _, kernel in pairs]
+
+
+def _write_moe(model: str, report: _core.MoeBenchmark) -> None:
+    output.write_facts(
+        {
+            "Layer": "{model}: {format}, hidden {hidden}, width {width}, {top_k} of {experts} experts".format(
+                model=model, **report["shape"]
+            ),
+            "Device": report["device"]["name"],
+            "Measured": f"{report['measured_bytes_per_second'] / 1e9:.1f} GB/s, "
+            f"{report['measured_flops_per_second'] / 1e12:.3g} TFLOP/s",
+        }
+    )
+    output.write("\n")
+    figures = ["Tokens", "Time µs", "Floor µs", "Time/floor", "Spread", "Experts", "Error"]
+    rows = [_moe_row(timing) for timing in report["timings"] if not timing["refusal"]]
+    output.write_table([*figures, "Kernel"], rows, numeric=figures)
+    for timing in report["timings"]:
+        if timing["refusal"]:
+            note(f"{timing['kernel']} did not run at {timing['tokens']} tokens: {timing['refusal']}")
+
+
+def _moe_row(timing: _core.MoeTiming) -> list[str]:
+    return [
+        str(timing["tokens"]),
+        f"{timing['microseconds']:.1f}",
+        f"{timing['floor_microseconds']:.1f}",
+        f"{timing['microseconds'] / timing['floor_microseconds']:.2f}",
+        f"{timing['spread']:.1%}",
+        f"{timing['experts_touched']:.1f}",
+        f"{timing['relative_error']:.4f}",
+        timing["kernel"],
+    ]
+
+
+def _write_decode(model: str, report: _core.DecodeBenchmark) -> None:
+    facts = {
+        "Model": f"{model} ({report['architecture']})",
+        "Device": report["device"]["name"],
+        "Weights": f"{byte_size(report['weight_bytes'])} on the device, "
+        f"{byte_size(report['checkpoint_bytes'])} in the checkpoint, "
+        f"loaded in {report['load_seconds']:.1f} s",
+        "Prefill": f"{report['prefill_tokens_per_second']:.1f} tokens/s "
+        f"over {report['context_tokens']} tokens",
+        "Decode": f"{report['tokens_per_second']:.1f} tokens/s, {report['step_microseconds']:.0f} µs a step "
+        f"(median of {report['output_tokens']}, spread {report['spread']:.1%})",
+        "Floor": f"{report['limit_tokens_per_second']:.1f} tokens/s, "
+        f"{report['floor_microseconds']:.0f} µs a step ({report['bytes_per_token'] / 1e6:.0f} MB "
+        f"at {report['measured_bytes_per_second'] / 1e9:.1f} GB/s, measured)",
+    }
+    if routing := report["routing"]:
+        facts["Experts"] = (
+            "{experts_per_step:.1f} a layer in a step (uniform routing: {uniform_experts_per_step:.1f}), "
+            "{experts_per_window:.1f} in {window_tokens} tokens (uniform: {uniform_experts_per_window:.1f})"
+        ).format(**routing)
+    output.write_facts(facts)

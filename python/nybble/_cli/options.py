@@ -1,0 +1,51 @@
+"""Options that several commands share. Where vLLM has the same option, it has vLLM's name."""
+
+from typing import Annotated
+
+import typer
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A folder, a Hugging Face id, or a built-in config such as gpt-oss-20b."
+    ),
+]
+Revision = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A branch, tag or commit on Hugging Face.")
+]
+Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="auto takes the GPU if there is one.")]
+Quantize = Annotated[
+    str | None,
+    typer.Option(metavar="nvfp4|mxfp4", help="Quantise plain experts and projections as they load."),
+]
+QuantizeHead = Annotated[
+    str | None, typer.Option(metavar="nvfp4|mxfp4", help="Quantise the output head too.")
+]
+LoadFormat = Annotated[
+    str, typer.Option(metavar="auto|dummy", help="dummy generates weights from the config.")
+]
+MaxModelLen = Annotated[
+    int | None, typer.Option(metavar="N", help="The most tokens of prompt and output together.")
+]
+GpuMemoryUtilization = Annotated[
+    float | None, typer.Option(metavar="SHARE", help="How much of the free memory to use.  [default: 0.9]")
+]
+Kernels = Annotated[
+    list[str] | None, typer.Option("--kernel", metavar="OP=NAME", help="Force a kernel. May be repeated.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+
+def parse_kernel(choice: str) -> tuple[str, str]:
+    operation, _, kernel = choice.partition("=")
+    if not operation or not kernel:
+        raise typer.BadParameter(f"{choice!r} is not of the form OP=NAME", param_hint="--kernel")
+    return operation, kernel
+
+
+def parse_kernels(choices: list[str] | None) -> dict[str, str]:
+    kernels: dict[str, str] = {}
+    for operation, kernel in map(parse_kernel, choices or []):
+        if kernels.setdefault(operation, kernel) != kernel:
+            raise typer.BadParameter(f"{operation!r} is given two kernels", param_hint="--kernel")
+    return kernels

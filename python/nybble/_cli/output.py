@@ -1,0 +1,50 @@
+"""Results, on standard output."""
+
+import json
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from nybble._terminal import printable
+
+_UNLIMITED_WIDTH = 1000
+
+
+def write(text: str) -> None:
+    print(printable(text), end="", flush=True)
+
+
+def write_json(report: Any) -> None:
+    write(json.dumps(_without_nan(report), indent=2) + "\n")
+
+
+def write_facts(facts: dict[str, str]) -> None:
+    width = max(map(len, facts))
+    write("".join(f"{name:<{width}}  {value}\n" for name, value in facts.items()))
+
+
+def write_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], *, numeric: Sequence[str] = ()
+) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for heading in headings:
+        table.add_column(heading, justify="right" if heading in numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    # A pipe gets one line a row, for grep.
+    Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
+
+
+def _without_nan(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

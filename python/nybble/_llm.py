@@ -1,0 +1,159 @@
+"""The Python interface to the engine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict, overload
+
+from nybble import _arguments
+from nybble._checkpoint import Checkpoint
+from nybble._completion import Completion, join
+from nybble._core import Error
+from nybble._generator import TextGenerator
+from nybble._sampling import Sampling
+from nybble._text.codec import Prompt
+
+if TYPE_CHECKING:
+    import numpy as np
+    import numpy.typing as npt
+    from typing_extensions import Unpack
+
+
+class _SamplingKeywords(TypedDict, total=False):
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+
+
+class LLM:
+    """A model loaded on one device. Threads may share it, and its memory is freed with it.
+
+    Args:
+        model: A folder, a Hugging Face id or, with `load_format="dummy"`, the name of a built-in config.
+        device: "auto" (the GPU if there is one), "cuda", "cpu", or "reference" (slow and exact).
+        quantize: "nvfp4" or "mxfp4", to quantise a plain checkpoint's experts and projections as they load.
+        kv_cache_dtype: "auto" or "bf16".
+        quantize_head: The same as `quantize`, for the output head.
+        load_format: "auto", or "dummy" to generate weights from the config alone.
+        max_model_len: The most tokens of a prompt and its output together.
+        max_num_batched_tokens: The most tokens in one step.
+        max_num_seqs: The most prompts that run at once. Others wait.
+        gpu_memory_utilization: The share of the device's free memory that may be used.
+        kernels: Forces a kernel for an operation, by the names that `nybble plan` shows.
+        revision: A branch, tag or commit of a Hugging Face model.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        device: str = "auto",
+        quantize: str | None = None,
+        kv_cache_dtype: str = "auto",
+        *,
+        quantize_head: str | None = None,
+        load_format: str = "auto",
+        max_model_len: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        max_num_seqs: int | None = None,
+        gpu_memory_utilization: float | None = None,
+        kernels: Mapping[str, str] | None = None,
+        revision: str | None = None,
+    ) -> None:
+        options = _arguments.engine_options(
+            device=device,
+            kv_cache_dtype=kv_cache_dtype,
+            max_model_len=max_model_len,
+            max_num_batched_tokens=max_num_batched_tokens,
+            max_num_seqs=max_num_seqs,
+            gpu_memory_utilization=gpu_memory_utilization,
+            kernels=kernels,
+        )
+        checkpoint = Checkpoint(
+            model, revision=revision, load_format=load_format, quantize=quantize, quantize_head=quantize_head
+        )
+        self._codec = checkpoint.open_text()
+        self._generator = TextGenerator(checkpoint, self._codec, options)
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]  # A str is also a Sequence[str].
+        self, prompts: str | Sequence[int], **sampling: Unpack[_SamplingKeywords]
+    ) -> Completion: ...
+    @overload
+    def generate(
+        self, prompts: Sequence[str | Sequence[int]], **sampling: Unpack[_SamplingKeywords]
+    ) -> list[Completion]: ...
+    def generate(self, prompts: Any, **sampling: Unpack[_SamplingKeywords]) -> Completion | list[Completion]:
+        """Continues one prompt, text or token ids, or a list of them in one batch. No chat template is used.
+
+        Keyword Args:
+            max_tokens: By default the checkpoint's max_new_tokens, or else 256.
+            temperature: 0 is greedy. By default the checkpoint's, or 0 if it does not sample.
+            top_k: 0 keeps every token. By default the checkpoint's.
+            top_p: 1 keeps every token. By default the checkpoint's.
+            seed: Makes sampling repeatable.
+            stop_token_ids: Tokens that end the output, besides the model's own end tokens.
+            ignore_eos: Whether to carry on past the model's own end tokens.
+        """
+        items = [prompts] if isinstance(prompts, str) else _arguments.as_list("prompts", prompts)
+        is_token_ids = bool(items) and not hasattr(items[0], "__len__")
+        encoded = [self._encode(prompt) for prompt in ([items] if is_token_ids else items)]
+        streams = self._generator.start(encoded, _sampling(sampling))
+        try:
+            completions = [join(stream) for stream in streams]
+        finally:
+            streams.clear()  # Cancels those not yet read, even while a traceback keeps this frame alive.
+        return completions[0] if is_token_ids or isinstance(prompts, str) else completions
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **sampling: Unpack[_SamplingKeywords],
+    ) -> Completion:
+        """The assistant's reply to messages such as `[{"role": "user", "content": "Hello"}]`.
+
+        `chat_template_kwargs` holds variables for the template, such as `{"enable_thinking": False}`.
+        The other keywords are those of `generate`, but by default the reply may fill the context.
+        """
+        return join(self.stream_chat(messages, chat_template_kwargs=chat_template_kwargs, **sampling))
+
+    def stream(
+        self, prompt: str | Sequence[int], **sampling: Unpack[_SamplingKeywords]
+    ) -> Iterator[Completion]:
+        """`generate` for one prompt, a token at a time. Dropping the iterator cancels the request."""
+        return self._generator.start([self._encode(prompt)], _sampling(sampling))[0]
+
+    def stream_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **sampling: Unpack[_SamplingKeywords],
+    ) -> Iterator[Completion]:
+        """`chat`, a token at a time. Dropping the iterator cancels the request."""
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise Error(f"chat_template_kwargs must be a dict, not {type(chat_template_kwargs).__name__}")
+        prompt = self._codec.encode_chat(_arguments.messages(messages), chat_template_kwargs or {})
+        return self._generator.start([prompt], _sampling(sampling))[0]
+
+    def logits(self, token_ids: Sequence[int]) -> npt.NDArray[np.float32]:
+        """The logits after each token, as [tokens, vocabulary]. Needs no tokenizer files."""
+        return self._generator.engine.logits(_arguments.token_ids("token_ids", token_ids))
+
+    def _encode(self, prompt: Any) -> Prompt:
+        if isinstance(prompt, str):
+            return self._codec.encode(prompt)
+        return Prompt(_arguments.token_ids("a prompt that is not text", prompt))
+
+
+def _sampling(keywords: _SamplingKeywords) -> Sampling:
+    known = _SamplingKeywords.__annotations__
+    if unknown := keywords.keys() - known.keys():
+        raise Error(f"unknown option {min(unknown)}: the options are {', '.join(known)}")
+    return Sampling(**keywords)

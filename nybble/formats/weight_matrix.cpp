@@ -1,12 +1,13 @@
 #include "nybble/formats/weight_matrix.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstring>
+#include <type_traits>
 
 #include "nybble/core/error.h"
 #include "nybble/core/parallel_for.h"
+#include "nybble/formats/fp4_block.h"
 
 namespace nybble {
 namespace {
@@ -14,30 +15,25 @@ namespace {
 template <class Stored, class Decode>
 void decode_plain_row(const WeightMatrix& matrix, int64_t row, std::span<float> values, Decode decode) {
   const std::byte* source = matrix.values + row * matrix.row_stride;
-  const int64_t stride = matrix.column_stride != 0 ? matrix.column_stride : int64_t{sizeof(Stored)};
-  for (int64_t column = 0; column < matrix.columns; ++column) {
-    Stored stored;
-    std::memcpy(&stored, source + column * stride, sizeof(stored));
-    values[column] = decode(stored);
-  }
+  const auto decode_with = [&](auto stride) {
+    for (int64_t column = 0; column < matrix.columns; ++column) {
+      Stored stored;
+      std::memcpy(&stored, source + column * stride, sizeof(stored));
+      values[column] = decode(stored);
+    }
+  };
+  if (matrix.column_stride != 0) return decode_with(matrix.column_stride);
+  decode_with(std::integral_constant<int64_t, sizeof(Stored)>{});  // a constant stride vectorises
 }
 
 void decode_fp4_row(const WeightMatrix& matrix, int64_t row, std::span<float> values) {
-  static const auto kCodeValues = [] {
-    std::array<float, 16> table{};
-    for (uint8_t code = 0; code < 16; ++code) table[code] = E2M1::decode(code);
-    return table;
-  }();
   const auto* codes = reinterpret_cast<const uint8_t*>(matrix.values + row * matrix.row_stride);
   const uint8_t* scales = matrix.scales + row * matrix.scale_row_stride;
-  const bool nvfp4 = matrix.format == WeightFormat::kNvfp4;
-  const float global_scale = nvfp4 ? matrix.global_scale : 1;
-  const int block = block_size(matrix.format);
-  for (int64_t first = 0; first < matrix.columns; first += block, ++scales) {
-    const float scale = nvfp4 ? E4M3::decode(*scales) : UE8M0::decode(*scales);
-    for (int64_t column = first; column < first + block; column += 2, ++codes) {
-      values[column] = kCodeValues[*codes & 15] * scale * global_scale;
-      values[column + 1] = kCodeValues[*codes >> 4] * scale * global_scale;
+  for (int64_t first = 0; first < matrix.columns; first += block_size(matrix.format), ++scales) {
+    if (matrix.format == WeightFormat::kNvfp4) {
+      Nvfp4Block::dequantize(codes + first / 2, *scales, matrix.global_scale, &values[first]);
+    } else {
+      Mxfp4Block::dequantize(codes + first / 2, *scales, &values[first]);
     }
   }
 }

@@ -1,0 +1,32 @@
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "nybble/backends/reference/operations.h"
+
+namespace nybble::reference {
+
+void rms_normalize(std::span<double> values, const float* weight, double epsilon) {
+  double squares = 0;
+  for (const double value : values) squares += value * value;
+  const double root_mean_square = std::sqrt(squares / static_cast<double>(values.size()) + epsilon);
+  for (size_t index = 0; index < values.size(); ++index) values[index] *= weight[index] / root_mean_square;
+}
+
+void run(const AddNormOp& op, const AddNormOp::Arguments& arguments) {
+  for (int64_t token = 0; token < arguments.tokens(); ++token) {
+    const int64_t row = arguments.selected_rows != nullptr ? arguments.selected_rows[token] : token;
+    auto* residual = arguments.residual.row<float>(row);
+    if (arguments.update.data != nullptr) {
+      const auto* update = arguments.update.row<float>(row);
+      for (int64_t column = 0; column < op.hidden; ++column) {
+        residual[column] = static_cast<float>(residual[column] + double{op.update_scale} * update[column]);
+      }
+    }
+    std::vector<double> values(residual, residual + op.hidden);
+    rms_normalize(values, arguments.weight, op.epsilon);
+    std::ranges::copy(values, arguments.output.row<float>(token));
+  }
+}
+
+}  // namespace nybble::reference

@@ -1,0 +1,22 @@
+// The definition of every operation: plain loops in double. To stay short they allocate as they please,
+// which no other back end may do.
+#pragma once
+
+#include <span>
+
+#include "nybble/plan/catalogue.h"
+
+namespace nybble::reference {
+
+void run(const EmbeddingOp& op, const EmbeddingOp::Arguments& arguments);
+void run(const AddNormOp& op, const AddNormOp::Arguments& arguments);
+void run(const LinearOp& op, const LinearOp::Arguments& arguments);
+void run(const RopeOp& op, const RopeOp::Arguments& arguments);
+void run(const AttentionOp& op, const AttentionOp::Arguments& arguments);
+void run(const MoeOp& op, const MoeOp::Arguments& arguments);
+void run(const SampleOp& op, const SampleOp::Arguments& arguments);
+
+// values = values / √(mean(values²) + epsilon) · weight
+void rms_normalize(std::span<double> values, const float* weight, double epsilon);
+
+}  // namespace nybble::reference

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "nybble/checkpoint/config_files.h"
+#include "nybble/checkpoint/module_rules.h"
+
+namespace nybble {
+
+// What the config files say is quantised. It decides the formats of generated weights; stored tensors speak
+// for themselves and are only compared with it.
+class QuantizationScheme {
+ public:
+  // Refuses, by name, every scheme but ModelOpt NVFP4, compressed-tensors NVFP4 and MXFP4, and gpt-oss MXFP4.
+  explicit QuantizationScheme(const ConfigFiles& files);
+
+  // The FP4 format of a linear module, or nothing if it is plain.
+  std::optional<WeightFormat> format_of(std::string_view module);
+
+ private:
+  void read_method(const Json& config);
+  void read_modelopt(const Json& config);
+  void read_compressed_tensors(const Json& config);
+  void exclude(const Json& patterns);
+
+  ModuleRules excluded_;
+  ModuleRules targeted_;
+  std::optional<WeightFormat> every_linear_;  // for modules that neither list matches
+};
+
+}  // namespace nybble

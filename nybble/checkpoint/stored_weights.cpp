@@ -1,0 +1,174 @@
+#include "nybble/checkpoint/stored_weights.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "nybble/core/error.h"
+
+namespace nybble {
+namespace {
+
+struct ForeignTensor {
+  std::string_view suffix;
+  std::string_view scheme;
+};
+
+constexpr auto kForeignTensors = std::to_array<ForeignTensor>({{".qweight", "AWQ or GPTQ"},
+                                                               {".pre_quant_scale", "AWQ or SVDQuant"},
+                                                               {".weight_scale_inv", "block FP8"},
+                                                               {".weight.absmax", "bitsandbytes"}});
+
+void refuse_foreign_tensors(const TensorStore& store, const std::string& module) {
+  for (const ForeignTensor& foreign : kForeignTensors) {
+    const std::string name = module + std::string(foreign.suffix);
+    if (store.find(name) != nullptr) {
+      fail(store.where(name), " belongs to ", foreign.scheme, " quantisation, which is not supported");
+    }
+  }
+}
+
+WeightFormat plain_format(TensorStore& store, const std::string& name) {
+  const std::string_view dtype = store.take(name).dtype;
+  if (dtype == "BF16") return WeightFormat::kBFloat16;
+  if (dtype == "F16") return WeightFormat::kFloat16;
+  if (dtype == "F32") return WeightFormat::kFloat32;
+  fail(store.where(name), " is ", dtype, ", but must be BF16, F16 or F32",
+       dtype.starts_with("F8") ? "; FP8 weights are not supported" : "");
+}
+
+const uint8_t* take_bytes(TensorStore& store, const std::string& name, std::string_view dtype,
+                          const TensorShape& shape) {
+  const std::string_view stored = store.take(name).dtype;
+  if (stored != dtype) fail(store.where(name), " is ", stored, ", but must be ", dtype);
+  return reinterpret_cast<const uint8_t*>(store.take(name, shape).bytes.data());
+}
+
+const uint8_t* take_block_scales(TensorStore& store, const std::string& name, WeightFormat format,
+                                 const TensorShape& shape) {
+  if (format == WeightFormat::kNvfp4) return take_bytes(store, name, "F8_E4M3", shape);
+  return take_bytes(store, name, store.take(name).dtype == "F8_E8M0" ? "F8_E8M0" : "U8", shape);
+}
+
+// ModelOpt stores the multiplier, and compressed-tensors its reciprocal.
+float take_global_scale(TensorStore& store, const std::string& name, bool reciprocal) {
+  const TensorShape shape = store.take(name).shape.empty() ? TensorShape{} : TensorShape{1};
+  const float stored = take_floats(store, name, shape).front();
+  const bool usable = reciprocal ? std::isnormal(stored) && stored > 0 : stored >= 0;
+  if (!usable) fail(store.where(name), " is ", stored, ", which is not a usable global scale");
+  return reciprocal ? 1 / stored : stored;
+}
+
+WeightMatrix take_fp4(TensorStore& store, const std::string& module, const std::string& name,
+                      WeightFormat format, int64_t rows, int64_t columns) {
+  WeightMatrix matrix = WeightMatrix::dense(name, format, rows, columns, nullptr);
+  require_whole_blocks(matrix, format);
+  matrix.values = reinterpret_cast<const std::byte*>(take_bytes(store, name, "U8", {rows, columns / 2}));
+  matrix.scales =
+      take_block_scales(store, module + ".weight_scale", format, {rows, columns / block_size(format)});
+  return matrix;
+}
+
+WeightMatrix take_modelopt(TensorStore& store, const std::string& module, int64_t rows, int64_t columns) {
+  WeightMatrix matrix = take_fp4(store, module, module + ".weight", WeightFormat::kNvfp4, rows, columns);
+  matrix.global_scale = take_global_scale(store, module + ".weight_scale_2", false);
+  return matrix;
+}
+
+WeightMatrix take_compressed(TensorStore& store, const std::string& module, int64_t rows, int64_t columns) {
+  const std::string global_scale = module + ".weight_global_scale";
+  const bool nvfp4 =
+      store.find(global_scale) != nullptr || store.take(module + ".weight_scale").dtype == "F8_E4M3";
+  WeightMatrix matrix = take_fp4(store, module, module + ".weight_packed",
+                                 nvfp4 ? WeightFormat::kNvfp4 : WeightFormat::kMxfp4, rows, columns);
+  if (nvfp4) matrix.global_scale = take_global_scale(store, global_scale, true);
+  return matrix;
+}
+
+// Expert 0 of a fused tensor; the others follow it.
+WeightMatrix take_first_expert(TensorStore& store, const std::string& name, FusedShape shape) {
+  const auto [experts, rows, columns, transposed] = shape;
+  if (store.find(name + "_blocks") != nullptr) {
+    constexpr WeightFormat kFormat = WeightFormat::kMxfp4;
+    WeightMatrix matrix = WeightMatrix::dense(name + "_blocks", kFormat, rows, columns, nullptr);
+    require_whole_blocks(matrix, kFormat);
+    const int64_t blocks = columns / block_size(kFormat);
+    matrix.values = reinterpret_cast<const std::byte*>(
+        take_bytes(store, matrix.name, "U8", {experts, rows, blocks, block_size(kFormat) / 2}));
+    matrix.scales = take_block_scales(store, name + "_scales", kFormat, {experts, rows, blocks});
+    return matrix;
+  }
+  const WeightFormat format = plain_format(store, name);
+  const Tensor& tensor =
+      store.take(name, {experts, transposed ? columns : rows, transposed ? rows : columns});
+  WeightMatrix matrix = WeightMatrix::dense(name, format, rows, columns, tensor.bytes.data());
+  if (transposed) {
+    matrix.row_stride = value_bytes(format, 1);
+    matrix.column_stride = value_bytes(format, rows);
+  }
+  return matrix;
+}
+
+}  // namespace
+
+bool has_matrix(const TensorStore& store, const std::string& module) {
+  return store.find(module + ".weight") != nullptr || store.find(module + ".weight_packed") != nullptr;
+}
+
+WeightMatrix take_matrix(TensorStore& store, const std::string& module, int64_t rows, int64_t columns) {
+  refuse_foreign_tensors(store, module);
+  if (store.find(module + ".weight_packed") != nullptr) return take_compressed(store, module, rows, columns);
+  const std::string name = module + ".weight";
+  if (store.take(name).dtype == "U8") return take_modelopt(store, module, rows, columns);
+  const WeightFormat format = plain_format(store, name);
+  return WeightMatrix::dense(name, format, rows, columns, store.take(name, {rows, columns}).bytes.data());
+}
+
+bool has_fused_matrices(const TensorStore& store, const std::string& name) {
+  return store.find(name) != nullptr || store.find(name + "_blocks") != nullptr;
+}
+
+std::vector<WeightMatrix> take_fused_matrices(TensorStore& store, const std::string& name, FusedShape shape) {
+  const WeightMatrix first = take_first_expert(store, name, shape);
+  std::vector<WeightMatrix> matrices(shape.experts, first);
+  for (int64_t expert = 0; expert < shape.experts; ++expert) {
+    const int64_t elements_before = expert * shape.rows * shape.columns;
+    matrices[expert].name += '[' + std::to_string(expert) + ']';
+    matrices[expert].values += value_bytes(first.format, elements_before);
+    matrices[expert].scales += scale_bytes(first.format, elements_before);
+  }
+  return matrices;
+}
+
+std::vector<float> take_floats(TensorStore& store, const std::string& name, const TensorShape& shape) {
+  const WeightFormat format = plain_format(store, name);
+  const std::span<const std::byte> bytes = store.take(name, shape).bytes;
+  std::vector<float> values(bytes.size() / value_bytes(format, 1));
+  decode_row(WeightMatrix::dense({}, format, 1, std::ssize(values), bytes.data()), 0, values);
+  const auto bad =
+      std::find_if(values.begin(), values.end(), [](float value) { return !std::isfinite(value); });
+  if (bad != values.end()) fail(store.where(name), " holds ", *bad, ", which is not a finite number");
+  return values;
+}
+
+bool is_auxiliary_tensor(std::string_view name) {
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"input_scale", "input_global_scale", "input_zero_point", "output_scale", "q_scale", "k_scale",
+       "v_scale", "kv_scale", "prob_scale", "k_zero_point", "v_zero_point", "k_bias", "v_bias",
+       "weight_shape", "inv_freq"});
+  return std::find(kNames.begin(), kNames.end(), name.substr(name.rfind('.') + 1)) != kNames.end();
+}
+
+void drop_pages(const MappedFiles& files, const WeightMatrix& matrix) {
+  const int64_t last_row = matrix.rows - 1;
+  const int64_t row_bytes = matrix.column_stride == 0
+                                ? value_bytes(matrix.format, matrix.columns)
+                                : (matrix.columns - 1) * matrix.column_stride + value_bytes(matrix.format, 1);
+  if (matrix.values != nullptr)
+    files.drop_pages(std::span(matrix.values, last_row * matrix.row_stride + row_bytes));
+  if (matrix.scales == nullptr) return;
+  const int64_t scale_count = last_row * matrix.scale_row_stride + scale_bytes(matrix.format, matrix.columns);
+  files.drop_pages(std::as_bytes(std::span(matrix.scales, scale_count)));
+}
+
+}  // namespace nybble

@@ -1,0 +1,103 @@
+#include "nybble/models/blueprint.h"
+
+#include "nybble/models/rope_settings.h"
+
+namespace nybble {
+namespace {
+
+// Settings that some runtime would act on, and that the decoder does not have.
+void refuse_unsupported_settings(const Json& config) {
+  const Json activation = config["hidden_act"];
+  const std::string name = activation.text_or("silu");
+  if (name != "silu" && name != "swish") activation.refuse_unsupported("silu");
+  if (!config["is_causal"].boolean_or(true)) config["is_causal"].refuse_unsupported();
+  for (const std::string_view key :
+       {"attention_chunk_size", "attn_logit_softcapping", "clip_qkv", "dual_chunk_attention_config",
+        "final_logit_softcapping", "per_layer_config", "rope_interleaved",
+        "shared_expert_intermediate_size"}) {
+    if (!config[key].is_unset()) config[key].refuse_unsupported();
+  }
+}
+
+HeadShape read_heads(const Json& config, int64_t hidden, int default_dimension) {
+  const int64_t queries = config["num_attention_heads"].integer(1, kMaxHeads);
+  const int64_t keys = config["num_key_value_heads"].integer_or(queries, 1, queries);
+  if (queries % keys != 0) {
+    config["num_key_value_heads"].refuse("is ", keys, ", which does not divide the ", queries,
+                                         " attention heads");
+  }
+  const int64_t fallback = default_dimension != 0 ? default_dimension : hidden / queries;
+  const int64_t dimension = config["head_dim"].integer_or(fallback, 2, kMaxHeadDimension);
+  if (dimension < 2 || dimension > kMaxHeadDimension || dimension % 2 != 0) {
+    config["head_dim"].refuse("comes to ", dimension, ", but must be an even number from 2 to ",
+                              kMaxHeadDimension);
+  }
+  return {static_cast<int>(queries), static_cast<int>(keys), static_cast<int>(dimension)};
+}
+
+}  // namespace
+
+Blueprint read_blueprint(const Json& config, const FamilyDefaults& defaults) {
+  refuse_unsupported_settings(config);
+  Blueprint blueprint;
+  Model& model = blueprint.model;
+  model.vocabulary = config["vocab_size"].integer(1, kMaxVocabulary);
+  model.hidden = config["hidden_size"].integer(1, kMaxHidden);
+  model.max_positions =
+      config["max_position_embeddings"].integer_or(defaults.max_positions, 1, kMaxPositions);
+  model.heads = read_heads(config, model.hidden, defaults.head_dimension);
+  model.norm_epsilon = static_cast<float>(config["rms_norm_eps"].number_or(defaults.norm_epsilon, 1e-30, 1));
+  model.attention_scale = static_cast<float>(1 / std::sqrt(model.heads.dimension));
+  read_rope(config, defaults, model);
+  blueprint.layers.resize(config["num_hidden_layers"].integer(1, kMaxLayers));
+  blueprint.tied_head = config["tie_word_embeddings"].boolean_or(false);
+  blueprint.attention_biases = config["attention_bias"].boolean_or(defaults.attention_biases);
+  return blueprint;
+}
+
+void read_experts(const Json& config, std::string_view width_key, Blueprint& blueprint) {
+  ExpertBlueprint& experts = blueprint.experts;
+  const Json count = config.either("num_experts", "num_local_experts");
+  experts.count = count.integer(1, kMaxExperts);
+  if (config["num_local_experts"].integer_or(experts.count, 1, kMaxExperts) != experts.count) {
+    count.refuse("disagrees with num_local_experts");
+  }
+  if (experts.count * std::ssize(blueprint.layers) > kMaxExpertsInModel) {
+    count.refuse("gives the model more than ", kMaxExpertsInModel, " experts in all");
+  }
+  experts.width = config[width_key].integer(1, kMaxWidth);
+  experts.settings.top_k =
+      static_cast<int>(config.either("num_experts_per_tok", "experts_per_token").integer(1, experts.count));
+  for (LayerBlueprint& layer : blueprint.layers) layer.has_experts = true;
+}
+
+int read_window(const Json& config, int fallback) {
+  const Json window = config["sliding_window"];
+  return window.is_null() ? 0 : static_cast<int>(window.integer_or(fallback, 1, kMaxPositions));
+}
+
+void assign_windows(const Json& config, int window, const std::function<bool(int64_t)>& slides,
+                    Blueprint& blueprint) {
+  const std::vector<Json> types = config["layer_types"].elements();
+  if (config["layer_types"] && types.size() != blueprint.layers.size()) {
+    config["layer_types"].refuse("has ", types.size(), " entries for ", blueprint.layers.size(), " layers");
+  }
+  for (int64_t layer = 0; layer < std::ssize(blueprint.layers); ++layer) {
+    const bool sliding = types.empty() ? slides(layer) : types[layer].text() == "sliding_attention";
+    blueprint.layers[layer].window = sliding ? window : 0;
+    if (types.empty() || types[layer].text() == "full_attention") continue;
+    if (!sliding) types[layer].refuse_unsupported("full_attention and sliding_attention");
+    if (window == 0) types[layer].refuse("is sliding_attention, but the model has no sliding window");
+  }
+}
+
+void refuse_windows(const Json& config, Blueprint& blueprint) {
+  const int window = config["use_sliding_window"].boolean_or(true) ? read_window(config, 0) : 0;
+  if (window != 0 && window < blueprint.model.max_positions) {
+    config["sliding_window"].refuse("is ", window, ", but this architecture has no sliding window");
+  }
+  assign_windows(
+      config, 0, [](int64_t) { return false; }, blueprint);
+}
+
+}  // namespace nybble

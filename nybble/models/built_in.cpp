@@ -1,0 +1,49 @@
+// The shapes and formats of published checkpoints, so that they can be planned and timed without a download.
+#include "nybble/models/built_in.h"
+
+#include <utility>
+
+#include "nybble/models/model.h"
+
+namespace nybble {
+namespace {
+
+// nvidia/Qwen3-30B-A3B-NVFP4
+constexpr std::string_view kQwen3Moe = R"({
+  "model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048, "vocab_size": 151936,
+  "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
+  "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": true,
+  "max_position_embeddings": 40960, "rope_theta": 1000000, "eos_token_id": 151645,
+  "quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["mlp.gate", "lm_head"]}
+})";
+
+// openai/gpt-oss-20b and -120b. Their window, YaRN and clamp are the family's defaults.
+std::string gpt_oss(int layers, int experts) {
+  return concat(R"({"num_hidden_layers": )", layers, R"(, "num_local_experts": )", experts, R"(,
+    "model_type": "gpt_oss", "hidden_size": 2880, "vocab_size": 201088,
+    "num_attention_heads": 64, "num_key_value_heads": 8, "num_experts_per_tok": 4, "intermediate_size": 2880,
+    "eos_token_id": 200002, "quantization_config": {"quant_method": "mxfp4"}})");
+}
+
+std::vector<std::pair<std::string, std::string>> configs() {
+  return {{"qwen3-30b-a3b", std::string(kQwen3Moe)},
+          {"gpt-oss-20b", gpt_oss(24, 32)},
+          {"gpt-oss-120b", gpt_oss(36, 128)}};
+}
+
+}  // namespace
+
+std::vector<std::string> built_in_models() {
+  std::vector<std::string> names;
+  for (const auto& [name, text] : configs()) names.push_back(name);
+  return names;
+}
+
+std::optional<ConfigFiles> built_in_config(const std::string& name) {
+  for (const auto& [known, text] : configs()) {
+    if (known == name) return ConfigFiles{.model = Json::parse(text, name)};
+  }
+  return std::nullopt;
+}
+
+}  // namespace nybble

@@ -1,0 +1,104 @@
+// Random weights that behave like trained ones where speed depends on it. With every matrix at one scale,
+// hidden states collapse toward a common vector and all tokens pick the same experts. Here the embedding
+// dominates the residual stream to the last layer, so routing depends on the token and is close to uniform.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "nybble/models/weight_source.h"
+
+namespace nybble {
+namespace {
+
+constexpr float kResidualGrowth = 0.25F;  // all layers' updates together, against an embedding of 1
+constexpr float kBiasDeviation = 0.002F;
+constexpr float kLogitDeviation = 2;
+constexpr int64_t kMaxVectorValues = 1 << 26;  // these are real memory, even when only planning
+
+uint64_t seed_of(std::string_view name) {
+  uint64_t seed = 0;
+  for (const char character : name) seed = random_bits(seed, static_cast<uint8_t>(character));
+  return seed;
+}
+
+class GeneratedSource final : public WeightSource {
+ public:
+  GeneratedSource(const Blueprint& blueprint, QuantizationScheme scheme, WeightFormat plain_format)
+      : scheme_(std::move(scheme)),
+        plain_format_(plain_format),
+        update_deviation_(kResidualGrowth / std::sqrt(2 * static_cast<float>(blueprint.layers.size()))) {}
+
+  [[nodiscard]] bool stores(const std::string&) const override { return false; }
+  std::optional<WeightMatrix> untied_head(const WeightMatrix&) override { return std::nullopt; }
+
+  WeightMatrix matrix(const std::string& module, int64_t rows, int64_t columns, MatrixRole role) override {
+    const bool always_plain = role == MatrixRole::kEmbedding || role == MatrixRole::kRouter;
+    return generate(module, always_plain ? plain_format_ : format_of(module), rows, columns, role);
+  }
+
+  std::vector<float> vector(const std::string& name, const TensorShape& shape, VectorRole role) override {
+    const int64_t count = std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+    vector_values_ += count;
+    require(vector_values_ <= kMaxVectorValues, "config.json describes a model with more than ",
+            kMaxVectorValues, " norm and bias values, which is too large to generate");
+    bytes_ += value_bytes(plain_format_, count);
+    std::vector<float> values(count, 1);
+    if (role == VectorRole::kNorm) return values;
+    // The final norm's random signs stop a tied head from always predicting the token that it was given.
+    const float size =
+        role == VectorRole::kBias ? kBiasDeviation : kLogitDeviation / std::sqrt(static_cast<float>(count));
+    const uint64_t seed = seed_of(name);
+    for (int64_t first = 0; first < count; first += 64) {
+      uint64_t signs = random_bits(seed, first);
+      for (int64_t index = first; index < std::min(first + 64, count); ++index, signs >>= 1) {
+        values[index] = size * (static_cast<float>(signs & 1) * 2 - 1);
+      }
+    }
+    return values;
+  }
+
+  ExpertMatrices experts(const std::string& layer, const ExpertBlueprint& experts, int64_t hidden) override {
+    const std::string first = layer + experts.module + ".0";
+    const WeightFormat gate_up = format_of(first + ".gate_proj");
+    const WeightFormat down = format_of(first + ".down_proj");
+    return separate_experts(
+        layer, experts, hidden,
+        [&](const std::string& name, int64_t, int64_t rows, int64_t columns, MatrixRole role) {
+          return generate(name, role == MatrixRole::kReadsResidual ? gate_up : down, rows, columns, role);
+        });
+  }
+
+  void finish(Model& model) override {
+    model.checkpoint_bytes = bytes_;
+    model.release = [](const WeightMatrix&) {};
+  }
+
+ private:
+  WeightFormat format_of(const std::string& module) {
+    return scheme_.format_of(module).value_or(plain_format_);
+  }
+
+  WeightMatrix generate(const std::string& module, WeightFormat format, int64_t rows, int64_t columns,
+                        MatrixRole role) {
+    const bool vocabulary = role == MatrixRole::kEmbedding || role == MatrixRole::kHead;
+    float deviation = vocabulary ? 1 : 1 / std::sqrt(static_cast<float>(columns));
+    if (role == MatrixRole::kWritesResidual) deviation *= update_deviation_;
+    bytes_ += stored_bytes(format, rows * columns);
+    return WeightMatrix::generated(module + ".weight", format, rows, columns, {seed_of(module), deviation});
+  }
+
+  QuantizationScheme scheme_;
+  WeightFormat plain_format_;
+  float update_deviation_;
+  int64_t bytes_ = 0;
+  int64_t vector_values_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<WeightSource> generated_source(const Blueprint& blueprint, QuantizationScheme scheme,
+                                               WeightFormat plain_format) {
+  return std::make_unique<GeneratedSource>(blueprint, std::move(scheme), plain_format);
+}
+
+}  // namespace nybble

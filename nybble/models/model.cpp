@@ -1,0 +1,69 @@
+#include "nybble/models/model.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <limits>
+
+#include "nybble/checkpoint/mapped_file.h"
+#include "nybble/models/assemble.h"
+#include "nybble/models/built_in.h"
+#include "nybble/models/families/families.h"
+
+namespace nybble {
+namespace {
+
+ConfigFiles read_configs(const std::string& location, bool generate_weights) {
+  std::error_code ignored;
+  if (std::filesystem::is_directory(location, ignored)) return ConfigFiles::read(location);
+  if (std::optional<ConfigFiles> files = built_in_config(location)) {
+    require(generate_weights, location,
+            " is a built-in config with no weights; generate them with --load-format dummy");
+    return *std::move(files);
+  }
+  require(!location.ends_with(".gguf"), location,
+          " is a GGUF file, which nybble does not read; use the model's safetensors release");
+  require(!is_listed(location), location, " is not a folder; give the folder that holds config.json");
+  std::string names;
+  for (const std::string& name : built_in_models()) names += concat(names.empty() ? "" : ", ", name);
+  fail("there is no folder '", location, "'",
+       generate_weights ? ", and the built-in configs are " + names : "");
+}
+
+void read_end_tokens(const ConfigFiles& files, Model& model) {
+  constexpr size_t kMaxEndTokens = 256;
+  using Limits = std::numeric_limits<int32_t>;
+  std::vector<int32_t>& tokens = model.end_tokens;
+  for (const Json& listed : {files.model["eos_token_id"], files.generation["eos_token_id"]}) {
+    const std::vector<Json> entries = listed.one_or_several();
+    if (entries.size() > kMaxEndTokens) listed.refuse("lists more than ", kMaxEndTokens, " tokens");
+    for (const Json& entry : entries) {
+      const auto token = static_cast<int32_t>(entry.integer(Limits::min(), Limits::max()));
+      if (token < 0 || token >= model.vocabulary) {
+        model.warnings.push_back(concat(entry.where(), " is ", token,
+                                        ", which is outside the vocabulary and can never end a reply"));
+      } else if (std::find(tokens.begin(), tokens.end(), token) == tokens.end()) {
+        tokens.push_back(token);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Model open_model(const std::string& location, const ModelOptions& options) {
+  for (const std::optional<WeightFormat>& format : {options.quantize, options.quantize_head}) {
+    if (format && !is_fp4(*format))
+      fail("weights can be quantised to nvfp4 or mxfp4, not to ", name_of(*format));
+  }
+  const ConfigFiles files = read_configs(location, options.generate_weights);
+  Blueprint blueprint = read_family(files.model);
+  read_end_tokens(files, blueprint.model);
+  QuantizationScheme scheme(files);
+  const WeightFormat plain_format = files.plain_format();
+  const std::unique_ptr<WeightSource> source =
+      options.generate_weights ? generated_source(blueprint, std::move(scheme), plain_format)
+                               : stored_source(location, std::move(scheme));
+  return assemble(blueprint, *source, options);
+}
+
+}  // namespace nybble

@@ -1,0 +1,134 @@
+#include "nybble/models/rope_settings.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
+
+namespace nybble {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+constexpr double kLeast = 1e-3;  // of any factor
+constexpr double kGreatest = 1e6;
+
+struct Rope {
+  Json settings;
+  double base = 0;
+  double original_positions = 0;
+  std::vector<double> frequencies;
+
+  // `share` of the way from a frequency to that frequency slowed by `factor`.
+  void slow(size_t index, double factor, double share) {
+    frequencies[index] *= std::lerp(1.0, 1 / factor, std::clamp(share, 0.0, 1.0));
+  }
+};
+
+void refuse_unknown_settings(const Json& config, const Json& settings) {
+  constexpr auto kKnown = std::to_array<std::string_view>(
+      {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings",
+       "partial_rotary_factor", "low_freq_factor", "high_freq_factor", "attention_factor", "beta_fast",
+       "beta_slow", "mscale", "mscale_all_dim", "truncate"});
+  for (const auto& [key, value] : settings.members()) {
+    if (value && std::find(kKnown.begin(), kKnown.end(), key) == kKnown.end()) value.refuse_unsupported();
+  }
+  for (const Json& share : {config["partial_rotary_factor"], settings["partial_rotary_factor"]}) {
+    if (share.number_or(1, 0, 1) != 1) share.refuse_unsupported("rotating the whole head");
+  }
+}
+
+// Slows the pairs that turn only a few times over the original context.
+void scale_as_llama3(Rope& rope) {
+  const double factor = rope.settings["factor"].number(kLeast, kGreatest);
+  const double few_turns = rope.settings["low_freq_factor"].number(kLeast, kGreatest);
+  const double many_turns = rope.settings["high_freq_factor"].number(few_turns, kGreatest);
+  for (size_t index = 0; index < rope.frequencies.size(); ++index) {
+    const double turns = rope.original_positions * rope.frequencies[index] / kTurn;
+    rope.slow(index, factor, (many_turns - turns) / std::max(many_turns - few_turns, 1e-9));
+  }
+}
+
+// Zero means unset, as in transformers.
+double yarn_setting(const Json& setting, double fallback) {
+  return setting.is_unset() ? fallback : setting.number(kLeast, kGreatest);
+}
+
+double yarn_magnitude(const Json& settings, double factor) {
+  const auto growth = [&](double weight) { return 1 + 0.1 * weight * std::log(std::max(factor, 1.0)); };
+  const double numerator = yarn_setting(settings["mscale"], 0);
+  const double denominator = yarn_setting(settings["mscale_all_dim"], 0);
+  const bool ratio = numerator != 0 && denominator != 0;
+  return settings["attention_factor"].number_or(ratio ? growth(numerator) / growth(denominator) : growth(1),
+                                                kLeast, kGreatest);
+}
+
+// The same idea as llama3, with a ramp that is linear in the pair's index.
+void scale_as_yarn(Rope& rope, Model& model) {
+  const Json& settings = rope.settings;
+  const double factor = settings["factor"].number_or(
+      static_cast<double>(model.max_positions) / rope.original_positions, kLeast, kGreatest);
+  const auto pair_that_turns = [&](double turns) {
+    return model.heads.dimension * std::log(rope.original_positions / (turns * kTurn)) /
+           (2 * std::log(rope.base));
+  };
+  double first = pair_that_turns(yarn_setting(settings["beta_fast"], 32));
+  double last = pair_that_turns(yarn_setting(settings["beta_slow"], 1));
+  if (!settings["truncate"].is_null() && settings["truncate"].boolean_or(true)) {
+    first = std::floor(first);
+    last = std::ceil(last);
+  }
+  first = std::max(first, 0.0);
+  last = std::min(last, model.heads.dimension - 1.0);
+  const double span = first == last ? 0.001 : last - first;
+  for (size_t index = 0; index < rope.frequencies.size(); ++index) {
+    rope.slow(index, factor, (static_cast<double>(index) - first) / span);
+  }
+  model.rope_magnitude = static_cast<float>(yarn_magnitude(settings, factor));
+  // Model cards tell users to add YaRN for a longer context, without raising max_position_embeddings.
+  const auto stretched = static_cast<int64_t>(rope.original_positions * factor);
+  model.max_positions = std::clamp(stretched, model.max_positions, kMaxPositions);
+}
+
+Rope read_unscaled(const Json& config, const FamilyDefaults& defaults, const Model& model) {
+  Rope rope{.settings = config[config["rope_scaling"].is_unset() ? "rope_parameters" : "rope_scaling"]};
+  if (!rope.settings) rope.settings = Json::parse(defaults.rope_scaling, "default RoPE settings");
+
+  // In both lists, a later place overrides an earlier one.
+  rope.base = defaults.rope_base;
+  for (const Json& place : {config["rope_parameters"], config, rope.settings}) {
+    rope.base = place["rope_theta"].number_or(rope.base, 2, 1e15);
+  }
+  int64_t original_positions = model.max_positions;
+  for (const Json& place : {rope.settings, config}) {
+    original_positions =
+        place["original_max_position_embeddings"].integer_or(original_positions, 1, kMaxPositions);
+  }
+  rope.original_positions = static_cast<double>(original_positions);
+
+  for (int element = 0; element < model.heads.dimension; element += 2) {
+    rope.frequencies.push_back(std::pow(rope.base, -static_cast<double>(element) / model.heads.dimension));
+  }
+  return rope;
+}
+
+}  // namespace
+
+void read_rope(const Json& config, const FamilyDefaults& defaults, Model& model) {
+  Rope rope = read_unscaled(config, defaults, model);
+  const Json type = rope.settings.either("rope_type", "type");
+  const std::string name = type.text_or("default");
+  if (name == "linear") {
+    const double factor = rope.settings["factor"].number(kLeast, kGreatest);
+    for (double& frequency : rope.frequencies) frequency /= factor;
+  } else if (name == "llama3") {
+    scale_as_llama3(rope);
+  } else if (name == "yarn") {
+    scale_as_yarn(rope, model);
+  } else if (name != "default") {
+    type.refuse_unsupported("default, linear, llama3 and yarn");
+  }
+  refuse_unknown_settings(config, rope.settings);
+  model.rope_frequencies.assign(rope.frequencies.begin(), rope.frequencies.end());
+}
+
+}  // namespace nybble

@@ -1,0 +1,159 @@
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "nybble/checkpoint/stored_weights.h"
+#include "nybble/models/weight_source.h"
+
+namespace nybble {
+namespace {
+
+// Compares a slice at a time, so that neither matrix stays in memory.
+bool same_plain_values(const MappedFiles& files, const WeightMatrix& left, const WeightMatrix& right) {
+  if (left.format != right.format) return false;
+  constexpr int64_t kRows = 1024;
+  for (int64_t first = 0; first < left.rows; first += kRows) {
+    const WeightMatrix ours = left.slice_rows(first, std::min(kRows, left.rows - first));
+    const WeightMatrix theirs = right.slice_rows(first, ours.rows);
+    if (std::memcmp(ours.values, theirs.values, ours.rows * ours.row_stride) != 0) return false;
+    drop_pages(files, ours);
+    drop_pages(files, theirs);
+  }
+  return true;
+}
+
+// Whether a tensor's name puts it inside a module that runs.
+bool is_inside(const Model& model, std::string_view name) {
+  constexpr std::string_view kLayers = "model.layers.";
+  if (name.starts_with(kLayers)) {
+    return std::strtoull(std::string(name.substr(kLayers.size())).c_str(), nullptr, 10) < model.layers.size();
+  }
+  const std::string_view module = name.substr(0, name.rfind('.'));
+  return module == kEmbeddingModule || module == kHeadModule || module == "model.norm";
+}
+
+std::string and_others(size_t count) {
+  return count > 1 ? concat(" (and ", count - 1, " more like it)") : "";
+}
+
+class StoredSource final : public WeightSource {
+ public:
+  StoredSource(const std::filesystem::path& folder, QuantizationScheme scheme)
+      : store_(folder), scheme_(std::move(scheme)) {}
+
+  [[nodiscard]] bool stores(const std::string& module) const override { return has_matrix(store_, module); }
+
+  WeightMatrix matrix(const std::string& module, int64_t rows, int64_t columns, MatrixRole role) override {
+    WeightMatrix matrix = take_matrix(store_, module, rows, columns);
+    require(role != MatrixRole::kEmbedding || !is_fp4(matrix.format), matrix.name, " is ",
+            name_of(matrix.format), ", but quantised embeddings are not supported");
+    // Quantisers pass over embeddings and routers even when the config does not list them.
+    const bool always_plain = role == MatrixRole::kEmbedding || role == MatrixRole::kRouter;
+    if (!always_plain || is_fp4(matrix.format)) compare_with_config(module, matrix);
+    return matrix;
+  }
+
+  std::vector<float> vector(const std::string& name, const TensorShape& shape, VectorRole) override {
+    std::vector<float> values = take_floats(store_, name, shape);
+    store_.mappings()->drop_pages(store_.take(name).bytes);
+    return values;
+  }
+
+  ExpertMatrices experts(const std::string& layer, const ExpertBlueprint& experts, int64_t hidden) override {
+    const std::string module = layer + experts.module;
+    if (!experts.older_gate_up.empty() && !has_fused_matrices(store_, module + ".gate_up_proj") &&
+        !stores(module + ".0.gate_proj")) {
+      return fused_experts(layer + experts.older_gate_up, layer + experts.older_down, experts, hidden);
+    }
+    if (experts.interleaved || has_fused_matrices(store_, module + ".gate_up_proj")) {
+      return fused_experts(module + ".gate_up_proj", module + ".down_proj", experts, hidden);
+    }
+    // A layer's experts must share a format, so the first stands for them all against the config.
+    return separate_experts(
+        layer, experts, hidden,
+        [&](const std::string& name, int64_t expert, int64_t rows, int64_t columns, MatrixRole role) {
+          return expert == 0 ? matrix(name, rows, columns, role) : take_matrix(store_, name, rows, columns);
+        });
+  }
+
+  std::optional<WeightMatrix> untied_head(const WeightMatrix& embedding) override {
+    const std::string module(kHeadModule);
+    if (!stores(module)) return std::nullopt;
+    WeightMatrix head = take_matrix(store_, module, embedding.rows, embedding.columns);
+    if (head.values == embedding.values) return std::nullopt;
+    if (is_fp4(head.format)) {
+      compare_with_config(module, head);
+    } else if (same_plain_values(*store_.mappings(), head, embedding)) {
+      duplicate_bytes_ = head.rows * head.row_stride;
+      return std::nullopt;
+    } else {
+      warnings_.push_back(concat("config.json ties the output head to the embedding, but ", head.name,
+                                 " differs from it; using ", head.name));
+    }
+    return head;
+  }
+
+  void finish(Model& model) override {
+    if (!conflicts_.empty()) {
+      warnings_.push_back(
+          concat(conflicts_.front(), and_others(conflicts_.size()), "; going by the tensors"));
+    }
+    check_untaken(model);
+    model.warnings.insert(model.warnings.end(), warnings_.begin(), warnings_.end());
+    model.checkpoint_bytes = store_.taken_bytes() - duplicate_bytes_;
+    model.release = [files = store_.mappings()](const WeightMatrix& matrix) { drop_pages(*files, matrix); };
+    // Reading global scales mapped their neighbours.
+    for (const auto& file : store_.mappings()->files) file->drop_pages(file->bytes());
+  }
+
+ private:
+  ExpertMatrices fused_experts(const std::string& gate_up, const std::string& down,
+                               const ExpertBlueprint& experts, int64_t hidden) {
+    const int64_t width = experts.width;
+    const bool interleaved = experts.interleaved;
+    ExpertMatrices matrices;
+    for (const WeightMatrix& both :
+         take_fused_matrices(store_, gate_up, {experts.count, 2 * width, hidden, interleaved})) {
+      matrices.gate_up.push_back(interleaved ? both.slice_rows(0, width, 2) : both.slice_rows(0, width));
+      matrices.gate_up.push_back(interleaved ? both.slice_rows(1, width, 2) : both.slice_rows(width, width));
+    }
+    matrices.down = take_fused_matrices(store_, down, {experts.count, hidden, width, interleaved});
+    compare_with_config(gate_up, matrices.gate_up.front());
+    compare_with_config(down, matrices.down.front());
+    return matrices;
+  }
+
+  void compare_with_config(const std::string& module, const WeightMatrix& matrix) {
+    const std::optional<WeightFormat> declared = scheme_.format_of(module);
+    if (declared ? *declared == matrix.format : !is_fp4(matrix.format)) return;
+    conflicts_.push_back(concat("the config says that ", module, " is ",
+                                declared ? name_of(*declared) : "not quantised",
+                                ", but the checkpoint holds it as ", name_of(matrix.format)));
+  }
+
+  void check_untaken(const Model& model) {
+    std::vector<std::string> names = store_.untaken();
+    std::erase_if(names, is_auxiliary_tensor);
+    for (const std::string& name : names) {
+      if (!is_inside(model, name)) continue;
+      fail(store_.where(name), " has no place in the ", model.architecture,
+           " that config.json describes, and leaving it out could change the output");
+    }
+    if (!names.empty())
+      warnings_.push_back(concat(store_.where(names.front()), and_others(names.size()), " is not used"));
+  }
+
+  TensorStore store_;
+  QuantizationScheme scheme_;
+  std::vector<std::string> conflicts_;
+  std::vector<std::string> warnings_;
+  int64_t duplicate_bytes_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<WeightSource> stored_source(const std::filesystem::path& folder, QuantizationScheme scheme) {
+  return std::make_unique<StoredSource>(folder, std::move(scheme));
+}
+
+}  // namespace nybble

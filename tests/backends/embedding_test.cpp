@@ -1,0 +1,52 @@
+#include "tests/backends/conformance.h"
+#include "tests/support/weights.h"
+
+namespace nybble::test {
+namespace {
+
+class Embedding : public KernelTest<EmbeddingOp> {
+ protected:
+  void check(const TestWeights& table, int64_t tokens, float multiplier, Spacing spacing) {
+    const EmbeddingOp op{table.stack.shape(), multiplier};
+    if (!admits(op, tokens)) return;
+    SCOPED_TRACE(concat(op.describe(), ", ", tokens, " token(s)"));
+    const WeightMatrix& source = table.stack.matrices.front();
+    std::vector<int32_t> ids(tokens);
+    HostMatrix expected(tokens, source.columns);
+    for (int64_t token = 0; token < tokens; ++token) {
+      const int64_t id = (source.rows - 1 + token * token) % source.rows;  // the last, the first, and repeats
+      ids[token] = static_cast<int32_t>(id);
+      if (source.recipe) {
+        decode_row(generate_rows(source, std::span(&id, 1)).matrix, 0, expected.row(token));
+      } else {
+        decode_row(source, id, expected.row(token));
+      }
+    }
+    for (float& value : expected.values) value *= multiplier;
+
+    const LoadedWeights loaded(target().device(), table);
+    Rig rig(target().device());
+    const EmbeddingOp::Arguments arguments{
+        rig.input("token_ids", ids), loaded.packed,
+        rig.output("output", tokens, source.columns, DType::kFloat32, spacing)};
+    rig.run(*target().kernel, op, arguments);
+    EXPECT_TRUE(is_close(rig.read(arguments.output), expected, 0));
+  }
+};
+
+TEST_P(Embedding, CopiesRowsExactly) {
+  for (const auto& [vocabulary, hidden] : {std::pair{259, 64}, {1000, 232}, {37, 2880}, {5, 8}}) {
+    const TestWeights table = random_weights({WeightFormat::kBFloat16, 1, vocabulary, hidden}, 1);
+    check(table, 1, 1, Spacing::kDense);
+    check(table, 130, 12, Spacing::kPadded);
+  }
+}
+
+TEST_P(Embedding, ReadsAGeneratedTable) {
+  check(generated_weights({WeightFormat::kBFloat16, 1, 5003, 160}, 2), 300, 1, Spacing::kDense);
+}
+
+NYBBLE_TEST_EVERY_KERNEL(Embedding, EmbeddingOp);
+
+}  // namespace
+}  // namespace nybble::test

@@ -1,0 +1,120 @@
+// Runs linear and MoE kernels on host matrices, and compares them with the reference.
+#pragma once
+
+#include "tests/backends/conformance.h"
+#include "tests/support/weights.h"
+
+namespace nybble::test {
+
+struct RunOptions {
+  Spacing spacing = Spacing::kDense;
+  bool float_output = false;  // linear only
+  int replays = 1;
+};
+
+struct LinearProblem {
+  TestWeights weights;
+  GatedActivation activation = {};
+
+  [[nodiscard]] LinearOp op() const { return {weights.stack.shape(), activation}; }
+};
+
+class LinearRunner {
+ public:
+  LinearRunner(Target<LinearOp> target, const LinearProblem& problem)
+      : target_(target), op_(problem.op()), weights_(target.device(), problem.weights) {}
+
+  [[nodiscard]] HostMatrix run(const HostMatrix& input, const RunOptions& options = {}) const;
+
+ private:
+  Target<LinearOp> target_;
+  LinearOp op_;
+  LoadedWeights weights_;
+};
+
+struct MoeProblem {
+  TestWeights gate_up;
+  TestWeights down;
+  int top_k = 1;
+  bool renormalize = true;
+  GatedActivation activation = {};
+
+  [[nodiscard]] MoeOp op() const {
+    return {gate_up.stack.shape(), down.stack.shape(), top_k, renormalize, activation};
+  }
+};
+
+struct MoeSize {
+  int64_t experts = 0;
+  int top_k = 0;
+  int64_t hidden = 0;
+  int64_t width = 0;
+
+  [[nodiscard]] WeightShape gate_up(WeightFormat format) const {
+    return {format, experts, 2 * width, hidden, true};
+  }
+  [[nodiscard]] WeightShape down(WeightFormat format) const { return {format, experts, hidden, width}; }
+};
+
+MoeProblem random_moe(const MoeSize& size, WeightFormat format);
+MoeProblem generated_moe(const MoeSize& size, WeightFormat format);
+// Adds gpt-oss's biases and activation.
+MoeProblem like_gpt_oss(MoeProblem problem, float limit);
+
+struct MoeInputs {
+  HostMatrix input;
+  HostMatrix logits;
+
+  static MoeInputs random(const MoeOp& op, int64_t tokens) {
+    return {random_matrix(tokens, op.hidden(), 11), random_matrix(tokens, op.experts(), 12)};
+  }
+  [[nodiscard]] MoeInputs select_rows(std::span<const int64_t> rows) const {
+    return {input.select_rows(rows), logits.select_rows(rows)};
+  }
+  [[nodiscard]] MoeInputs first_rows(int64_t count) const { return select_rows(index_range(0, count)); }
+};
+
+class MoeRunner {
+ public:
+  MoeRunner(Target<MoeOp> target, const MoeProblem& problem)
+      : target_(target),
+        op_(problem.op()),
+        gate_up_(target.device(), problem.gate_up),
+        down_(target.device(), problem.down) {}
+
+  [[nodiscard]] HostMatrix run(const MoeInputs& inputs, const RunOptions& options = {}) const;
+  [[nodiscard]] MoeOp::Arguments arguments(const MatrixView& input, const MatrixView& logits,
+                                           const MatrixView& output) const {
+    return {input, logits, gate_up_.packed, down_.packed, output};
+  }
+
+ private:
+  Target<MoeOp> target_;
+  MoeOp op_;
+  LoadedWeights gate_up_;
+  LoadedWeights down_;
+};
+
+// Rows do not depend on each other, so one run of the reference serves every count of leading rows.
+class LinearTest : public KernelTest<LinearOp> {
+ protected:
+  void expect_agreement_on(const LinearProblem& problem, const HostMatrix& input,
+                           const std::vector<int64_t>& token_counts, const RunOptions& options = {});
+  void expect_agreement(const LinearProblem& problem, const std::vector<int64_t>& token_counts,
+                        const RunOptions& options = {}) {
+    expect_agreement_on(problem, random_matrix(token_counts.back(), problem.op().weight.columns, 10),
+                        token_counts, options);
+  }
+};
+
+class MoeTest : public KernelTest<MoeOp> {
+ protected:
+  void expect_agreement_on(const MoeProblem& problem, const MoeInputs& inputs,
+                           const std::vector<int64_t>& token_counts, const RunOptions& options = {});
+  void expect_agreement(const MoeProblem& problem, const std::vector<int64_t>& token_counts,
+                        const RunOptions& options = {}) {
+    expect_agreement_on(problem, MoeInputs::random(problem.op(), token_counts.back()), token_counts, options);
+  }
+};
+
+}  // namespace nybble::test

@@ -203,6 +203,7 @@ class MoeBenchmark(TypedDict):
     measured_bytes_per_second: float
     measured_flops_per_second: float
     weight_sets: int
+    rotated_bytes: int  # of all the sets, whose experts take turns
     timings: list[MoeTiming]  # by token count, then by kernel
 
 def bench_moe(
@@ -210,7 +211,9 @@ def bench_moe(
     tokens: Sequence[int],
     *,
     device: str = "auto",
-    kernels: Sequence[str] = (),  # each is timed on the same weights; "auto", or none, is the planner's choice
+    kernels: Sequence[
+        str
+    ] = (),  # each is timed on the same weights; "auto", or none, is the planner's choice
     progress: _Progress | None = None,  # counts timings
 ) -> MoeBenchmark: ...
 

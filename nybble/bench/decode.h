@@ -1,0 +1,51 @@
+// Times one stream of a whole model through the engine's own step loop.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "nybble/engine/options.h"
+
+namespace nybble::bench {
+
+struct DecodeOptions {
+  EngineOptions engine = {};
+  int64_t context_tokens = 1024;
+  std::optional<int64_t> output_tokens = {};  // timed steps; the default depends on the device
+};
+
+// The mean number of distinct experts that a layer touches. With generated weights, hidden states can
+// collapse so that every token picks the same experts; the window's figure then falls far below uniform.
+struct RoutingHealth {
+  double experts_per_step = 0;
+  double uniform_experts_per_step = 0;
+  int64_t window_tokens = 0;  // consecutive ones
+  double experts_per_window = 0;
+  double uniform_experts_per_window = 0;
+};
+
+struct DecodeResult {
+  DeviceDescription device;
+  std::string architecture;
+  int64_t context_tokens = 0;
+  int64_t output_tokens = 0;
+  double load_seconds = 0;
+  double prefill_tokens_per_second = 0;
+  double tokens_per_second = 0;  // from the median step, by the wall clock
+  double step_microseconds = 0;  // the median
+  double spread = 0;             // (90th percentile step - 10th) / median
+  MeasuredLimits limits;
+  int64_t bytes_per_token = 0;  // of weights and KV cache, at the middle step
+  double floor_microseconds = 0;
+  double limit_tokens_per_second = 0;
+  int64_t weight_bytes = 0;  // on the device
+  int64_t checkpoint_bytes = 0;
+  std::optional<RoutingHealth> routing;  // empty for a dense model
+};
+
+// `progress` counts bytes loaded. `between_steps` runs outside the timed part, and may throw to stop.
+DecodeResult benchmark_decode(Model model, const DecodeOptions& options, const Progress& progress = {},
+                              const std::function<void()>& between_steps = {});
+
+}  // namespace nybble::bench

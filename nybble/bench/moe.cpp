@@ -1,0 +1,218 @@
+#include "nybble/bench/moe.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "nybble/bench/device_matrix.h"
+#include "nybble/bench/moe_checker.h"
+#include "nybble/bench/routing.h"
+#include "nybble/bench/statistics.h"
+#include "nybble/bench/workspace.h"
+#include "nybble/core/parallel_for.h"
+
+namespace nybble::bench {
+namespace {
+
+struct Method {
+  int64_t cold_bytes;   // of other experts, read between two uses of one
+  int64_t least_calls;  // in a graph
+  int warm_up_replays;
+  int replays;
+};
+
+constexpr Method kGpuMethod{.cold_bytes = 1 << 30, .least_calls = 8, .warm_up_replays = 3, .replays = 11};
+constexpr Method kHostMethod{.cold_bytes = 1 << 28, .least_calls = 1, .warm_up_replays = 1, .replays = 3};
+
+// A graph lasts at least this long, which hides the time to launch it.
+constexpr double kLeastGraphMicroseconds = 3000;
+// These two bind only for layers so small that a real model's would stay in the cache too.
+constexpr int64_t kMostWeightSets = 64;
+constexpr int64_t kMostCalls = 1024;
+constexpr int64_t kMostActivations = 1 << 30;
+
+// One entry of the table: a plan, or the reason that there is none.
+struct Cell {
+  MoeTiming timing;
+  std::optional<Operation<MoeOp>> operation = {};
+};
+
+Cell plan_cell(const MoeOp& op, const DeviceDescription& device, int64_t tokens, const std::string& kernel) {
+  PlanOptions options{.max_tokens = tokens};
+  if (kernel != "auto") options.kernels.emplace(MoeOp::kName, kernel);
+  Cell cell{{.tokens = tokens, .kernel = kernel}};
+  try {
+    const Candidate& chosen = cell.operation.emplace(op, device, options).plan().range_for(tokens).chosen();
+    cell.timing.kernel = chosen.kernel;
+    cell.timing.precision = chosen.assessment.precision;
+  } catch (const Error& error) {
+    cell.timing.refusal = error.what();
+  }
+  return cell;
+}
+
+// [token counts][kernels]
+std::vector<std::vector<Cell>> plan_table(const MoeOp& op, const DeviceDescription& device,
+                                          const MoeOptions& options) {
+  require(!options.tokens.empty(), "the benchmark needs at least one token count");
+  const int64_t most_tokens = kMostActivations / std::max(op.hidden(), op.experts());
+  for (const int64_t tokens : options.tokens) {
+    require(tokens >= 1 && tokens <= most_tokens, "a token count must be from 1 to ", most_tokens,
+            " for this layer, not ", tokens);
+  }
+  std::vector<std::vector<Cell>> table(options.tokens.size());
+  for (const std::string& kernel :
+       options.kernels.empty() ? std::vector<std::string>{"auto"} : options.kernels) {
+    bool ever_runs = false;
+    for (size_t row = 0; row < table.size(); ++row) {
+      ever_runs |=
+          table[row].emplace_back(plan_cell(op, device, options.tokens[row], kernel)).operation.has_value();
+    }
+    require(ever_runs, table.front().back().timing.refusal.value_or(""));
+  }
+  return table;
+}
+
+int64_t layer_bytes(const MoeOp& op) { return op.experts() * op.bytes_per_expert(); }
+
+// Unit variance. Made a block of rows at a time, to keep the host's copy small.
+DeviceMatrix random_input(Device& device, int64_t tokens, int64_t hidden) {
+  constexpr int64_t kBlockRows = 1024;
+  DeviceMatrix input(device, device.description().activation_dtype(), tokens, hidden);
+  std::vector<float> block;
+  for (int64_t first = 0; first < tokens; first += kBlockRows) {
+    block.resize(std::min(kBlockRows, tokens - first) * hidden);
+    parallel_for(std::ssize(block), 1 << 16, [&](int64_t begin, int64_t end) {
+      for (int64_t index = begin; index < end; ++index) {
+        block[index] = (2 * random_unit(first, index) - 1) * std::sqrt(3.0F);
+      }
+    });
+    input.upload(block, first);
+  }
+  return input;
+}
+
+// The calls of one graph, which every kernel at one token count shares.
+struct Calls {
+  int64_t tokens = 0;
+  int64_t count = 0;
+  DeviceMatrix router_logits;  // [count * tokens, experts]
+  double experts_touched = 0;
+  std::vector<float> expected = {};  // the sampled rows of the last call's output
+};
+
+class MoeBench {
+ public:
+  MoeBench(Device& device, const MoeOp& op, bool bias, int64_t most_tokens)
+      : device_(device),
+        op_(op),
+        method_(device.description().backend == Backend::kCuda ? kGpuMethod : kHostMethod),
+        // The extra set is the one in use, which does not come between two uses of itself.
+        weights_(device, op, bias,
+                 std::min(ceil_div(method_.cold_bytes, layer_bytes(op)) + 1, kMostWeightSets)),
+        checker_(op, bias),
+        input_(random_input(device, most_tokens, op.hidden())),
+        limits_(device.measure_limits()) {}
+
+  [[nodiscard]] const MeasuredLimits& limits() const { return limits_; }
+  [[nodiscard]] int64_t weight_sets() const { return weights_.size(); }
+
+  Calls prepare(int64_t tokens) {
+    const int64_t count = rounds(tokens) * weights_.size();
+    Calls calls{tokens, count, DeviceMatrix(device_, DType::kFloat32, count * tokens, op_.experts())};
+    std::vector<RoutingRotation> rotations;
+    for (int64_t set = 0; set < weights_.size(); ++set) {
+      rotations.emplace_back(op_, random_bits(tokens, set));
+    }
+    for (int64_t call = 0; call < count; ++call) {
+      const auto routing = rotations[set_of(call)].next(tokens);
+      calls.router_logits.upload(routing.logits, call * tokens);
+      calls.experts_touched += static_cast<double>(routing.experts_touched);
+    }
+    calls.experts_touched /= static_cast<double>(count);
+
+    std::vector<int64_t> rows = MoeChecker::sample_rows(tokens);
+    const std::vector<float> input = input_.download(rows);
+    for (int64_t& row : rows) row += (count - 1) * tokens;
+    calls.expected = checker_.expected(input, calls.router_logits.download(rows));
+    return calls;
+  }
+
+  void measure(const Operation<MoeOp>& operation, const Calls& calls, MoeTiming& timing) {
+    const int64_t tokens = calls.tokens;
+    const DeviceMatrix output(device_, input_.view().dtype, tokens, op_.hidden());
+    const Workspace workspace(device_, operation.plan());
+    const Graph graph = device_.capture([&] {
+      for (int64_t call = 0; call < calls.count; ++call) {
+        const MoeWeightSet& set = weights_[set_of(call)];
+        operation.run({input_.view().slice_rows(0, tokens),
+                       calls.router_logits.view().slice_rows(call * tokens, tokens), set.gate_up, set.down,
+                       output.view()},
+                      workspace.context());
+      }
+    });
+    for (int replay = 0; replay < method_.warm_up_replays; ++replay) graph();
+    std::vector<double> times(method_.replays);
+    for (double& time : times) time = device_.time_microseconds(graph) / static_cast<double>(calls.count);
+
+    timing.microseconds = quantile(times, 0.5);
+    timing.spread = (quantile(times, 1) - quantile(times, 0)) / timing.microseconds;
+    timing.experts_touched = calls.experts_touched;
+    timing.floor_microseconds = floor_microseconds(tokens, calls.experts_touched);
+    timing.relative_error = relative_error(output.download(MoeChecker::sample_rows(tokens)), calls.expected);
+  }
+
+ private:
+  // Counts down, so that the last call uses the set that the checker holds.
+  [[nodiscard]] int64_t set_of(int64_t call) const { return weights_.size() - 1 - call % weights_.size(); }
+
+  [[nodiscard]] double floor_microseconds(int64_t tokens, double experts) const {
+    const double bytes = experts * static_cast<double>(op_.bytes_per_expert());
+    return 1e6 * std::max(bytes / limits_.bytes_per_second, op_.flops(tokens) / limits_.flops_per_second);
+  }
+
+  // Calls on each set. They go a whole number of times round its experts, so that a replay starts on the
+  // experts that the replay before it left unused for longest.
+  [[nodiscard]] int64_t rounds(int64_t tokens) const {
+    const double touched = op_.expected_experts(tokens);
+    const auto sets = static_cast<double>(weights_.size());
+    const double calls = std::max(static_cast<double>(method_.least_calls),
+                                  kLeastGraphMicroseconds / floor_microseconds(tokens, touched));
+    const double rounds_per_lap = static_cast<double>(op_.experts()) / touched;
+    const double laps = std::ceil(calls / sets / rounds_per_lap);
+    constexpr double kRounding = 1e-6;
+    return static_cast<int64_t>(std::min(laps * rounds_per_lap + kRounding, kMostCalls / sets));
+  }
+
+  Device& device_;
+  MoeOp op_;
+  Method method_;
+  GeneratedMoeWeights weights_;
+  MoeChecker checker_;
+  DeviceMatrix input_;
+  MeasuredLimits limits_;
+};
+
+}  // namespace
+
+MoeResult benchmark_moe(const MoeOptions& options, const Progress& progress) {
+  const MoeOp op = make_moe_op(options.shape);
+  const std::unique_ptr<Device> device = open_device(options.device);
+  std::vector<std::vector<Cell>> table = plan_table(op, device->description(), options);
+  const int64_t total = std::ssize(table) * std::ssize(table.front());
+  if (progress) progress(0, total);
+
+  MoeBench bench(*device, op, options.shape.bias, std::ranges::max(options.tokens));
+  MoeResult result{device->description(), bench.limits(), bench.weight_sets(),
+                   bench.weight_sets() * layer_bytes(op)};
+  for (std::vector<Cell>& row : table) {
+    const Calls calls = bench.prepare(row.front().timing.tokens);
+    for (Cell& cell : row) {
+      if (cell.operation) bench.measure(*cell.operation, calls, cell.timing);
+      result.timings.push_back(std::move(cell.timing));
+      if (progress) progress(std::ssize(result.timings), total);
+    }
+  }
+  return result;
+}
+
+}  // namespace nybble::bench

@@ -1,0 +1,44 @@
+// Times the whole MoE layer, from router logits to combined output, with cold caches.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "nybble/bench/moe_shape.h"
+#include "nybble/models/decoder.h"
+
+namespace nybble::bench {
+
+struct MoeOptions {
+  MoeShape shape;
+  std::vector<int64_t> tokens;
+  std::string device = "auto";
+  // Each is timed on the same weights and routings. "auto", or an empty list, is the planner's choice.
+  std::vector<std::string> kernels = {};
+};
+
+struct MoeTiming {
+  int64_t tokens = 0;
+  std::string kernel;
+  std::string precision = {};
+  std::optional<std::string> refusal = {};  // why a forced kernel cannot run this count; the rest is then 0
+  double microseconds = 0;                  // a call: the median over replays
+  double spread = 0;                        // (slowest replay - fastest) / median
+  double floor_microseconds = 0;            // to read the experts touched, or to do the arithmetic
+  double experts_touched = 0;               // the mean over calls
+  double relative_error = 0;                // of the timed output against the reference, on sampled rows
+};
+
+struct MoeResult {
+  DeviceDescription device;
+  MeasuredLimits limits = {};
+  int64_t weight_sets = 0;
+  int64_t rotated_bytes = 0;            // of all the sets, whose experts take turns
+  std::vector<MoeTiming> timings = {};  // by token count, then by kernel
+};
+
+// Refuses a kernel that can run none of the token counts. `progress` counts timings.
+MoeResult benchmark_moe(const MoeOptions& options, const Progress& progress = {});
+
+}  // namespace nybble::bench

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "nybble/bench/moe_shape.h"
+#include "nybble/layers/operation.h"
+
+namespace nybble::bench {
+
+// Computes a few rows of a benchmark's output again, on the reference back end, with weight set 0.
+class MoeChecker {
+ public:
+  MoeChecker(const MoeOp& op, bool bias);
+
+  // The rows to check among `tokens`: the first, the last, and some spread between them.
+  static std::vector<int64_t> sample_rows(int64_t tokens);
+
+  // input [rows, hidden] and router_logits [rows, experts] → [rows, hidden]
+  std::vector<float> expected(std::span<const float> input, std::span<const float> router_logits);
+
+ private:
+  std::unique_ptr<Device> device_;
+  Operation<MoeOp> operation_;
+  GeneratedMoeWeights weights_;
+};
+
+// |actual - expected| / |expected| in the L2 norm. NaN if a value is not finite.
+double relative_error(std::span<const float> actual, std::span<const float> expected);
+
+}  // namespace nybble::bench

@@ -1,0 +1,62 @@
+#include "nybble/bench/routing.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "nybble/backends/host/routing.h"
+#include "nybble/core/parallel_for.h"
+#include "nybble/core/random.h"
+
+namespace nybble::bench {
+
+std::vector<bool> touched_experts(const MoeOp& op, std::span<const float> logits) {
+  std::vector<bool> touched(op.experts());
+  std::vector<host::ExpertChoice> choices(op.top_k);
+  for (int64_t untouched = op.experts(); untouched > 0 && !logits.empty();
+       logits = logits.subspan(op.experts())) {
+    host::route_token(op, logits.data(), choices.data());
+    for (const host::ExpertChoice& choice : choices) {
+      untouched -= touched[choice.expert] ? 0 : 1;
+      touched[choice.expert] = true;
+    }
+  }
+  return touched;
+}
+
+RoutingRotation::RoutingRotation(const MoeOp& op, uint64_t seed)
+    : op_(op), seed_(seed), queue_(op.experts()) {
+  std::iota(queue_.begin(), queue_.end(), 0);
+  std::ranges::sort(queue_, {}, [&](int64_t expert) { return random_bits(~seed, expert); });
+}
+
+RoutingRotation::Routing RoutingRotation::next(int64_t tokens) {
+  const int64_t experts = std::ssize(queue_);
+  const uint64_t seed = random_bits(seed_, calls_++);
+  Routing routing{std::vector<float>(tokens * experts)};
+  const auto draw = [&](const std::vector<int64_t>& names) {
+    parallel_for(tokens, 256, [&](int64_t begin, int64_t end) {
+      for (int64_t token = begin; token < end; ++token) {
+        for (int64_t expert = 0; expert < experts; ++expert) {
+          routing.logits[token * experts + names[expert]] =
+              4 * random_unit(seed, token * experts + expert) - 2;
+        }
+      }
+    });
+  };
+
+  std::vector<int64_t> names(experts);
+  std::iota(names.begin(), names.end(), 0);
+  draw(names);
+  const std::vector<bool> touched = touched_experts(op_, routing.logits);
+  routing.experts_touched = std::ranges::count(touched, true);
+
+  auto oldest = queue_.begin();
+  auto others = oldest + routing.experts_touched;
+  for (int64_t expert = 0; expert < experts; ++expert)
+    names[expert] = touched[expert] ? *oldest++ : *others++;
+  draw(names);
+  std::ranges::rotate(queue_, oldest);
+  return routing;
+}
+
+}  // namespace nybble::bench

@@ -1,0 +1,51 @@
+#include "nybble/engine/memory_budget.h"
+
+#include <algorithm>
+
+#include "nybble/core/byte_size.h"
+#include "nybble/engine/page_pool.h"
+
+namespace nybble {
+namespace {
+
+// Positions are int32.
+constexpr int64_t kLongestRequest = 1 << 30;
+// Other programs share the host's memory, so its cache grows past this only to hold one whole request.
+constexpr int64_t kHostCacheTokens = 1 << 15;
+
+}  // namespace
+
+MemoryBudget budget_memory(const DecoderPlan& plan, int64_t max_positions, const EngineOptions& options,
+                           const DeviceDescription& device, int64_t free_bytes) {
+  const auto usable = static_cast<int64_t>(options.gpu_memory_utilization * static_cast<double>(free_bytes));
+  const int64_t page_bytes = plan.kv_bytes_per_token * kPageTokens;
+  const int64_t room = std::max<int64_t>(usable - plan.weight_bytes - plan.activation_bytes, 0);
+  const int64_t tokens_that_fit = std::min(room / page_bytes * kPageTokens, kLongestRequest);
+
+  const int64_t least_tokens = options.max_model_len.value_or(std::min<int64_t>(kPageTokens, max_positions));
+  if (least_tokens > tokens_that_fit) {
+    const int64_t least_pages = pages_for(std::min(least_tokens, kLongestRequest));
+    fail("not enough memory on ", device.name, ": the weights need ", describe_bytes(plan.weight_bytes),
+         ", activations ", describe_bytes(plan.activation_bytes), " and a KV cache of ", least_tokens,
+         " tokens ", describe_bytes(least_pages * page_bytes), ", but only ", describe_bytes(usable),
+         " may be used (gpu_memory_utilization ", options.gpu_memory_utilization, " of ",
+         describe_bytes(free_bytes), " free)",
+         tokens_that_fit > 0 ? concat("; max_model_len can be at most ", tokens_that_fit) : "");
+  }
+
+  const int64_t wanted = options.max_model_len.value_or(max_positions);
+  MemoryBudget budget{.max_model_len = std::min(wanted, tokens_that_fit)};
+  if (budget.max_model_len < wanted) {
+    budget.warning = concat("max_model_len is ", budget.max_model_len, " instead of the model's ", wanted,
+                            " tokens, because only ", describe_bytes(room), " is left for the KV cache");
+  }
+  const int64_t request_pages = pages_for(budget.max_model_len);
+  budget.kv_pages =
+      std::min(request_pages * step_limits(options, device).sequences, pages_for(tokens_that_fit));
+  if (device.backend != Backend::kCuda) {
+    budget.kv_pages = std::min(budget.kv_pages, std::max(request_pages, pages_for(kHostCacheTokens)));
+  }
+  return budget;
+}
+
+}  // namespace nybble

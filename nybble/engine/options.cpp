@@ -1,0 +1,53 @@
+#include "nybble/engine/options.h"
+
+#include <algorithm>
+
+namespace nybble {
+namespace {
+
+constexpr int64_t kMostBatchedTokens = 1 << 17;
+
+void check_operation_name(std::string_view name) {
+  std::string known;
+  for (const std::string_view operation : Catalogue::operation_names()) {
+    if (operation == name) return;
+    known += concat(known.empty() ? "" : ", ", operation);
+  }
+  fail("there is no operation named '", name, "' to choose a kernel for; the operations are ", known);
+}
+
+}  // namespace
+
+void check_options(const EngineOptions& options, const Model& model) {
+  require(options.kv_cache_dtype == "auto" || options.kv_cache_dtype == "bf16",
+          "kv_cache_dtype must be auto or bf16, not '", options.kv_cache_dtype, "'");
+  if (const auto length = options.max_model_len) {
+    require(*length >= 1 && *length <= model.max_positions, "max_model_len must be from 1 to ",
+            model.max_positions, ", the model's limit, not ", *length);
+  }
+  if (const auto tokens = options.max_num_batched_tokens) {
+    require(*tokens >= 1 && *tokens <= kMostBatchedTokens, "max_num_batched_tokens must be from 1 to ",
+            kMostBatchedTokens, ", not ", *tokens);
+  }
+  require(options.max_num_seqs >= 1, "max_num_seqs must be at least 1, not ", options.max_num_seqs);
+  require(options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1,
+          "gpu_memory_utilization must be above 0 and at most 1, not ", options.gpu_memory_utilization);
+  for (const auto& [operation, kernel] : options.kernels) check_operation_name(operation);
+}
+
+StepLimits step_limits(const EngineOptions& options, const DeviceDescription& device) {
+  // A step cannot be interrupted, so the CPU takes short ones.
+  const int64_t tokens =
+      options.max_num_batched_tokens.value_or(device.backend == Backend::kCuda ? 2048 : 256);
+  return {.tokens = tokens, .sequences = std::min(options.max_num_seqs, tokens)};
+}
+
+DecoderOptions decoder_options(const EngineOptions& options, const DeviceDescription& device) {
+  // Enough rows that Engine::logits() need not read the head again for every few tokens.
+  constexpr int64_t kFewestLogitRows = 32;
+  const StepLimits limits = step_limits(options, device);
+  return {.plan = {limits.tokens, options.kernels},
+          .max_logit_rows = std::clamp(kFewestLogitRows, limits.sequences, limits.tokens)};
+}
+
+}  // namespace nybble

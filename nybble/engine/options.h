@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "nybble/models/decoder.h"
+
+namespace nybble {
+
+// Where vLLM has an option for the same thing, the name is vLLM's.
+struct EngineOptions {
+  std::string device = "auto";
+  std::string kv_cache_dtype = "auto";
+  // The most tokens of one request. By default the model's limit, or less if memory cannot hold that.
+  std::optional<int64_t> max_model_len = {};
+  std::optional<int64_t> max_num_batched_tokens = {};  // in one step; the default depends on the device
+  int64_t max_num_seqs = 32;                           // requests in one step
+  double gpu_memory_utilization = 0.9;                 // the share of free memory that the engine may take
+  decltype(PlanOptions::kernels) kernels = {};
+  bool enforce_eager = false;  // launch decode steps one kernel at a time, as a profiler may need
+};
+
+// The most that one step holds.
+struct StepLimits {
+  int64_t tokens = 0;
+  int64_t sequences = 0;  // never more than tokens
+};
+
+// Refuses any value that is out of range, naming the option.
+void check_options(const EngineOptions& options, const Model& model);
+
+StepLimits step_limits(const EngineOptions& options, const DeviceDescription& device);
+DecoderOptions decoder_options(const EngineOptions& options, const DeviceDescription& device);
+
+}  // namespace nybble

@@ -1,0 +1,86 @@
+#include "nybble/engine/request.h"
+
+#include <algorithm>
+#include <limits>
+#include <random>
+
+#include "nybble/core/error.h"
+
+namespace nybble {
+namespace {
+
+// Below these a draw is the largest logit in all but name, and float32 arithmetic on them would overflow or
+// keep no token at all.
+constexpr double kLeastTemperature = 1e-5;
+constexpr double kLeastTopP = 1e-6;
+
+std::vector<int32_t> check_token_ids(std::span<const int64_t> token_ids, int64_t vocabulary,
+                                     std::string_view what) {
+  std::vector<int32_t> tokens;
+  tokens.reserve(token_ids.size());
+  for (const int64_t token : token_ids) {
+    require(token >= 0 && token < vocabulary, "token id ", token, " at index ", tokens.size(), " of ", what,
+            " is out of range: the vocabulary has ", vocabulary, " ids, from 0 to ", vocabulary - 1);
+    tokens.push_back(static_cast<int32_t>(token));
+  }
+  return tokens;
+}
+
+uint64_t fresh_seed() {
+  std::random_device entropy;
+  return std::uniform_int_distribution<uint64_t>()(entropy);
+}
+
+SamplingRow check_sampling(const SamplingParameters& parameters, int64_t vocabulary) {
+  require(parameters.temperature >= 0 && parameters.temperature <= std::numeric_limits<float>::max(),
+          "temperature must be a finite number that is 0 or more, not ", parameters.temperature);
+  require(parameters.top_k >= -1, "top_k must be positive, or 0 or -1 to keep every token, not ",
+          parameters.top_k);
+  require(parameters.top_p > 0 && parameters.top_p <= 1, "top_p must be above 0 and at most 1, not ",
+          parameters.top_p);
+  if (parameters.temperature < kLeastTemperature || parameters.top_p < kLeastTopP) return {};
+  const bool keeps_all = parameters.top_k < 0 || parameters.top_k >= vocabulary;
+  return {.temperature = static_cast<float>(parameters.temperature),
+          .top_k = keeps_all ? 0 : static_cast<int32_t>(parameters.top_k),
+          .top_p = static_cast<float>(parameters.top_p),
+          .seed = parameters.seed ? *parameters.seed : fresh_seed()};
+}
+
+}  // namespace
+
+std::string_view name_of(FinishReason reason) {
+  if (reason == FinishReason::kError) return "error";
+  return reason == FinishReason::kStop ? "stop" : "length";
+}
+
+std::optional<std::string_view> TokenEvent::error() const {
+  if (finish_reason != FinishReason::kError) return std::nullopt;
+  return "the model's logits are not finite (NaN or infinity), so no token can be drawn; "
+         "the checkpoint's weights may be corrupt";
+}
+
+std::vector<int32_t> RequestRules::check_prompt(std::span<const int64_t> token_ids) const {
+  require(!token_ids.empty(), "the prompt is empty: it needs at least one token");
+  require(std::ssize(token_ids) <= max_model_len, "the prompt is too long: it has ", token_ids.size(),
+          " tokens, and max_model_len is ", max_model_len);
+  return check_token_ids(token_ids, vocabulary, "the prompt");
+}
+
+Request RequestRules::make_request(std::span<const int64_t> token_ids,
+                                   const SamplingParameters& parameters) const {
+  Request request{.tokens = check_prompt(token_ids),
+                  .sampling = check_sampling(parameters, vocabulary),
+                  .stop_tokens = check_token_ids(parameters.stop_token_ids, vocabulary, "stop_token_ids")};
+  const int64_t room = max_model_len - std::ssize(token_ids);
+  require(room > 0, "the prompt is too long: its ", token_ids.size(),
+          " tokens leave no room for output within max_model_len, ", max_model_len);
+  const int64_t max_tokens = parameters.max_tokens.value_or(room);
+  require(max_tokens >= 1, "max_tokens must be at least 1, not ", max_tokens);
+  request.final_length = std::ssize(token_ids) + std::min(max_tokens, room);
+  if (!parameters.ignore_eos) {
+    request.stop_tokens.insert(request.stop_tokens.end(), end_tokens.begin(), end_tokens.end());
+  }
+  return request;
+}
+
+}  // namespace nybble

@@ -1,0 +1,114 @@
+// The parts of a decoder layer. Like a Linear, each is constructed to plan, then loaded, then run.
+// A block reads Activations::normed and writes Activations::update.
+#pragma once
+
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "nybble/layers/linear.h"
+#include "nybble/layers/moe.h"
+#include "nybble/models/decoder_memory.h"
+#include "nybble/models/decoder_plan.h"
+#include "nybble/models/model.h"
+
+namespace nybble {
+
+// Called once a layer's router is queued, with its float32 [tokens, experts] logits in device memory.
+using RoutingObserver = std::function<void(const MoeOp&, const MatrixView& router_logits)>;
+
+namespace detail {
+
+// What blocks are planned with. Each adds its operations and bytes to `plan` as it is constructed.
+struct Planning {
+  const DeviceDescription& device;
+  PlanOptions options;
+  DecoderPlan& plan;
+
+  template <class Op>
+  Operation<Op> operation(std::string_view role, const Op& op) const {
+    Operation<Op> planned(op, device, options);
+    plan.add(role, planned.plan());
+    return planned;
+  }
+
+  [[nodiscard]] Linear linear(std::string_view role, WeightStack weights) const;
+};
+
+// A short float32 vector, such as a norm's weights. An empty one has a null address.
+class Parameters {
+ public:
+  Parameters(std::vector<float> values, const Planning& planning);
+
+  void load(Arena& arena) { address_ = arena.store<float>(std::exchange(values_, {})); }
+  [[nodiscard]] const float* address() const { return address_; }
+
+ private:
+  std::vector<float> values_;
+  const float* address_ = nullptr;
+};
+
+// Adds the last block's update to the residual, and normalises the sum for the next block.
+class Norm {
+ public:
+  Norm(std::string_view role, std::vector<float> weight, const Model& model, const Planning& planning);
+
+  void load(Arena& arena) { weight_.load(arena); }
+  void run(const Activations& step, bool has_update = true) const;
+  // Works on `count` rows of the step only, and writes them to the top of Activations::normed.
+  void run_selected(const Activations& step, const int32_t* rows, int64_t count) const;
+
+ private:
+  Parameters weight_;
+  Operation<AddNormOp> operation_;
+};
+
+class AttentionBlock {
+ public:
+  // Takes what it needs out of `weights`.
+  AttentionBlock(LayerWeights& weights, const Model& model, const Planning& planning);
+
+  void load(Arena& arena, const PackObserver& observer);
+  void run(const Activations& step, const RaggedBatch& batch, const KvCacheView& cache,
+           const float* rope_frequencies) const;
+
+  [[nodiscard]] const AttentionOp& op() const { return attention_.op(); }
+
+ private:
+  std::vector<Linear> qkv_;
+  Parameters query_norm_;
+  Parameters key_norm_;
+  Parameters sinks_;
+  Operation<RopeOp> rope_;
+  Operation<AttentionOp> attention_;
+  Linear output_;
+};
+
+class DenseMlpBlock {
+ public:
+  DenseMlpBlock(DenseMlpWeights weights, const Planning& planning);
+
+  void load(Arena& arena, const PackObserver& observer);
+  void run(const Activations& step, const RoutingObserver& observer) const;
+  void widen(ActivationShape& shape) const;
+
+ private:
+  Linear gate_up_;
+  Linear down_;
+};
+
+class MoeBlock {
+ public:
+  MoeBlock(MoeWeights weights, const Planning& planning);
+
+  void load(Arena& arena, const PackObserver& observer);
+  void run(const Activations& step, const RoutingObserver& observer) const;
+  void widen(ActivationShape& shape) const;
+
+ private:
+  Linear router_;
+  Moe experts_;
+};
+
+}  // namespace detail
+}  // namespace nybble

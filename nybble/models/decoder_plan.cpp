@@ -1,0 +1,23 @@
+#include "nybble/models/decoder_plan.h"
+
+#include <algorithm>
+
+namespace nybble {
+
+void DecoderPlan::add(std::string_view role, const OperationPlan& plan) {
+  for (RolePlan& known : operations) {
+    if (known.role == role && known.plan.problem == plan.problem) {
+      ++known.calls;
+      return;
+    }
+  }
+  operations.push_back({role, 1, plan});
+}
+
+int64_t DecoderPlan::workspace_bytes() const {
+  int64_t bytes = 0;
+  for (const RolePlan& operation : operations) bytes = std::max(bytes, operation.plan.workspace_bytes());
+  return bytes;
+}
+
+}  // namespace nybble

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "nybble/plan/planner.h"
+
+namespace nybble {
+
+// One distinct operation of a model. Layers that are alike share an entry.
+struct RolePlan {
+  std::string_view role;  // its place in the model: "qkv", "router", "head" ...
+  int64_t calls = 0;      // in one step
+  OperationPlan plan;
+};
+
+// What a decoder will launch and how much memory it will hold and read, known before any weights are.
+struct DecoderPlan {
+  std::vector<RolePlan> operations;     // in the order of first use
+  int64_t weight_bytes = 0;             // on the device
+  int64_t bytes_per_decoded_token = 0;  // of weights; of experts, only those that one token picks
+  int64_t kv_bytes_per_token = 0;
+  int64_t activation_bytes = 0;  // with the kernels' workspace
+
+  void add(std::string_view role, const OperationPlan& plan);
+  [[nodiscard]] int64_t workspace_bytes() const;
+};
+
+}  // namespace nybble

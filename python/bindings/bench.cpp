@@ -1,0 +1,116 @@
+#include "nybble/bench/decode.h"
+#include "nybble/bench/moe.h"
+#include "python/bindings/bindings.h"
+
+namespace nybble::python {
+namespace {
+
+using namespace nb::literals;
+
+nb::dict to_dict(const bench::MoeShape& shape) {
+  nb::dict result;
+  result["format"] = shape.format;
+  result["hidden"] = shape.hidden;
+  result["width"] = shape.width;
+  result["experts"] = shape.experts;
+  result["top_k"] = shape.top_k;
+  result["bias"] = shape.bias;
+  result["activation"] = shape.activation;
+  return result;
+}
+
+bench::MoeShape to_moe_shape(const nb::dict& shape) {
+  return {.format = nb::cast<std::string>(shape["format"]),
+          .hidden = nb::cast<Integer>(shape["hidden"]).value,
+          .width = nb::cast<Integer>(shape["width"]).value,
+          .experts = nb::cast<Integer>(shape["experts"]).value,
+          .top_k = nb::cast<Integer>(shape["top_k"]).value,
+          .bias = nb::cast<bool>(shape["bias"]),
+          .activation = nb::cast<std::string>(shape["activation"])};
+}
+
+nb::dict to_dict(const bench::MoeTiming& timing) {
+  nb::dict result;
+  result["tokens"] = timing.tokens;
+  result["kernel"] = timing.kernel;
+  result["precision"] = timing.precision;
+  result["refusal"] = timing.refusal;
+  result["microseconds"] = timing.microseconds;
+  result["spread"] = timing.spread;
+  result["floor_microseconds"] = timing.floor_microseconds;
+  result["experts_touched"] = timing.experts_touched;
+  result["relative_error"] = timing.relative_error;
+  return result;
+}
+
+nb::dict to_dict(const bench::RoutingHealth& routing) {
+  nb::dict result;
+  result["experts_per_step"] = routing.experts_per_step;
+  result["uniform_experts_per_step"] = routing.uniform_experts_per_step;
+  result["window_tokens"] = routing.window_tokens;
+  result["experts_per_window"] = routing.experts_per_window;
+  result["uniform_experts_per_window"] = routing.uniform_experts_per_window;
+  return result;
+}
+
+nb::dict moe_shapes() {
+  nb::dict shapes;
+  for (const auto& [name, shape] : bench::named_moe_shapes()) shapes[to_text(name)] = to_dict(shape);
+  return shapes;
+}
+
+nb::dict bench_moe(const nb::dict& shape, const std::vector<Integer>& tokens, const std::string& device,
+                   const std::vector<std::string>& kernels, nb::handle progress) {
+  const bench::MoeOptions options{to_moe_shape(shape), unwrap(tokens), device, kernels};
+  const bench::MoeResult measured =
+      without_gil([&] { return bench::benchmark_moe(options, to_progress(progress)); });
+  nb::list timings;
+  for (const bench::MoeTiming& timing : measured.timings) timings.append(to_dict(timing));
+  nb::dict result;
+  result["device"] = python::to_dict(measured.device);
+  result["shape"] = to_dict(options.shape);
+  result["measured_bytes_per_second"] = measured.limits.bytes_per_second;
+  result["measured_flops_per_second"] = measured.limits.flops_per_second;
+  result["weight_sets"] = measured.weight_sets;
+  result["rotated_bytes"] = measured.rotated_bytes;
+  result["timings"] = timings;
+  return result;
+}
+
+nb::dict bench_decode(const Model& model, const EngineOptions& engine, Integer context_tokens,
+                      std::optional<Integer> output_tokens, nb::handle progress) {
+  const bench::DecodeOptions options{engine, context_tokens.value, unwrap(output_tokens)};
+  const bench::DecodeResult measured = without_gil(
+      [&] { return bench::benchmark_decode(model, options, to_progress(progress), check_signals); });
+  nb::dict result;
+  result["device"] = python::to_dict(measured.device);
+  result["architecture"] = to_text(measured.architecture);
+  result["context_tokens"] = measured.context_tokens;
+  result["output_tokens"] = measured.output_tokens;
+  result["load_seconds"] = measured.load_seconds;
+  result["prefill_tokens_per_second"] = measured.prefill_tokens_per_second;
+  result["tokens_per_second"] = measured.tokens_per_second;
+  result["step_microseconds"] = measured.step_microseconds;
+  result["spread"] = measured.spread;
+  result["measured_bytes_per_second"] = measured.limits.bytes_per_second;
+  result["bytes_per_token"] = measured.bytes_per_token;
+  result["floor_microseconds"] = measured.floor_microseconds;
+  result["limit_tokens_per_second"] = measured.limit_tokens_per_second;
+  result["weight_bytes"] = measured.weight_bytes;
+  result["checkpoint_bytes"] = measured.checkpoint_bytes;
+  result["routing"] = measured.routing ? nb::object(to_dict(*measured.routing)) : nb::object(nb::none());
+  return result;
+}
+
+}  // namespace
+
+void bind_benchmarks(nb::module_& module) {
+  module.def("moe_shapes", moe_shapes);
+  module.def("bench_moe", bench_moe, "shape"_a, "tokens"_a, nb::kw_only(), "device"_a = "auto",
+             "kernels"_a = nb::tuple(), "progress"_a = nb::none());
+  module.def("bench_decode", bench_decode, "model"_a, "options"_a, nb::kw_only(),
+             "context_tokens"_a = bench::DecodeOptions{}.context_tokens, "output_tokens"_a = nb::none(),
+             "progress"_a = nb::none());
+}
+
+}  // namespace nybble::python

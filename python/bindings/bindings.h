@@ -1,0 +1,65 @@
+// What the files of the extension module share. python/nybble/_core.pyi documents its surface.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <limits>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "nybble/models/decoder.h"
+
+namespace nybble::python {
+
+namespace nb = nanobind;
+
+// Any Python integer. One past 64 bits saturates, so that the core refuses it by name as out of range.
+struct Integer {
+  int64_t value = 0;
+};
+
+std::optional<int64_t> unwrap(const std::optional<Integer>& integer);
+std::vector<int64_t> unwrap(const std::vector<Integer>& integers);
+
+// For text that may quote a file: bytes that are not UTF-8 become escapes.
+nb::str to_text(std::string_view text);
+nb::list to_texts(const std::vector<std::string>& texts);
+
+nb::dict to_dict(const DeviceDescription& device);
+
+// Throws a pending KeyboardInterrupt. Call it without the GIL.
+void check_signals();
+// Checks signals, then calls `callback` unless it is None. The result must not outlive `callback`.
+Progress to_progress(nb::handle callback);
+
+template <class Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release release;
+  return work();
+}
+
+void bind_engine(nb::module_& module);
+void bind_plan(nb::module_& module);
+void bind_benchmarks(nb::module_& module);
+
+}  // namespace nybble::python
+
+template <>
+struct nanobind::detail::type_caster<nybble::python::Integer> {
+  NB_TYPE_CASTER(nybble::python::Integer, const_name("int"))
+
+  template <class Flags>
+  bool from_python(handle source, Flags /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    int overflow = 0;
+    value.value = PyLong_AsLongLongAndOverflow(source.ptr(), &overflow);
+    if (overflow != 0) value.value = overflow * std::numeric_limits<int64_t>::max();
+    if (value.value != -1 || PyErr_Occurred() == nullptr) return true;
+    PyErr_Clear();
+    return false;
+  }
+};

@@ -1,7 +1,6 @@
 #include "nybble/bench/moe_checker.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "nybble/bench/device_matrix.h"
 #include "nybble/bench/workspace.h"
@@ -37,16 +36,6 @@ std::vector<float> MoeChecker::expected(std::span<const float> input, std::span<
   operation_.run({inputs.view(), logits.view(), weights_[0].gate_up, weights_[0].down, outputs.view()},
                  workspace.context());
   return outputs.download(sample_rows(rows));
-}
-
-double relative_error(std::span<const float> actual, std::span<const float> expected) {
-  double error = 0;
-  double size = 0;
-  for (size_t index = 0; index < expected.size(); ++index) {
-    error += std::pow(double{actual[index]} - expected[index], 2);
-    size += std::pow(double{expected[index]}, 2);
-  }
-  return std::isfinite(error) ? std::sqrt(error / size) : NAN;
 }
 
 }  // namespace nybble::bench

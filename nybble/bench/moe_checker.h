@@ -26,7 +26,4 @@ class MoeChecker {
   GeneratedMoeWeights weights_;
 };
 
-// |actual - expected| / |expected| in the L2 norm. NaN if a value is not finite.
-double relative_error(std::span<const float> actual, std::span<const float> expected);
-
 }  // namespace nybble::bench

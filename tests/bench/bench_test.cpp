@@ -1,0 +1,119 @@
+// The benchmarks' accounting and checks. Nothing here depends on how long anything takes.
+#include "nybble/bench/decode.h"
+#include "nybble/bench/moe.h"
+#include "nybble/bench/moe_checker.h"
+#include "nybble/bench/routing.h"
+#include "nybble/bench/statistics.h"
+#include "tests/engine/tiny_model.h"
+
+namespace nybble::test {
+namespace {
+
+using namespace bench;
+using testing::ElementsAre;
+
+const MoeShape kSmallShape{"mxfp4", 128, 64, 16, 2, true, "gpt-oss"};
+
+TEST(Statistics, QuantilesInterpolate) {
+  EXPECT_EQ(quantile({4, 1, 3, 2}, 0.5), 2.5);
+  EXPECT_EQ(quantile({4, 1, 3, 2}, 1), 4);
+  EXPECT_EQ(quantile({7}, 0.9), 7);
+}
+
+TEST(Checker, SamplesBothEndsAndNeverPassesNan) {
+  EXPECT_THAT(MoeChecker::sample_rows(1), ElementsAre(0));
+  EXPECT_THAT(MoeChecker::sample_rows(101), ElementsAre(0, 20, 40, 60, 80, 100));
+  const std::vector<float> expected = {3, 4};
+  EXPECT_DOUBLE_EQ(relative_error(std::vector<float>{3, 5}, expected), 0.2);
+  EXPECT_TRUE(std::isnan(relative_error(std::vector<float>{3, INFINITY}, expected)));
+}
+
+TEST(Routing, RotationIsUniformAndUsesEveryExpertBeforeAnyAgain) {
+  const MoeOp op = make_moe_op(kSmallShape);
+  for (const int64_t tokens : {1, 3, 8}) {
+    constexpr int kCalls = 500;
+    RoutingRotation rotation(op, 1);
+    std::vector<int> uses(op.experts());
+    double total = 0;
+    for (int call = 0; call < kCalls; ++call) {
+      const auto routing = rotation.next(tokens);
+      const std::vector<bool> touched = touched_experts(op, routing.logits);
+      ASSERT_EQ(std::ranges::count(touched, true), routing.experts_touched);
+      total += static_cast<double>(routing.experts_touched);
+      for (size_t expert = 0; expert < uses.size(); ++expert) uses[expert] += touched[expert] ? 1 : 0;
+      ASSERT_LE(std::ranges::max(uses) - std::ranges::min(uses), 1);
+    }
+    EXPECT_NEAR(total / kCalls / op.expected_experts(tokens), 1, 0.02);
+  }
+}
+
+TEST(MoeShapes, NamedOnesMatchTheBuiltInModels) {
+  for (const std::string& name : built_in_models()) {
+    const auto shapes = named_moe_shapes();
+    const auto found = std::ranges::find_if(shapes, [&](const auto& entry) { return entry.first == name; });
+    ASSERT_NE(found, shapes.end()) << name;
+    const auto moe = std::get<MoeWeights>(open_model(name, {.generate_weights = true}).layers.at(0).mlp);
+    EXPECT_EQ(make_moe_op(found->second), (MoeOp{moe.gate_up.shape(), moe.down.shape(), moe.settings.top_k,
+                                                 moe.settings.renormalize, moe.settings.activation}));
+    EXPECT_EQ(found->second.bias, !moe.down.bias.empty());
+  }
+}
+
+TEST(Refusal, BadArgumentsAreNamed) {
+  const auto moe_refuses = [](const MoeOptions& options, const char* text) {
+    EXPECT_THAT([&] { benchmark_moe(options); }, refuses_with(text));
+  };
+  moe_refuses({{"int4", 64, 64, 4, 2}, {1}, "reference"}, "'int4'");
+  moe_refuses({{"nvfp4", 64, 232, 4, 2}, {1}, "reference"}, "width must be a multiple of 16");
+  moe_refuses({{"nvfp4", 64, 64, 4, 5}, {1}, "reference"}, "top_k must be from 1 to 4");
+  moe_refuses({kSmallShape, {}, "reference"}, "at least one token count");
+  moe_refuses({kSmallShape, {1, 0}, "reference"}, "a token count must be");
+  moe_refuses({kSmallShape, {1}, "reference", {"auto", "fastest"}}, "no moe kernel named 'fastest'");
+  EXPECT_THAT([] { benchmark_decode(tiny_model(512), {{.device = "reference"}}); },
+              refuses_with("max_model_len, 512"));
+}
+
+class BenchTest : public OnEveryBackend {};
+
+TEST_P(BenchTest, MoeChecksEveryKernelAndTakesItsFloorFromTheExpertsTouched) {
+  MoeOptions options{kSmallShape, {1, 9}, device(), {"auto"}};
+  const MoeOp op = make_moe_op(kSmallShape);
+  const Operation<MoeOp> planned(op, shared_device(GetParam()).description(), {.max_tokens = 1});
+  options.kernels.emplace_back(planned.plan().range_for(1).chosen().kernel);
+  const MoeResult result = benchmark_moe(options);
+
+  ASSERT_EQ(result.timings.size(), 4);
+  EXPECT_EQ(result.timings[0].experts_touched, op.top_k);
+  EXPECT_EQ(result.timings[3].kernel, options.kernels[1]);
+  for (const MoeTiming& timing : std::span(result.timings).first(3)) {
+    EXPECT_GT(timing.microseconds, 0);
+    EXPECT_LE(timing.relative_error, GetParam() == Backend::kCpu ? 0.02 : 0.005);
+    const double bytes = timing.experts_touched * static_cast<double>(op.bytes_per_expert());
+    EXPECT_DOUBLE_EQ(timing.floor_microseconds,
+                     1e6 * std::max(bytes / result.limits.bytes_per_second,
+                                    op.flops(timing.tokens) / result.limits.flops_per_second));
+  }
+}
+
+TEST_P(BenchTest, DecodeCountsBytesAndNoticesCollapsedRouting) {
+  const DecodeOptions options{{.device = device()}, 40, 32};
+  Model model = tiny_model();
+  const DecodeResult result = benchmark_decode(model, options);
+  EXPECT_GT(result.tokens_per_second, 0);
+  // At the middle step one layer reads its window of 24 keys, and the other all 57.
+  const DecoderPlan plan = Decoder(model, result.device, {}).plan();
+  EXPECT_EQ(result.bytes_per_token, plan.bytes_per_decoded_token + (24 + 57) * plan.kv_bytes_per_token / 2);
+  const RoutingHealth healthy = result.routing.value();
+  EXPECT_EQ(healthy.experts_per_step, 2);
+  EXPECT_NEAR(healthy.experts_per_window / healthy.uniform_experts_per_window, 1, 0.2);
+
+  std::get<MoeWeights>(model.layers.at(1).mlp).router.bias = {100, 100, 0, 0, 0, 0, 0, 0};
+  EXPECT_EQ(benchmark_decode(model, options).routing.value().experts_per_window, 2);
+  model.layers.pop_back();
+  EXPECT_FALSE(benchmark_decode(model, options).routing);
+}
+
+NYBBLE_ON_EVERY_BACKEND(BenchTest);
+
+}  // namespace
+}  // namespace nybble::test

@@ -1,0 +1,129 @@
+// What an engine refuses, and what it knows before it reads any weights.
+#include "nybble/engine/plan_report.h"
+#include "tests/engine/generate.h"
+#include "tests/engine/tiny_model.h"
+
+namespace nybble::test {
+namespace {
+
+using testing::HasSubstr;
+
+TEST(Refusal, ABadRequestNamesItsCauseAndLeavesTheEngineUsable) {
+  Engine engine(tiny_model(32), {.device = "reference"});
+  const auto refuses = [&](const Tokens& prompt, const SamplingParameters& parameters, const char* text) {
+    EXPECT_THAT([&] { engine.add_request(prompt, parameters); }, refuses_with(text));
+  };
+  refuses({}, {}, "empty");
+  refuses(Tokens(33), {}, "max_model_len is 32");
+  refuses(Tokens(32), {}, "no room for output within max_model_len, 32");
+  refuses({1, 301}, {}, "token id 301 at index 1");
+  refuses({-1}, {}, "token id -1");
+  refuses({int64_t{1} << 32}, {}, "token id 4294967296");
+  refuses({1}, {.stop_token_ids = {301}}, "stop_token_ids");
+  refuses({1}, {.max_tokens = 0}, "max_tokens");
+  refuses({1}, {.top_k = -2}, "top_k");
+  for (const double temperature : {-1.0, double{NAN}, 1e300}) {
+    refuses({1}, {.temperature = temperature}, "temperature");
+  }
+  for (const double top_p : {0.0, 1.5, double{NAN}}) refuses({1}, {.top_p = top_p}, "top_p");
+  EXPECT_THAT([&] { engine.logits(Tokens(33)); }, refuses_with("max_model_len is 32"));
+
+  EXPECT_FALSE(engine.has_requests());
+  EXPECT_EQ(engine.logits(Tokens(32)).size(), 32 * kTinyVocabulary);
+  EXPECT_EQ(generate(engine, Tokens(31), {}).size(), 1);
+}
+
+TEST(Refusal, BadOptionsAreRefusedBeforeAnyWeightsAreRead) {
+  const auto refuses = [&](EngineOptions options, const char* text) {
+    if (options.device == "auto") options.device = "reference";
+    const Progress progress = [](int64_t, int64_t) { ADD_FAILURE() << "loading began"; };
+    EXPECT_THAT([&] { Engine(tiny_model(), options, progress); }, refuses_with(text));
+  };
+  refuses({.device = "tpu"}, "'tpu'");
+  refuses({.kv_cache_dtype = "fp8"}, "auto or bf16");
+  refuses({.max_model_len = 513}, "from 1 to 512");
+  refuses({.max_num_batched_tokens = 0}, "max_num_batched_tokens");
+  refuses({.max_num_seqs = 0}, "max_num_seqs");
+  refuses({.gpu_memory_utilization = NAN}, "gpu_memory_utilization");
+  refuses({.gpu_memory_utilization = 1e-9}, "not enough memory");
+  refuses({.kernels = {{"matmul", "any"}}}, "no operation named 'matmul'");
+  refuses({.kernels = {{"moe", "fastest"}}}, "no moe kernel named 'fastest'");
+}
+
+TEST(Progress, LoadingReleasesEveryMatrixAndCountsToItsTotal) {
+  Model model = tiny_model();
+  int64_t released = 0;
+  model.release = [&](const WeightMatrix& matrix) {
+    released += stored_bytes(matrix.format, matrix.rows * matrix.columns);
+  };
+  std::pair<int64_t, int64_t> last;
+  const Engine engine(model, {.device = "reference"}, [&](int64_t done, int64_t total) {
+    last = {done, total};
+  });
+  EXPECT_GT(released, 0);
+  EXPECT_EQ(last, std::pair(released, released));
+}
+
+TEST(Progress, AnExceptionStopsTheWorkAndLosesNoPages) {
+  const Progress interrupt = [](int64_t done, int64_t) { require(done == 0, "interrupted"); };
+  EXPECT_THAT([&] { Engine(tiny_model(), {.device = "reference"}, interrupt); }, refuses_with("interrupted"));
+
+  Engine engine(tiny_model(32), {.device = "reference", .max_num_seqs = 1});
+  EXPECT_THAT([&] { engine.logits(Tokens(32), interrupt); }, refuses_with("interrupted"));
+  EXPECT_EQ(engine.logits(Tokens(32)).size(), 32 * kTinyVocabulary);
+}
+
+class BudgetTest : public testing::Test {
+ protected:
+  // 3 MiB are taken before the cache, of which a mebibyte holds 1024 tokens.
+  static MemoryBudget budget(int64_t free_mebibytes, std::optional<int64_t> max_model_len = {}) {
+    const DecoderPlan plan{.weight_bytes = 2 << 20, .kv_bytes_per_token = 1024, .activation_bytes = 1 << 20};
+    const EngineOptions options{
+        .max_model_len = max_model_len, .max_num_seqs = 4, .gpu_memory_utilization = 0.5};
+    return budget_memory(plan, 4096, options, describe_device("h100"), free_mebibytes << 20);
+  }
+};
+
+TEST_F(BudgetTest, TheCacheIsNoLargerThanTheRequestsCanUse) {
+  EXPECT_EQ(budget(1000).max_model_len, 4096);
+  EXPECT_EQ(budget(1000).kv_pages, 4 * pages_for(4096));
+  EXPECT_FALSE(budget(1000).warning);
+}
+
+TEST_F(BudgetTest, TheDefaultLengthShrinksWithAWarning) {
+  EXPECT_EQ(budget(8).max_model_len, 1024);
+  EXPECT_EQ(budget(8).kv_pages, pages_for(1024));
+  EXPECT_THAT(budget(8).warning, testing::Optional(HasSubstr("1024 instead of the model's 4096")));
+}
+
+TEST_F(BudgetTest, AnExplicitLengthIsHonouredOrRefused) {
+  EXPECT_EQ(budget(8, 1024).max_model_len, 1024);
+  EXPECT_THAT([] { budget(8, 1025); }, refuses_with("max_model_len can be at most 1024"));
+}
+
+TEST_F(BudgetTest, TooLittleMemoryNamesTheSizes) {
+  EXPECT_THAT([] { budget(5); }, refuses_with("the weights need 2.0 MiB, activations 1.0 MiB"));
+  EXPECT_THAT([] { budget(5); }, refuses_with("only 2.5 MiB may be used"));
+}
+
+TEST(Plan, ListsEachDistinctOperationOnceWithoutLoading) {
+  const PlanReport report =
+      plan_model(open_model("gpt-oss-20b", {.generate_weights = true}), {.device = "reference"});
+  std::multimap<std::string_view, int64_t> calls;
+  for (const RolePlan& operation : report.decoder.operations) calls.emplace(operation.role, operation.calls);
+  EXPECT_THAT(calls, testing::IsSupersetOf<decltype(calls)::value_type>(
+                         {{"attention", 12}, {"attention", 12}, {"experts", 24}, {"norm", 48}, {"head", 1}}));
+  // 24 layers of bf16 attention and router with 4 MXFP4 experts, and the bf16 head.
+  EXPECT_EQ(report.decoder.bytes_per_decoded_token,
+            int64_t{2880} * (24 * (2 * (5120 + 4096 + 32) + 4 * 3 * 1530) + 2 * 201088));
+  EXPECT_EQ(report.decoder.kv_bytes_per_token, 24 * 2 * 512 * 4);
+}
+
+TEST(Plan, OnlyTestedKindsOfDeviceCountAsRunOnHardware) {
+  EXPECT_TRUE(run_on_hardware(describe_device("reference")));
+  EXPECT_TRUE(run_on_hardware(describe_device("h100")));
+  EXPECT_FALSE(run_on_hardware(describe_device("a100")));
+}
+
+}  // namespace
+}  // namespace nybble::test

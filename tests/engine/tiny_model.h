@@ -1,0 +1,36 @@
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include "nybble/engine/options.h"
+#include "tests/support/devices.h"
+
+namespace nybble::test {
+
+constexpr int64_t kTinyVocabulary = 301;  // odd, so that rows of logits need padding
+
+// Two layers with generated weights that between them take every path of the decoder: a dense MLP and
+// experts, one qkv stack and two, a sliding window with sinks and full attention with head norms.
+Model tiny_model(int64_t max_positions = 512);
+
+std::vector<int64_t> random_prompt(int64_t length, uint64_t seed);
+
+// Runs a test on each back end, or skips it with the reason.
+class OnEveryBackend : public testing::TestWithParam<Backend> {
+ protected:
+  void SetUp() override {
+    if (const auto reason = why_unavailable(GetParam())) GTEST_SKIP() << *reason;
+  }
+
+  [[nodiscard]] static std::string device() { return std::string(name_of(GetParam())); }
+};
+
+#define NYBBLE_ON_EVERY_BACKEND(suite)                                                                   \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(Backend::kReference, Backend::kCpu, Backend::kCuda), \
+                           [](const auto& test) { return std::string(name_of(test.param)); })
+
+inline auto refuses_with(const std::string& text) {
+  return testing::ThrowsMessage<Error>(testing::HasSubstr(text));
+}
+
+}  // namespace nybble::test

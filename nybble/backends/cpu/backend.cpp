@@ -1,0 +1,66 @@
+#include "nybble/backends/cpu/backend.h"
+
+#include <cpuid.h>
+
+#include "nybble/backends/cpu/kernels.h"
+#include "nybble/backends/cpu/vector_routines.h"
+#include "nybble/backends/cpu/weights.h"
+#include "nybble/backends/host/host_device.h"
+#include "nybble/core/parallel_for.h"
+
+namespace nybble::cpu {
+namespace {
+
+class CpuDevice final : public host::HostDevice {
+ public:
+  CpuDevice()
+      : HostDevice({.name = "CPU with AVX2",
+                    .backend = Backend::kCpu,
+                    .features = {Feature::kAvx2},
+                    .bytes_per_second = 40e9,
+                    .flops_per_second = 100e9 * thread_count()}) {}
+
+ private:
+  void pack_row(const WeightMatrix& source, int64_t source_row, const PackedWeight& target, int64_t expert,
+                int64_t row) const override {
+    cpu::pack_row(source, source_row, target, expert, row);
+  }
+
+  uint64_t read_memory(const std::byte* memory, int64_t bytes) const override {
+    return cpu::read_memory(memory, bytes);
+  }
+
+  [[nodiscard]] double run_arithmetic() const override { return run_int8_products(); }
+};
+
+// Not every compiler's __builtin_cpu_supports knows this one.
+bool has_f16c() {
+  unsigned unused = 0;
+  unsigned features = 0;
+  return __get_cpuid(1, &unused, &unused, &features, &unused) != 0 && (features & bit_F16C) != 0;
+}
+
+}  // namespace
+
+void add_kernels(Catalogue& catalogue) {
+  catalogue.add(embedding_kernel());
+  catalogue.add(add_norm_kernel());
+  catalogue.add(linear_kernel());
+  catalogue.add(rope_kernel());
+  catalogue.add(attention_kernel());
+  catalogue.add(moe_kernel());
+  catalogue.add(sample_kernel());
+}
+
+std::optional<std::string> why_unavailable() {
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) return std::nullopt;
+  return "the CPU back end needs a processor with AVX2, FMA and F16C; the slow 'reference' device runs "
+         "anywhere";
+}
+
+std::unique_ptr<Device> open_device() {
+  if (const auto reason = why_unavailable()) fail(*reason);
+  return std::make_unique<CpuDevice>();
+}
+
+}  // namespace nybble::cpu

@@ -1,0 +1,34 @@
+#include <algorithm>
+#include <array>
+
+#include "nybble/backends/cpu/kernels.h"
+#include "nybble/backends/cpu/panels.h"
+
+namespace nybble::cpu {
+namespace {
+
+Assessment assess(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+  const WeightShape& shape = op.weight;
+  const double flops = 2.0 * static_cast<double>(tokens * shape.rows * shape.columns);
+  return {.microseconds = roofline_microseconds(device, static_cast<double>(shape.bytes_per_expert()), flops),
+          .workspace_bytes = PanelProducts::storage_bytes(shape, std::min(tokens, kTokensPerPass)),
+          .precision = PanelProducts::precision(is_fp4(shape.format))};
+}
+
+void launch(const LinearOp& op, const LinearOp::Arguments& arguments, const LaunchContext& context) {
+  for (int64_t first = 0; first < arguments.tokens(); first += kTokensPerPass) {
+    const int64_t tokens = std::min(kTokensPerPass, arguments.tokens() - first);
+    std::array<Panel, ceil_div(kTokensPerPass, kPanelTokens)> panels;
+    const PanelProducts products(arguments.weight, op.activation,
+                                 {panels.data(), cut_into_panels(0, 0, tokens, panels.data())},
+                                 context.workspace);
+    products.gather(arguments.input.slice_rows(first, tokens), nullptr);
+    products.write(arguments.output.slice_rows(first, tokens));
+  }
+}
+
+}  // namespace
+
+Kernel<LinearOp> linear_kernel() { return {"avx2_linear", Backend::kCpu, {Feature::kAvx2}, assess, launch}; }
+
+}  // namespace nybble::cpu

@@ -1,0 +1,109 @@
+#include <cmath>
+#include <limits>
+
+#include "nybble/backends/cpu/kernels.h"
+#include "nybble/backends/cpu/vector_routines.h"
+#include "nybble/core/parallel_for.h"
+
+namespace nybble::cpu {
+namespace {
+
+// Draws one token in a few vectorised passes over its logits, without sorting or copying them.
+class Draw {
+ public:
+  Draw(const float* logits, int64_t count, const SamplingRow& row)
+      : logits_(logits), count_(count), row_(row), largest_(maximum(logits, count)) {}
+
+  [[nodiscard]] int32_t token() const {
+    if (!std::isfinite(largest_)) return kNoToken;
+    if (row_.greedy()) return next_at_least(0, largest_);
+    const float least = least_of_top_k();
+    int32_t best = best_at_least(least);
+    if (row_.top_p >= 1) return best;
+    // If top-p drops the winner it drops all that are no likelier too, so the rest compete again. Each round
+    // leaves about half of the mass, so there are few.
+    const double allowed = row_.top_p * mass(least);
+    while (logits_[best] < largest_) {
+      const float likelier = std::nextafter(logits_[best], largest_);
+      if (mass(likelier) < allowed) break;
+      best = best_at_least(likelier);
+    }
+    return best;
+  }
+
+ private:
+  static constexpr float kLowest = std::numeric_limits<float>::lowest();
+  static constexpr double kGreatestNoise = 17;  // -ln(-ln(1 - 2^-24)) is 16.6
+
+  // Maps the bits of floats to integers of the same order, and back.
+  static int32_t flip_negative(int32_t bits) {
+    return bits < 0 ? bits ^ std::numeric_limits<int32_t>::max() : bits;
+  }
+  static int64_t rank_of(float value) { return flip_negative(bit_cast<int32_t>(value)); }
+  static float value_of(int64_t rank) { return bit_cast<float>(flip_negative(static_cast<int32_t>(rank))); }
+
+  // A threshold that the k largest logits and their ties reach, and no others, found by bisection.
+  [[nodiscard]] float least_of_top_k() const {
+    if (row_.top_k <= 0 || row_.top_k >= count_) return kLowest;
+    int64_t low = rank_of(kLowest);
+    for (int64_t high = rank_of(std::numeric_limits<float>::max()); low < high;) {
+      const int64_t middle = low + (high - low + 1) / 2;
+      const int64_t reaching =
+          value_of(middle) > largest_ ? 0 : count_at_least(logits_, count_, value_of(middle));
+      if (reaching == row_.top_k) return value_of(middle);
+      if (reaching > row_.top_k) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return value_of(low);
+  }
+
+  // The token with the best score among those whose logit is at least `least`.
+  [[nodiscard]] int32_t best_at_least(float least) const {
+    int32_t best = next_at_least(0, largest_);
+    double best_score = row_.noise(best);
+    // No noise could lift a logit below this to that score, so most tokens need none computed.
+    least = std::fmax(least, static_cast<float>(largest_ + (best_score - kGreatestNoise) * row_.temperature));
+    for (int32_t token = next_at_least(0, least); token < count_; token = next_at_least(token + 1, least)) {
+      const double score = (double{logits_[token]} - largest_) / row_.temperature + row_.noise(token);
+      if (score > best_score || (score == best_score && token < best)) {
+        best_score = score;
+        best = token;
+      }
+    }
+    return best;
+  }
+
+  [[nodiscard]] int32_t next_at_least(int64_t start, float least) const {
+    return static_cast<int32_t>(find_at_least(logits_, start, count_, least));
+  }
+
+  [[nodiscard]] double mass(float least) const {
+    return mass_at_least(logits_, count_, least, largest_, row_.temperature);
+  }
+
+  const float* logits_;
+  int64_t count_;
+  SamplingRow row_;
+  float largest_;
+};
+
+Assessment assess(const SampleOp& op, int64_t tokens, const DeviceDescription& device) {
+  const auto bytes = static_cast<double>(tokens * op.vocabulary * size_of(DType::kFloat32));
+  return {.microseconds = roofline_microseconds(device, bytes, 0), .precision = "float32"};
+}
+
+void launch(const SampleOp& op, const SampleOp::Arguments& arguments, const LaunchContext&) {
+  parallel_for(arguments.tokens(), 1, [&](int64_t row, int64_t) {
+    arguments.token_ids[row] =
+        Draw(arguments.logits.row<float>(row), op.vocabulary, arguments.rows[row]).token();
+  });
+}
+
+}  // namespace
+
+Kernel<SampleOp> sample_kernel() { return {"avx2_sample", Backend::kCpu, {Feature::kAvx2}, assess, launch}; }
+
+}  // namespace nybble::cpu

@@ -1,0 +1,95 @@
+// The inner loops of the CPU kernels. They are in avx2/, the only files compiled for AVX2, and are called
+// only after why_unavailable() has checked the processor.
+//
+// Those files must define no inline function or template instance that another file could define too: the
+// linker keeps one copy, and might give the AVX2 one to callers on any processor. So this header has only
+// plain data and declarations, and avx2/ uses nothing else of the project or of the C++ library.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "nybble/backends/cpu/tile_layout.h"
+
+namespace nybble::cpu {
+
+// Products. A panel is the activations of up to kPanelTokens tokens, laid out for one of the routines below.
+// Each writes products [tokens, kTileRows]. A token's results do not depend on the others in its panel.
+
+constexpr int kPanelTokens = 48;
+constexpr int kQuantizedColumns = 16;
+
+// Consecutive activations of one token, as int8.
+struct QuantizedBlock {
+  int8_t values[kQuantizedColumns];  // of each 8, the even ones and then the odd ones, as nibbles unpack
+  float scale;
+  int16_t corrections[2];  // cancel the offset that makes the weights unsigned
+};
+
+// Writes columns / kQuantizedColumns blocks, `stride` blocks apart.
+void quantize_activations(const float* values, int64_t columns, QuantizedBlock* blocks, int64_t stride);
+
+// The panel is [columns / kQuantizedColumns, tokens].
+void multiply_nvfp4(const std::byte* tile, int64_t columns, const QuantizedBlock* panel, int tokens,
+                    float* products);
+void multiply_mxfp4(const std::byte* tile, int64_t columns, const QuantizedBlock* panel, int tokens,
+                    float* products);
+// The panel is `tokens` rows, `stride` floats apart.
+void multiply_bfloat16(const std::byte* tile, int64_t columns, const float* panel, int64_t stride, int tokens,
+                       float* products);
+
+// Adds bias [kTileRows] to each token's products.
+void add_bias(float* products, int tokens, const float* bias);
+// Replaces each token's gate half by GatedActivation's result.
+void activate(float* products, int tokens, float sharpness, float limit, float up_offset);
+
+// Attention.
+
+constexpr int kQueriesPerPass = 4;
+constexpr int kMaxHeadDimension = 512;
+constexpr int kTokensPerPage = 16;
+
+struct AttentionQuery {
+  const float* query;
+  float* output;
+  int first_key;
+  int last_key;
+  float sink;  // -infinity for none
+};
+
+// One KV head of one sequence.
+struct PagedHead {
+  const uint16_t* keys;  // of this head in page 0
+  const uint16_t* values;
+  const int32_t* pages;
+  int64_t page_stride;  // in elements
+  int dimension;        // a multiple of 8
+};
+
+// Up to kQueriesPerPass queries, in order of position, which share each load of a key or value.
+void attend(const AttentionQuery* queries, int count, const PagedHead& head, float scale);
+
+// Rows of `count` floats.
+
+// target += factor · source
+void add_scaled(float* target, const float* source, float factor, int64_t count);
+// `output` may be `input`.
+void rms_normalize(const float* input, const float* weight, float epsilon, float* output, int64_t count);
+// Turns element i with element half + i, in place.
+void rotate(float* head, const float* cosines, const float* sines, int64_t half);
+// Writes factor · one row of a bf16 tile.
+void unpack_bfloat16_row(const std::byte* tile, int lane, float factor, float* output, int64_t count);
+
+// NaN if any value is.
+float maximum(const float* values, int64_t count);
+// The index of the first value from `start` on that is at least `least`; `count` if there is none.
+int64_t find_at_least(const float* values, int64_t start, int64_t count, float least);
+int64_t count_at_least(const float* values, int64_t count, float least);
+// Σ exp((value - largest) / temperature) over the values that are at least `least`.
+double mass_at_least(const float* values, int64_t count, float least, float largest, float temperature);
+
+// For measuring the machine, as HostDevice describes.
+uint64_t read_memory(const std::byte* memory, int64_t bytes);
+double run_int8_products();
+
+}  // namespace nybble::cpu

@@ -55,7 +55,7 @@ RoutingRotation::Routing RoutingRotation::next(int64_t tokens) {
   for (int64_t expert = 0; expert < experts; ++expert)
     names[expert] = touched[expert] ? *oldest++ : *others++;
   draw(names);
-  std::ranges::rotate(queue_, oldest);
+  std::rotate(queue_.begin(), oldest, queue_.end());
   return routing;
 }
 

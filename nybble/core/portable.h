@@ -24,7 +24,7 @@ NYBBLE_HOST_DEVICE constexpr Integer round_up(Integer value, Multiple multiple) 
 
 // std::bit_cast is not available in device code.
 template <class To, class From>
-NYBBLE_HOST_DEVICE inline To bit_cast(const From& from) {
+NYBBLE_HOST_DEVICE inline To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof(To));

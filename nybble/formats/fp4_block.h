@@ -22,15 +22,21 @@ NYBBLE_HOST_DEVICE inline float largest_magnitude(const float* values, int64_t c
 
 namespace detail {
 
-// The E2M1 value nearest to a magnitude, without a branch.
+// max(value, 0). GCC turns a comparison with a constant into a branch, and then cannot vectorise the loop.
+NYBBLE_HOST_DEVICE inline int32_t positive_part(int32_t value) { return value & ~(value >> 31); }
+
+// The E2M1 value nearest to a magnitude.
 NYBBLE_HOST_DEVICE inline float nearest_e2m1(float magnitude) {
-  const float clipped = magnitude < E2M1::kMax ? magnitude : E2M1::kMax;
-  const auto binade = bit_cast<float>(bit_cast<uint32_t>(clipped) & kFloatInfinity);
-  const float anchor = (binade > 1 ? binade : 1) * 0x1p22F;  // its last place is E2M1's step in that binade
-  return clipped + anchor - anchor;
+  constexpr int32_t kSix = 0x40C00000;
+  constexpr int32_t kOne = 0x3F800000;
+  const int32_t clipped = kSix - positive_part(kSix - bit_cast<int32_t>(magnitude));
+  const int32_t binade = kOne + (positive_part(clipped - kOne) & static_cast<int32_t>(kFloatInfinity));
+  const auto anchor = bit_cast<float>(binade + (22 << 23));  // its last place is E2M1's step in that binade
+  return bit_cast<float>(clipped) + anchor - anchor;
 }
 
 // The index of the scale under which values · unit round with the least squared error; the first of equals.
+// The inner loop is over scales, so that it vectorises without reordering any sum.
 template <int kSize, int kCount>
 NYBBLE_HOST_DEVICE int least_error_scale(const float* values, float unit, const float (&scales)[kCount]) {
   float inverses[kCount];
@@ -38,13 +44,20 @@ NYBBLE_HOST_DEVICE int least_error_scale(const float* values, float unit, const 
   for (int scale = 0; scale < kCount; ++scale) inverses[scale] = 1 / scales[scale];
   for (int index = 0; index < kSize; ++index) {
     const float magnitude = std::fabs(values[index]) * unit;
+#ifndef __CUDACC__
+#pragma GCC unroll 1  // unrolled first, it would stay scalar
+#endif
     for (int scale = 0; scale < kCount; ++scale) {
       const float error = nearest_e2m1(magnitude * inverses[scale]) * scales[scale] - magnitude;
       errors[scale] += error * error;
     }
   }
   int best = 0;
-  for (int scale = 1; scale < kCount; ++scale) best = errors[scale] < errors[best] ? scale : best;
+  float least = errors[0];
+  for (int scale = 1; scale < kCount; ++scale) {
+    best = errors[scale] < least ? scale : best;
+    least = errors[scale] < least ? errors[scale] : least;
+  }
   return best;
 }
 
@@ -54,11 +67,11 @@ NYBBLE_HOST_DEVICE void encode_block(const float* values, float scale, uint8_t* 
   uint32_t wide[kSize];
   for (int index = 0; index < kSize; ++index) {
     const float quotient = values[index] / divisor;
-    const float nearest = nearest_e2m1(std::fabs(quotient));
+    const auto nearest = bit_cast<int32_t>(nearest_e2m1(std::fabs(quotient)));
     // From 1 up, a code is the float's exponent and first mantissa bit, less a bias.
-    const auto normal = static_cast<int32_t>(bit_cast<uint32_t>(nearest) >> 22) - 252;
-    const int32_t subnormal = nearest > 0 ? 1 : 0;
-    wide[index] = (bit_cast<uint32_t>(quotient) >> 31 << 3) | (normal > subnormal ? normal : subnormal);
+    const int32_t normal = (nearest >> 22) - 252;
+    const int32_t subnormal = nearest >> 29 & 1;  // that bit is set in 0.5 and not in 0
+    wide[index] = (bit_cast<uint32_t>(quotient) >> 31 << 3) | (subnormal + positive_part(normal - subnormal));
   }
   for (int pair = 0; pair < kSize / 2; ++pair) {
     codes[pair] = static_cast<uint8_t>(wide[2 * pair] | wide[2 * pair + 1] << 4);

@@ -1,0 +1,145 @@
+#include <gmock/gmock.h>
+
+#include <cfloat>
+#include <cstring>
+#include <random>
+
+#include "nybble/core/error.h"
+#include "nybble/formats/weight_matrix.h"
+#include "tests/formats/oracle.h"
+
+namespace nybble::test {
+namespace {
+
+using enum WeightFormat;
+using testing::ContainsRegex;
+using testing::ThrowsMessage;
+
+constexpr int64_t kRows = 70;  // two bands and a bit
+constexpr int64_t kColumns = 96;
+
+std::vector<float> normal_values(float deviation) {
+  std::mt19937 generator(1);
+  std::normal_distribution<float> distribution;
+  std::vector<float> values(kRows * kColumns);
+  for (float& value : values) value = deviation * distribution(generator);
+  return values;
+}
+
+WeightMatrix view(const std::vector<float>& values) {
+  return WeightMatrix::dense("mlp.up_proj", kFloat32, kRows, kColumns, values.data());
+}
+
+std::vector<float> round_trip(const WeightMatrix& matrix, WeightFormat format) {
+  const OwnedWeightMatrix converted = convert(matrix, format);
+  check_scales(converted.matrix);
+  std::vector<float> values(kRows * kColumns);
+  for (int64_t row = 0; row < kRows; ++row)
+    decode_row(converted.matrix, row, std::span(values).subspan(row * kColumns));
+  return values;
+}
+
+double relative_error(const std::vector<float>& values, WeightFormat format) {
+  const std::vector<float> rounded = round_trip(view(values), format);
+  double error = 0;
+  double size = 0;
+  for (size_t index = 0; index < values.size(); ++index) {
+    error += std::pow(double{rounded[index]} - values[index], 2);
+    size += std::pow(values[index], 2);
+  }
+  return std::sqrt(error / size);
+}
+
+TEST(Convert, ErrorIsTheSameAtEverySize) {
+  for (const float deviation : {1e-33F, 1e-6F, 0.02F, 1.0F, 1e20F, 1e37F}) {
+    const std::vector<float> values = normal_values(deviation);
+    EXPECT_LT(relative_error(values, kNvfp4), 0.085) << deviation;  // the usual rule gives 0.095
+    EXPECT_LT(relative_error(values, kMxfp4), 0.116) << deviation;
+    EXPECT_LT(relative_error(values, kBFloat16), 0.002) << deviation;
+  }
+}
+
+TEST(Convert, TheNvfp4GlobalScaleComesFromTheLargestMagnitude) {
+  std::vector<float> values = normal_values(1);
+  values.back() = -21;
+  EXPECT_EQ(convert(view(values), kNvfp4).matrix.global_scale, 21.0F / (6 * 448));
+  EXPECT_EQ(round_trip(view(values), kNvfp4).back(), -21);
+}
+
+TEST(Convert, ValuesThatFp4HoldsComeThroughUnchanged) {
+  std::vector<float> values(kRows * kColumns);
+  for (size_t index = 0; index < values.size(); ++index) {
+    values[index] = std::ldexp(static_cast<float>(kE2M1.value(static_cast<int>(index % 16))),
+                               static_cast<int>(index / 32 % 9));
+  }
+  EXPECT_EQ(round_trip(view(values), kMxfp4), values);
+  for (float& value : values) value *= 1.75F;  // the largest is now 6 × 448
+  EXPECT_EQ(round_trip(view(values), kNvfp4), values);
+}
+
+TEST(Convert, ZeroTinyAndHugeValuesStayFinite) {
+  for (const WeightFormat format : {kNvfp4, kMxfp4}) {
+    for (const float size : {0.0F, FLT_TRUE_MIN, 1e-41F, FLT_MIN, 1e-36F, 3e38F, FLT_MAX}) {
+      std::vector<float> values(kRows * kColumns);  // most blocks are zero
+      values[0] = size;
+      values[1] = -size;
+      values[200] = size * 1e-7F;
+      const std::vector<float> rounded = round_trip(view(values), format);
+      for (size_t index = 0; index < values.size(); ++index) {
+        const float allowed = values[index] == 0 ? 0 : std::max(size / 3, FLT_MIN);
+        ASSERT_LE(std::abs(rounded[index] - values[index]), allowed)
+            << name_of(format) << ", " << size << " at " << index;
+      }
+    }
+  }
+}
+
+TEST(Convert, RefusesWeightsThatAreNotFinite) {
+  for (const WeightFormat format : {kNvfp4, kMxfp4}) {
+    for (const float bad : {NAN, -NAN, INFINITY, -INFINITY}) {
+      std::vector<float> values = normal_values(1);
+      values[41 * kColumns + 5] = bad;
+      EXPECT_THAT([&] { convert(view(values), format); },
+                  ThrowsMessage<Error>(ContainsRegex("mlp.up_proj.*row 41")));
+    }
+  }
+}
+
+TEST(Convert, RefusesPartBlocksAndQuantisingTwice) {
+  const std::vector<float> values = normal_values(1);
+  EXPECT_THAT([&] { convert(WeightMatrix::dense("odd", kFloat32, 2, 232, values.data()), kNvfp4); },
+              ThrowsMessage<Error>(ContainsRegex("odd has 232.*16")));
+  EXPECT_THAT([&] { convert(convert(view(values), kNvfp4).matrix, kMxfp4); },
+              ThrowsMessage<Error>(ContainsRegex("mlp.up_proj is already")));
+}
+
+TEST(Convert, TransposedInterleavedAndUnalignedSourcesGiveTheSameResult) {
+  std::vector<float> values = normal_values(1);
+  for (float& value : values) value = BFloat16::decode(BFloat16::encode(value));
+  for (const WeightFormat source_format : {kFloat32, kBFloat16}) {
+    // [columns, 2 * rows] from an odd address, with the values in every other row.
+    const int64_t size = value_bytes(source_format, 1);
+    std::vector<std::byte> stored(1 + 2 * kRows * kColumns * size, std::byte{0xFF});
+    for (int64_t index = 0; index < kRows * kColumns; ++index) {
+      const int64_t place = index % kColumns * 2 * kRows + index / kColumns * 2 + 1;
+      std::memcpy(&stored[1 + place * size], reinterpret_cast<const std::byte*>(&values[index] + 1) - size,
+                  size);
+    }
+    WeightMatrix transposed =
+        WeightMatrix::dense("transposed", source_format, 2 * kRows, kColumns, &stored[1]);
+    transposed.row_stride = size;
+    transposed.column_stride = 2 * kRows * size;
+    for (const WeightFormat format : {kNvfp4, kMxfp4, kBFloat16}) {
+      EXPECT_EQ(round_trip(transposed.slice_rows(1, kRows, 2), format), round_trip(view(values), format));
+    }
+  }
+}
+
+TEST(Convert, ReadsFloat16) {
+  const std::vector<uint16_t> codes(kRows * kColumns, 0xC200);
+  EXPECT_THAT(round_trip(WeightMatrix::dense("half", kFloat16, kRows, kColumns, codes.data()), kBFloat16),
+              testing::Each(-3));
+}
+
+}  // namespace
+}  // namespace nybble::test

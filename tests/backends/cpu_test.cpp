@@ -1,0 +1,66 @@
+// What only the CPU back end promises.
+#include <omp.h>
+
+#include "tests/backends/product_runs.h"
+
+namespace nybble::test {
+namespace {
+
+// Runs with one thread, and then with more than there are tiles for.
+template <class Run>
+void expect_same_on_any_thread_count(const Run& run) {
+  const int usual = omp_get_max_threads();
+  omp_set_num_threads(1);
+  const HostMatrix alone = run();
+  for (const int threads : {3, 16}) {
+    omp_set_num_threads(threads);
+    EXPECT_TRUE(is_close(run(), alone, 0)) << threads << " threads";
+  }
+  omp_set_num_threads(usual);
+}
+
+template <class Op>
+std::vector<Target<Op>> cpu_targets() {
+  std::vector<Target<Op>> found = targets<Op>(false);
+  std::erase_if(found, [](Target<Op> target) { return target.kernel->backend != Backend::kCpu; });
+  return found;
+}
+
+using CpuLinear = LinearTest;
+
+TEST_P(CpuLinear, TakesAnyBFloat16Width) {
+  for (const int64_t columns : {1, 13, 101}) {
+    expect_agreement({random_weights({WeightFormat::kBFloat16, 1, 37, columns}, 1)}, {1, 7});
+  }
+}
+
+TEST_P(CpuLinear, BitsDependOnNeitherThreadsNorBatch) {
+  const HostMatrix input = random_matrix(65, 672, 1);
+  for (const WeightFormat format : kResidentFormats) {
+    const LinearRunner runner(target(), {random_weights({format, 1, 400, 672, true}, 2).with_bias()});
+    expect_same_on_any_thread_count([&] { return runner.run(input); });
+    EXPECT_TRUE(is_close(runner.run(input.first_rows(1)), runner.run(input).first_rows(1), 0));
+  }
+}
+
+using CpuMoe = MoeTest;
+
+TEST_P(CpuMoe, BitsDependOnNeitherThreadsNorBatch) {
+  for (const WeightFormat format : kResidentFormats) {
+    const MoeProblem problem = like_gpt_oss(random_moe({8, 4, 352, 160}, format), 7);
+    const MoeRunner runner(target(), problem);
+    const MoeInputs inputs = MoeInputs::random(problem.op(), 130);
+    expect_same_on_any_thread_count([&] { return runner.run(inputs); });
+    EXPECT_TRUE(is_close(runner.run(inputs.first_rows(1)), runner.run(inputs).first_rows(1), 0));
+  }
+}
+
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(CpuLinear);
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(CpuMoe);
+INSTANTIATE_TEST_SUITE_P(, CpuLinear, testing::ValuesIn(cpu_targets<LinearOp>()),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, CpuMoe, testing::ValuesIn(cpu_targets<MoeOp>()),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace nybble::test

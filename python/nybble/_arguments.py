@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from nybble._core import EngineOptions, Error
+from nybble._core import EngineOptions, Error, why_unavailable
 
 _INT32_LIMIT = 2**31
 
@@ -67,7 +67,7 @@ def _kernels(name: str, value: Any) -> dict[str, str]:
     return {text("an operation", operation): text("a kernel", kernel) for operation, kernel in value.items()}
 
 
-def engine_options(**options: Any) -> EngineOptions:
+def engine_options(*, only_to_plan: bool = False, **options: Any) -> EngineOptions:
     """An option that is None takes the engine's default."""
     checks: dict[str, Callable[[str, Any], Any]] = {
         "device": text,
@@ -79,4 +79,7 @@ def engine_options(**options: Any) -> EngineOptions:
         "kernels": _kernels,
     }
     given = {name: checks[name](name, value) for name, value in options.items() if value is not None}
+    # The engine would say the same, but only after the weights have been downloaded.
+    if not only_to_plan and (reason := why_unavailable(given.get("device", "auto"))):
+        raise Error(reason)
     return EngineOptions(**given)

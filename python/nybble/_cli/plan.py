@@ -31,7 +31,7 @@ def plan(
 ) -> None:
     """Show the kernel chosen for each operation. Needs only the config files."""
     engine_options = _arguments.engine_options(
-        device=device, max_model_len=max_model_len, kernels=options.parse_kernels(kernels)
+        only_to_plan=True, device=device, max_model_len=max_model_len, kernels=options.parse_kernels(kernels)
     )
     checkpoint = Checkpoint(
         model, revision=revision, load_format="dummy", quantize=quantize, quantize_head=quantize_head

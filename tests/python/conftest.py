@@ -1,10 +1,14 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
+from checkpoints import VOCABULARY, make_checkpoint
 from nybble import _core
+from text_files import TEMPLATE, write_byte_tokenizer
 
 settings.register_profile("nybble", derandomize=True, deadline=None, database=None)
 settings.load_profile("nybble")
@@ -25,6 +29,25 @@ def device(request):
 def fast_device(request):
     """For work too large for the reference back end, or that is compared with it."""
     return _skip_unless_available(request.param)
+
+
+def _double_vocabulary(name, weight):
+    """Makes room for a token for every byte."""
+    has_token_rows = name in ("model.embed_tokens.weight", "lm_head.weight")
+    return torch.cat([weight, weight.flip(1)]) if has_token_rows else weight
+
+
+@pytest.fixture(scope="session")
+def pristine_chat_model(tmp_path_factory):
+    checkpoint = make_checkpoint("qwen3_moe", edit=_double_vocabulary, vocab_size=2 * VOCABULARY)
+    folder = checkpoint.write(tmp_path_factory.mktemp("model"))
+    return write_byte_tokenizer(folder, chat_template=TEMPLATE)
+
+
+@pytest.fixture
+def chat_model(pristine_chat_model, tmp_path):
+    """A tiny random MoE with a tokenizer and a chat template, in a folder that the test may change."""
+    return shutil.copytree(pristine_chat_model, tmp_path / "model")
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,81 @@
+"""`nybble plan` and `nybble bench`."""
+
+import json
+
+import pytest
+
+from command_line import refusal, succeed
+
+SMALL_MOE = ("--hidden", 256, "--width", 128, "--experts", 8, "--top-k", 2, "--tokens", "1,5")
+
+
+def report(*arguments):
+    return json.loads(succeed(*arguments, "--json").stdout, parse_constant=pytest.fail)
+
+
+@pytest.mark.parametrize("model", ["qwen3-30b-a3b", "gpt-oss-20b"])
+def test_plan_for_a_gpu_that_is_not_here(model):
+    plan = report("plan", model, "--device", "h100")
+    assert "h100" in plan["device"]["name"].lower()
+    assert {"moe", "linear", "attention"} <= {operation["op"] for operation in plan["operations"]}
+    table = succeed("plan", model, "--device", "h100").stdout
+    for operation in plan["operations"]:
+        assert 1 <= operation["tokens"][0] <= operation["tokens"][1]
+        assert operation["shared_memory_bytes"] <= plan["device"]["shared_memory_per_block"]
+        assert isinstance(operation["run_on_hardware"], bool)
+        assert all(rejected["kernel"] and rejected["reasons"] for rejected in operation["rejected"])
+        assert operation["kernel"] in table
+
+
+def test_plan_needs_only_the_config(chat_model):
+    (chat_model / "model.safetensors").unlink()
+    plain = report("plan", chat_model, "--device", "cpu")
+    quantized = report("plan", chat_model, "--device", "cpu", "--quantize", "nvfp4")
+    assert quantized["weight_bytes"] < plain["weight_bytes"]
+
+
+def test_plan_prints_a_folders_name_as_it_is(chat_model):
+    folder = chat_model.rename(chat_model.with_name("[bold]x:smile:\x1b"))
+    assert r"[bold]x:smile:\x1b" in succeed("plan", folder).stdout
+
+
+def test_bench_moe(fast_device):
+    timings = report("bench", "moe", "gpt-oss-20b", *SMALL_MOE, "--device", fast_device)["timings"]
+    assert [timing["tokens"] for timing in timings] == [1, 5]
+    for timing in timings:
+        assert min(timing["microseconds"], timing["floor_microseconds"]) > 0
+        assert timing["relative_error"] <= (0.02 if fast_device == "cpu" else 0.005)
+    kernel = timings[0]["kernel"]
+    table = succeed(
+        "bench", "moe", *SMALL_MOE, "--format=mxfp4", "--device", fast_device, f"--kernel=moe={kernel}"
+    )
+    assert "Floor" in table.stdout
+    assert kernel in table.stdout
+
+
+def test_bench_decode(chat_model, fast_device):
+    arguments = ("bench", "decode", chat_model, "--context", 32, "--max-tokens", 4, "--device", fast_device)
+    result = report(*arguments)
+    assert (result["context_tokens"], result["output_tokens"]) == (32, 4)
+    assert min(result["tokens_per_second"], result["floor_microseconds"]) > 0
+    assert "Floor" in succeed(*arguments).stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("plan gpt-oss-20b --device nonesuch", "h100"),
+        ("plan gpt-oss-20b --kernel moe=nonesuch", "nonesuch"),
+        ("plan gpt-oss-20b --kernel nonesuch=a", "nonesuch"),
+        ("plan gpt-oss-20b --kernel moe=a --kernel moe=b", "two kernels"),
+        ("plan gpt-oss", "gpt-oss-20b"),
+        ("bench moe nonesuch", "gpt-oss-20b"),
+        ("bench moe --tokens 1,x", "--tokens"),
+        ("bench moe --tokens 0", "token"),
+        ("bench moe --kernel linear=a", "moe"),
+        ("bench moe --width 232", "232"),
+        ("bench decode --context 0", "context"),
+    ],
+)
+def test_mistakes(command, message):
+    assert message in refusal(*command.split())

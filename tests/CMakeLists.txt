@@ -1,4 +1,4 @@
-find_package(GTest REQUIRED)
+include(${PROJECT_SOURCE_DIR}/cmake/googletest.cmake)
 
 # nybble_test(NAME SOURCES files... USES layers...) defines the program test_NAME in the build's tests folder.
 function(nybble_test name)

@@ -1,0 +1,60 @@
+# Each target sets up what it needs in .venv and build/, and touches nothing else in the checkout.
+PYTHON ?= python3
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+QUANTIZE ?= nvfp4
+PROMPT ?= Why is the sky blue? Answer in two sentences.
+WARNINGS_AS_ERRORS ?= OFF
+
+COMMA := ,
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH):/usr/local/cuda/bin
+
+# Compiling CUDA takes minutes, so by default it is done only where there is a GPU. CUDA=ON or OFF overrides.
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep '^GPU')
+CUDA ?= $(if $(HAS_GPU),AUTO,OFF)
+
+TESTS := $(if $(filter test lint,$(MAKECMDGOALS)),ON,OFF)
+DEFINES := NYBBLE_CUDA=$(CUDA);NYBBLE_TESTS=$(TESTS);NYBBLE_WARNINGS_AS_ERRORS=$(WARNINGS_AS_ERRORS)
+BUILD_REQUIREMENTS := $(shell sed -n '/^requires = /{s/.*\[//; s/\]//; s/", "/" "/g; p;}' pyproject.toml)
+NATIVE_SOURCES := CMakeLists.txt $(shell find cmake nybble python/bindings tests -type f -not -path 'tests/python/*')
+PIP_INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check
+
+.PHONY: run test lint install clean FORCE
+
+run: export NYBBLE_PROMPT := $(value PROMPT)
+run: install
+	@"$(BIN)/nybble" run "$(MODEL)" $(if $(QUANTIZE),--quantize $(QUANTIZE)) --max-tokens 256 -p "$$NYBBLE_PROMPT"
+
+# ctest counts a program whose cases skip as passed, so the skips are listed from its log.
+test: install
+	"$(BIN)/ctest" --test-dir build/dev --output-on-failure --no-tests=error
+	@sed -n '/: Skipped$$/{n; p;}' build/dev/Testing/Temporary/LastTest.log | sort | uniq -c | sed 's/^ */SKIPPED C++ cases: /'
+	"$(BIN)/python" -m pytest
+
+lint: install
+	.ci/lint build/dev
+
+install: .venv/.installed
+
+clean:
+	rm -rf .venv build dist
+
+.venv/.tools: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "nybble needs Python 3.10 or later: set PYTHON")'
+	@echo "Setting up .venv" >&2
+	@$(PYTHON) -m venv .venv >&2
+	@$(PIP_INSTALL) --quiet cmake ninja $(BUILD_REQUIREMENTS) >&2
+	@touch $@
+
+# Rewritten only when the options change, which then causes a rebuild.
+.venv/.defines: FORCE | .venv/.tools
+	@echo '$(DEFINES)' | cmp -s - $@ || echo '$(DEFINES)' > $@
+
+# One build folder serves the extension module and the C++ tests, so the library is compiled once.
+.venv/.installed: .venv/.tools .venv/.defines $(NATIVE_SOURCES)
+	@if [ -n "$(HAS_GPU)" ] && [ "$(CUDA)" = AUTO ] && ! command -v "$${CUDACXX:-nvcc}" >/dev/null; then \
+	  echo "There is a GPU but no nvcc, so nybble will use the CPU. Install the CUDA toolkit and 'make clean' to change that." >&2; fi
+	@echo "Building nybble (CUDA=$(CUDA)). The first build takes a few minutes." >&2
+	@SKBUILD_BUILD_DIR=build/dev SKBUILD_CMAKE_DEFINE='$(DEFINES)' \
+	  $(PIP_INSTALL) --quiet --no-build-isolation --editable '.$(if $(filter ON,$(TESTS)),[test$(COMMA)lint])' >&2
+	@touch $@

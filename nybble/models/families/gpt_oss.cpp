@@ -12,6 +12,9 @@ Blueprint read_gpt_oss(const Json& config) {
                                                 .rope_base = 150'000,
                                                 .rope_scaling = kYarn});
   blueprint.sinks = true;
+  if (config["sliding_window"].is_null() && !config["layer_types"]) {
+    config["sliding_window"].refuse("is null, but every other layer of this architecture needs a window");
+  }
   const auto slides = [](int64_t layer) { return layer % 2 == 0; };
   assign_windows(config, read_window(config, 128), slides, blueprint);
 

@@ -1,0 +1,47 @@
+"""transformers in float32, and how close to it nybble must come."""
+
+import copy
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from .families import TOKENS, as_in_transformers
+
+
+def build_oracle(config, weights):
+    settings = copy.deepcopy(config)
+    for key in ("quantization_config", "torch_dtype", "dtype"):
+        settings.pop(key, None)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(**settings),
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+    )
+    head = {"lm_head.weight": weights["model.embed_tokens.weight"]} if config["tie_word_embeddings"] else {}
+    model.load_state_dict(head | as_in_transformers(config["model_type"], weights), strict=True)
+    return model.eval()
+
+
+def run_oracle(model):
+    with torch.no_grad():
+        return model(torch.tensor([TOKENS]), use_cache=False).logits[0].float().numpy()
+
+
+def position_errors(actual, expected):
+    """The relative L2 error of each position's logits."""
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+
+
+def is_within_tolerance(errors, share=1.0):
+    """The tolerance of the fast back ends. A routing near-tie may flip one position in ten."""
+    return np.median(errors) <= 0.04 * share and np.quantile(errors, 0.9) <= 0.08 * share
+
+
+def assert_agrees(actual, expected, device):
+    errors = position_errors(actual, expected)
+    summary = f"median {np.median(errors):.2g}, 90% {np.quantile(errors, 0.9):.2g}, worst {errors.max():.2g}"
+    assert np.isfinite(actual).all()
+    assert errors.max() <= 1e-4 if device == "reference" else is_within_tolerance(errors), summary

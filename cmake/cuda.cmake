@@ -25,5 +25,10 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.0)
                       "Set NYBBLE_CUDA=OFF to build for the CPU alone.")
 endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
-# CMake 3.25 ignores CMAKE_CUDA_STANDARD 20.
-string(APPEND CMAKE_CUDA_FLAGS " -std=c++20 --expt-relaxed-constexpr")
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_EXTENSIONS OFF)
+if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake knows nvcc's flag only from 3.25.2
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+string(APPEND CMAKE_CUDA_FLAGS " --expt-relaxed-constexpr")

@@ -1,1 +1,34 @@
-nybble_library(cuda SOURCES kernels.cpp no_device.cpp USES plan)
+# Kernel descriptions are in every build, so any machine can plan for a GPU.
+nybble_library(cuda USES plan SOURCES
+  attention/catalogue.cpp
+  catalogue.cpp
+  linear/catalogue.cpp
+  moe/catalogue.cpp
+  product/cost.cpp
+  rowwise/catalogue.cpp
+  sampling/catalogue.cpp
+  weights/layout.cpp)
+
+if(NOT NYBBLE_HAS_CUDA)
+  target_sources(nybble_cuda PRIVATE no_device.cpp)
+  return()
+endif()
+
+target_compile_definitions(nybble_cuda PRIVATE NYBBLE_HAS_CUDA)
+target_sources(nybble_cuda PRIVATE
+  attention/decode.cu
+  attention/prefill.cu
+  device.cu
+  discovery.cu
+  limits.cu
+  linear/strip.cu
+  linear/tiled.cu
+  moe/combine.cu
+  moe/direct.cu
+  moe/grouped.cu
+  moe/routing.cu
+  rowwise/add_norm.cu
+  rowwise/embedding.cu
+  rowwise/rope.cu
+  sampling/sample.cu
+  weights/pack.cu)

@@ -1,0 +1,23 @@
+// Each folder's catalogue.cpp describes its kernels in plain C++, in every build.
+#pragma once
+
+#include "nybble/plan/catalogue.h"
+
+// Without nvcc a kernel can be planned but not launched.
+#ifdef NYBBLE_HAS_CUDA
+#define NYBBLE_LAUNCHER(launcher) launcher
+#else
+#define NYBBLE_LAUNCHER(launcher) nullptr
+#endif
+
+namespace nybble::cuda {
+
+inline std::vector<Feature> tensor_core_features() { return {Feature::kBFloat16Mma, Feature::kAsyncCopy}; }
+
+void add_attention_kernels(Catalogue& catalogue);
+void add_linear_kernels(Catalogue& catalogue);
+void add_moe_kernels(Catalogue& catalogue);
+void add_rowwise_kernels(Catalogue& catalogue);
+void add_sampling_kernels(Catalogue& catalogue);
+
+}  // namespace nybble::cuda

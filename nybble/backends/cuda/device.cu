@@ -1,0 +1,140 @@
+#include <algorithm>
+
+#include "nybble/backends/cuda/backend.h"
+#include "nybble/backends/cuda/discovery.h"
+#include "nybble/backends/cuda/launch.cuh"
+#include "nybble/backends/cuda/limits.h"
+#include "nybble/backends/cuda/weights/pack.h"
+#include "nybble/core/byte_size.h"
+
+namespace nybble::cuda {
+namespace {
+
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
+
+Owned<cudaStream_t> create_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+  return {stream, cudaStreamDestroy};
+}
+
+Owned<cudaEvent_t> create_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreate(&event), "create an event");
+  return {event, cudaEventDestroy};
+}
+
+class CudaDevice final : public Device {
+ public:
+  const DeviceDescription& description() const override { return description_; }
+  void* stream() const override { return stream_.get(); }
+
+  int64_t free_memory() const override {
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "ask for free memory");
+    return static_cast<int64_t>(free);
+  }
+
+  Buffer allocate(int64_t bytes, std::string_view purpose) override {
+    void* memory = nullptr;
+    const cudaError_t status = cudaMalloc(&memory, std::max<int64_t>(bytes, 1));
+    if (status == cudaErrorMemoryAllocation) {
+      cudaGetLastError();
+      fail("not enough GPU memory for ", purpose, ": it needs ", describe_bytes(bytes), ", and ",
+           description_.name, " has ", describe_bytes(free_memory()), " free");
+    }
+    check(status, "allocate memory");
+    Buffer buffer(static_cast<std::byte*>(memory), [](std::byte* pointer) { cudaFree(pointer); });
+    check(cudaMemsetAsync(memory, 0, bytes, stream_.get()), "clear memory");
+    return buffer;
+  }
+
+  // From pageable memory, the copy returns only once the driver has taken the source.
+  void upload(void* target, const void* source, int64_t bytes) override {
+    check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyHostToDevice, stream_.get()), "copy to the GPU");
+  }
+
+  void download(void* target, const void* source, int64_t bytes) override {
+    check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, stream_.get()), "copy from the GPU");
+    synchronize();
+  }
+
+  void synchronize() override { check(cudaStreamSynchronize(stream_.get()), "finish its work"); }
+
+  // Stored rows pass through a small staging buffer, so the GPU never holds a second copy of a large matrix.
+  void pack(const WeightMatrix& source, const PackedWeight& target, int64_t expert,
+            int64_t first_row) override {
+    if (source.recipe) return pack_rows(source, target, expert, first_row, stream());
+    constexpr int64_t kStagingBytes = 8 << 20;
+    const int64_t rows_at_once = kStagingBytes / stored_bytes(source.format, source.columns);
+    require(rows_at_once > 0, source.name, ": a row may take at most ", describe_bytes(kStagingBytes));
+    if (!staging_) staging_ = allocate(kStagingBytes, "loading weights");
+    for (int64_t row = 0; row < source.rows; row += rows_at_once) {
+      pack_rows(stage(source.slice_rows(row, std::min(rows_at_once, source.rows - row))), target, expert,
+                first_row + row, stream());
+    }
+  }
+
+  Graph capture(std::function<void()> work) override {
+    check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal), "record a graph");
+    cudaGraph_t recording = nullptr;
+    try {
+      work();
+    } catch (...) {  // the stream is useless until the capture ends
+      if (cudaStreamEndCapture(stream_.get(), &recording) == cudaSuccess) cudaGraphDestroy(recording);
+      throw;
+    }
+    check(cudaStreamEndCapture(stream_.get(), &recording), "record a graph");
+    const Owned<cudaGraph_t> graph(recording, cudaGraphDestroy);
+    cudaGraphExec_t instance = nullptr;
+    check(cudaGraphInstantiate(&instance, graph.get(), 0), "instantiate a graph");
+    return [executable = std::shared_ptr<CUgraphExec_st>(instance, cudaGraphExecDestroy), this] {
+      check(cudaGraphLaunch(executable.get(), stream_.get()), "launch a graph");
+    };
+  }
+
+  double time_microseconds(const std::function<void()>& work) override {
+    const Owned<cudaEvent_t> start = create_event();
+    const Owned<cudaEvent_t> stop = create_event();
+    check(cudaEventRecord(start.get(), stream_.get()), "record an event");
+    work();
+    check(cudaEventRecord(stop.get(), stream_.get()), "record an event");
+    synchronize();
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()), "read its clock");
+    return milliseconds * 1e3;
+  }
+
+  MeasuredLimits measure_limits() override { return cuda::measure_limits(*this); }
+
+ private:
+  // A dense copy of `rows` in the staging buffer.
+  WeightMatrix stage(const WeightMatrix& rows) {
+    const int64_t row_values = value_bytes(rows.format, rows.columns);
+    const int64_t row_scales = scale_bytes(rows.format, rows.columns);
+    std::byte* scales = staging_.get() + rows.rows * row_values;
+    upload_rows(staging_.get(), rows.values, rows.row_stride, row_values, rows.rows);
+    if (row_scales > 0) upload_rows(scales, rows.scales, rows.scale_row_stride, row_scales, rows.rows);
+    return WeightMatrix::dense(rows.name, rows.format, rows.rows, rows.columns, staging_.get(),
+                               reinterpret_cast<const uint8_t*>(scales), rows.global_scale);
+  }
+
+  void upload_rows(void* target, const void* source, int64_t stride, int64_t row_bytes, int64_t rows) {
+    if (stride == row_bytes) return upload(target, source, rows * row_bytes);
+    check(cudaMemcpy2DAsync(target, row_bytes, source, stride, row_bytes, rows, cudaMemcpyHostToDevice,
+                            stream_.get()),
+          "copy to the GPU");
+  }
+
+  DeviceDescription description_ = describe_current_gpu();
+  Owned<cudaStream_t> stream_ = create_stream();
+  Buffer staging_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> open_device() { return std::make_unique<CudaDevice>(); }
+
+}  // namespace nybble::cuda

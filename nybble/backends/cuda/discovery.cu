@@ -1,0 +1,75 @@
+#include "nybble/backends/cuda/backend.h"
+#include "nybble/backends/cuda/discovery.h"
+#include "nybble/backends/cuda/launch.cuh"
+
+namespace nybble::cuda {
+namespace {
+
+// Never launched: its attributes tell which of the compiled architectures the driver picked.
+__global__ void probe_kernel() {}
+
+int attribute(cudaDeviceAttr which, int ordinal) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, ordinal), "describe the GPU");
+  return value;
+}
+
+void require_gpu() {
+  int driver = 0;
+  require(cudaDriverGetVersion(&driver) == cudaSuccess && driver > 0, "no NVIDIA driver was found");
+  require(driver / 1000 >= CUDART_VERSION / 1000, "the NVIDIA driver supports CUDA ", driver / 1000,
+          ", and nybble was built with CUDA ", CUDART_VERSION / 1000);
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "find a GPU");
+  require(count > 0, "no NVIDIA GPU was found");
+}
+
+// A feature counts only if the code that will run was compiled to use it.
+std::set<Feature> usable_features(const cudaDeviceProp& gpu) {
+  cudaFuncAttributes code{};
+  const cudaError_t status = cudaFuncGetAttributes(&code, probe_kernel);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    cudaGetLastError();
+    require(gpu.major >= 8, gpu.name, " has no bf16 tensor cores, which nybble's GPU kernels need");
+    fail("code for ", gpu.name, " is not compiled in; build with CUDAARCHS=", gpu.major, gpu.minor);
+  }
+  check(status, "load its kernels");
+  std::set<Feature> features{Feature::kBFloat16Mma, Feature::kAsyncCopy};
+  // Graphs can capture dependent launches from CUDA 12.3.
+  if (code.ptxVersion >= 90 && CUDART_VERSION >= 12030) features.insert(Feature::kDependentLaunch);
+  if (code.ptxVersion == 90 && gpu.major == 9) features.insert(Feature::kWarpgroupMma);
+  return features;
+}
+
+}  // namespace
+
+DeviceDescription describe_current_gpu() {
+  require_gpu();
+  int ordinal = 0;
+  check(cudaGetDevice(&ordinal), "find a GPU");
+  cudaDeviceProp gpu{};
+  check(cudaGetDeviceProperties(&gpu, ordinal), "describe the GPU");
+  // Dense bf16 operations that a multiprocessor does in a cycle. Only the ranking of kernels depends on it.
+  const bool data_center = gpu.minor == 0 && gpu.major <= 10;
+  const double flops_per_cycle = !data_center ? 1024 : gpu.major == 8 ? 2048 : 4096;
+  return {.name = gpu.name,
+          .backend = Backend::kCuda,
+          .features = usable_features(gpu),
+          .processors = gpu.multiProcessorCount,
+          .shared_memory_per_block = static_cast<int64_t>(gpu.sharedMemPerBlockOptin),
+          .memory_bytes = static_cast<int64_t>(gpu.totalGlobalMem),
+          .bytes_per_second = 2e3 * attribute(cudaDevAttrMemoryClockRate, ordinal) * gpu.memoryBusWidth / 8,
+          .flops_per_second =
+              1e3 * attribute(cudaDevAttrClockRate, ordinal) * flops_per_cycle * gpu.multiProcessorCount};
+}
+
+std::optional<std::string> why_unavailable() {
+  try {
+    describe_current_gpu();
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+}  // namespace nybble::cuda

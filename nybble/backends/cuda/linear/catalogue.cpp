@@ -1,0 +1,44 @@
+#include "nybble/backends/cuda/catalogue.h"
+
+#include "nybble/backends/cuda/linear/launchers.h"
+#include "nybble/backends/cuda/product/cost.h"
+
+namespace nybble::cuda {
+namespace {
+
+template <int kTokens>
+Assessment assess_strip(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+  const int64_t blocks = StripGeometry::of(op.weight).strips * ceil_div(tokens, kTokens);
+  Assessment assessment{
+      .microseconds = strip_product_microseconds(op.weight, static_cast<double>(blocks),
+                                                 static_cast<double>(op.weight.bytes_per_expert()), device),
+      .shared_memory_bytes = int64_t{warps_per_strip(op.weight, blocks, kTokens, device)} *
+                             strip_ring_bytes(op.weight.format, kTokens)};
+  assess_product(op.weight, assessment);
+  return assessment;
+}
+
+template <int kTokens>
+Assessment assess_tiled(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment{
+      .microseconds =
+          tiled_product_microseconds(op.weight, kTokens, static_cast<double>(ceil_div(tokens, kTokens)),
+                                     static_cast<double>(op.weight.bytes_per_expert()), device),
+      .shared_memory_bytes = Tiling::of(op.weight.format, kTokens).shared_bytes(op.weight.format)};
+  assess_product(op.weight, assessment);
+  return assessment;
+}
+
+}  // namespace
+
+void add_linear_kernels(Catalogue& catalogue) {
+  const auto add = [&](std::string_view name, auto assess, decltype(Kernel<LinearOp>::launch) launch) {
+    catalogue.add<LinearOp>({name, Backend::kCuda, tensor_core_features(), assess, launch});
+  };
+  add("cuda_linear_strip_1", assess_strip<1>, NYBBLE_LAUNCHER(launch_strip_linear<1>));
+  add("cuda_linear_strip_8", assess_strip<8>, NYBBLE_LAUNCHER(launch_strip_linear<8>));
+  add("cuda_linear_tiled_16", assess_tiled<16>, NYBBLE_LAUNCHER(launch_tiled_linear<16>));
+  add("cuda_linear_tiled_64", assess_tiled<64>, NYBBLE_LAUNCHER(launch_tiled_linear<64>));
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,65 @@
+// A linear layer for many tokens: one block for each group of strips and each tile of kTokens tokens.
+#include "nybble/backends/cuda/launch.cuh"
+#include "nybble/backends/cuda/linear/launchers.h"
+#include "nybble/backends/cuda/product/tiled_product.cuh"
+#include "nybble/backends/cuda/ptx/dependent_launch.cuh"
+
+namespace nybble::cuda {
+namespace {
+
+struct Parameters {
+  WeightView weight;
+  const Bf16* input;
+  int64_t input_stride;
+  OutputView output;
+  GatedActivation activation;
+  int tokens;
+  int strip_groups;
+};
+
+template <class Tile, int kTokens>
+__global__ void __launch_bounds__(Tiling::kWarps * 32)
+    tiled_linear_kernel(const __grid_constant__ Parameters parameters) {
+  // Blocks that run together cover a band of token tiles, so weights and input both come mostly from L2.
+  constexpr int kBandTiles = 16;
+  const int band_blocks = kBandTiles * parameters.strip_groups;
+  const int first_tile = blockIdx.x / band_blocks * kBandTiles;
+  const int band_tiles = min(kBandTiles, ceil_div(parameters.tokens, kTokens) - first_tile);
+  const int within_band = blockIdx.x % band_blocks;
+  const int64_t first_token = (first_tile + within_band % band_tiles) * kTokens;
+
+  ptx::let_next_kernel_start();
+  TiledProduct<Tile, kTokens> product(parameters.weight, 0, within_band / band_tiles,
+                                      min(kTokens, parameters.tokens - static_cast<int>(first_token)));
+  product.prefetch_weights();
+  ptx::wait_for_previous_kernel();
+  product.multiply(
+      [&](int token) { return parameters.input + (first_token + token) * parameters.input_stride; });
+  product.store(parameters.activation, parameters.output, [&](int token) { return first_token + token; });
+}
+
+}  // namespace
+
+template <int kTokens>
+void launch_tiled_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
+                         const LaunchContext& context) {
+  const Tiling tiling = Tiling::of(op.weight.format, kTokens);
+  const WeightView weight = WeightView::of(arguments.weight);
+  const Parameters parameters{weight,
+                              arguments.input.row<Bf16>(0),
+                              arguments.input.row_stride,
+                              OutputView::of(arguments.output),
+                              op.activation,
+                              static_cast<int>(arguments.tokens()),
+                              ceil_div(weight.geometry.strips, tiling.strips())};
+  const dim3 blocks(parameters.strip_groups * ceil_div(arguments.tokens(), kTokens));
+  with_tile_type(arguments.weight, [&]<class Tile>(Tile) {
+    launch(tiled_linear_kernel<Tile, kTokens>,
+           {blocks, Tiling::kWarps * 32, tiling.shared_bytes(Tile::kFormat)}, context, parameters);
+  });
+}
+
+template void launch_tiled_linear<16>(const LinearOp&, const LinearOp::Arguments&, const LaunchContext&);
+template void launch_tiled_linear<64>(const LinearOp&, const LinearOp::Arguments&, const LaunchContext&);
+
+}  // namespace nybble::cuda

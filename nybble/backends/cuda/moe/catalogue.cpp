@@ -1,0 +1,82 @@
+#include "nybble/backends/cuda/catalogue.h"
+
+#include <cmath>
+
+#include "nybble/backends/cuda/moe/launchers.h"
+#include "nybble/backends/cuda/product/cost.h"
+
+namespace nybble::cuda {
+namespace {
+
+Assessment assess_common(const MoeOp& op) {
+  Assessment assessment;
+  assess_product(op.gate_up, assessment);
+  assess_product(op.down, assessment);
+  assessment.reject_unless(op.experts() <= kMostExperts, "takes at most ", kMostExperts, " experts, not ",
+                           op.experts());
+  assessment.reject_unless(op.top_k <= kMostTopK, "takes at most top-", kMostTopK, ", not top-", op.top_k);
+  return assessment;
+}
+
+Assessment assess_direct(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment = assess_common(op);
+  assessment.reject_unless(op.top_k <= kMostStripWarps, "has a warp for each of at most ", kMostStripWarps,
+                           " chosen experts, not ", op.top_k);
+  const int64_t assignments = tokens * op.top_k;
+  for (const WeightShape& shape : {op.gate_up, op.down}) {
+    assessment.microseconds +=
+        strip_product_microseconds(shape, static_cast<double>(assignments * StripGeometry::of(shape).strips),
+                                   static_cast<double>(assignments * shape.bytes_per_expert()), device);
+  }
+  const int gate_up_warps =
+      warps_per_strip(op.gate_up, assignments * StripGeometry::of(op.gate_up).strips, 1, device);
+  assessment.shared_memory_bytes =
+      std::max(gate_up_warps * strip_ring_bytes(op.gate_up.format, 1),
+               op.top_k * direct_down_parts(op) * strip_ring_bytes(op.down.format, 1) + kMostTopK * 8);
+  assessment.workspace_bytes = assignments * op.width() * 2;
+  return assessment;
+}
+
+// The mean number of tiles that an expert's tokens fill, taking their count as normally distributed.
+double expected_tiles_per_expert(const MoeOp& op, int64_t tokens, int tile_tokens) {
+  const double share = op.top_k / static_cast<double>(op.experts());
+  const double mean = static_cast<double>(tokens) * share;
+  const double deviation = std::sqrt(mean * (1 - share)) + 1e-3;
+  if (deviation > tile_tokens) return mean / tile_tokens + 0.5;
+  double tiles = op.expected_experts(tokens) / static_cast<double>(op.experts());
+  for (int full = tile_tokens; full < mean + 4 * deviation; full += tile_tokens) {
+    tiles += 0.5 * std::erfc((full + 0.5 - mean) / (deviation * std::sqrt(2.0)));
+  }
+  return tiles;
+}
+
+template <int kTokens>
+Assessment assess_grouped(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment = assess_common(op);
+  const double token_tiles =
+      static_cast<double>(op.experts()) * expected_tiles_per_expert(op, tokens, kTokens);
+  assessment.microseconds = 2 * kLaunchMicroseconds;  // routing and combine
+  for (const WeightShape& shape : {op.gate_up, op.down}) {
+    const double bytes = op.expected_experts(tokens) * static_cast<double>(shape.bytes_per_expert());
+    assessment.microseconds += tiled_product_microseconds(shape, kTokens, token_tiles, bytes, device);
+    assessment.shared_memory_bytes = std::max<int64_t>(
+        assessment.shared_memory_bytes, Tiling::of(shape.format, kTokens).shared_bytes(shape.format));
+  }
+  assessment.workspace_bytes = GroupedWorkspace(op, tokens, kTokens).bytes;
+  return assessment;
+}
+
+}  // namespace
+
+void add_moe_kernels(Catalogue& catalogue) {
+  const auto add = [&](std::string_view name, auto assess, decltype(Kernel<MoeOp>::launch) launch) {
+    catalogue.add<MoeOp>({name, Backend::kCuda, tensor_core_features(), assess, launch});
+  };
+  add("cuda_moe_direct", assess_direct, NYBBLE_LAUNCHER(launch_direct_moe));
+  add("cuda_moe_grouped_8", assess_grouped<8>, NYBBLE_LAUNCHER(launch_grouped_moe<8>));
+  add("cuda_moe_grouped_16", assess_grouped<16>, NYBBLE_LAUNCHER(launch_grouped_moe<16>));
+  add("cuda_moe_grouped_32", assess_grouped<32>, NYBBLE_LAUNCHER(launch_grouped_moe<32>));
+  add("cuda_moe_grouped_64", assess_grouped<64>, NYBBLE_LAUNCHER(launch_grouped_moe<64>));
+}
+
+}  // namespace nybble::cuda

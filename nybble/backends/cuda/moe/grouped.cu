@@ -1,0 +1,94 @@
+// The MoE layer with tokens grouped by expert: routing, the gate and up product with its activation, the down
+// product, and the combine. A block multiplies one tile of an expert's tokens by a group of its strips.
+#include "nybble/backends/cuda/launch.cuh"
+#include "nybble/backends/cuda/moe/launchers.h"
+#include "nybble/backends/cuda/product/tiled_product.cuh"
+#include "nybble/backends/cuda/ptx/dependent_launch.cuh"
+
+namespace nybble::cuda {
+namespace {
+
+// One kernel serves both products. The gated one gathers its rows by token and writes them in expert order;
+// the down one reads them in that order and scatters them by assignment.
+struct Parameters {
+  WeightView weight;
+  const Bf16* input;
+  int64_t input_stride;
+  OutputView output;
+  GatedActivation activation;
+  const TokenTile* tiles;
+  const int32_t* order;
+  int top_k;
+  int strip_groups;
+};
+
+template <class Tile, int kTokens>
+__global__ void __launch_bounds__(Tiling::kWarps * 32)
+    grouped_product_kernel(const __grid_constant__ Parameters parameters) {
+  // The gated product lets the down product start only once routing is complete, so the down product can read
+  // its tile and fetch its weights before it waits.
+  const bool gated = parameters.weight.geometry.gated;
+  if (gated) ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  const auto tile = bit_cast<TokenTile>(
+      __ldcg(reinterpret_cast<const int4*>(parameters.tiles + blockIdx.x / parameters.strip_groups)));
+  if (tile.count == 0) return;
+  const int32_t* assignments = parameters.order + tile.first;
+
+  TiledProduct<Tile, kTokens> product(parameters.weight, tile.expert, blockIdx.x % parameters.strip_groups,
+                                      tile.count);
+  product.prefetch_weights();
+  if (!gated) ptx::wait_for_previous_kernel();
+  product.multiply([&](int token) {
+    const int row = gated ? assignments[token] / parameters.top_k : tile.first + token;
+    return parameters.input + row * parameters.input_stride;
+  });
+  product.store(parameters.activation, parameters.output,
+                [&](int token) { return gated ? tile.first + token : assignments[token]; });
+}
+
+template <int kTokens>
+void launch_product(const MoeOp& op, const PackedWeight& packed, const MatrixView& input,
+                    const MatrixView& output, const GroupedWorkspace& workspace,
+                    const LaunchContext& context) {
+  const Tiling tiling = Tiling::of(packed.shape.format, kTokens);
+  const WeightView weight = WeightView::of(packed);
+  const Parameters parameters{weight,
+                              input.row<Bf16>(0),
+                              input.row_stride,
+                              OutputView::of(output),
+                              op.activation,
+                              reinterpret_cast<const TokenTile*>(context.workspace + workspace.tiles),
+                              reinterpret_cast<const int32_t*>(context.workspace + workspace.order),
+                              op.top_k,
+                              ceil_div(weight.geometry.strips, tiling.strips())};
+  const dim3 blocks(workspace.most_tiles * parameters.strip_groups);
+  with_tile_type(packed, [&]<class Tile>(Tile) {
+    launch(grouped_product_kernel<Tile, kTokens>,
+           {blocks, Tiling::kWarps * 32, tiling.shared_bytes(Tile::kFormat)}, context, parameters);
+  });
+}
+
+}  // namespace
+
+template <int kTokens>
+void launch_grouped_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context) {
+  const GroupedWorkspace workspace(op, arguments.tokens(), kTokens);
+  const auto scratch = [&](int64_t offset, int64_t columns) {
+    return MatrixView::dense(context.workspace + offset, DType::kBFloat16, arguments.tokens() * op.top_k,
+                             columns);
+  };
+  const MatrixView activated = scratch(workspace.activated, op.width());
+  launch_routing(op, arguments.router_logits, kTokens, context);
+  launch_product<kTokens>(op, arguments.gate_up, arguments.input, activated, workspace, context);
+  launch_product<kTokens>(op, arguments.down, activated, scratch(workspace.expert_outputs, op.hidden()),
+                          workspace, context);
+  launch_combine(op, arguments.output, workspace, context);
+}
+
+template void launch_grouped_moe<8>(const MoeOp&, const MoeOp::Arguments&, const LaunchContext&);
+template void launch_grouped_moe<16>(const MoeOp&, const MoeOp::Arguments&, const LaunchContext&);
+template void launch_grouped_moe<32>(const MoeOp&, const MoeOp::Arguments&, const LaunchContext&);
+template void launch_grouped_moe<64>(const MoeOp&, const MoeOp::Arguments&, const LaunchContext&);
+
+}  // namespace nybble::cuda

@@ -1,0 +1,21 @@
+// Rough times of the two products, fitted to an H100 and scaled by a device's nominal rates.
+#pragma once
+
+#include "nybble/backends/cuda/product/shapes.h"
+
+namespace nybble::cuda {
+
+constexpr double kLaunchMicroseconds = 2;
+
+// `blocks` blocks each read a strip and multiply it by up to 8 tokens. `distinct_bytes` come from memory.
+double strip_product_microseconds(const WeightShape& shape, double blocks, double distinct_bytes,
+                                  const DeviceDescription& device);
+
+// `token_tiles` tiles of `tile_tokens` each meet all of one expert's strips.
+double tiled_product_microseconds(const WeightShape& shape, int tile_tokens, double token_tiles,
+                                  double distinct_bytes, const DeviceDescription& device);
+
+// The gate and the precision that all products share.
+void assess_product(const WeightShape& shape, Assessment& assessment);
+
+}  // namespace nybble::cuda

@@ -1,0 +1,57 @@
+// Launch shapes of the two ways to multiply by a packed weight. Plain C++, shared by planner and launchers.
+#pragma once
+
+#include <algorithm>
+
+#include "nybble/backends/cuda/tune.h"
+#include "nybble/backends/cuda/weights/layout.h"
+#include "nybble/plan/kernel.h"
+
+namespace nybble::cuda {
+
+constexpr int kInputTileBytes = kTileColumns * 2;  // one token's share of a tile
+
+// Strip products (strip_product.cuh): each warp streams part of one strip past 1 or 8 tokens.
+
+constexpr int kMostStripWarps = 16;  // in a block
+
+NYBBLE_HOST_DEVICE constexpr int strip_stages(WeightFormat format) { return is_fp4(format) ? 6 : 2; }
+
+NYBBLE_HOST_DEVICE constexpr int strip_ring_bytes(WeightFormat format, int tokens) {
+  return strip_stages(format) * (tile_bytes(format) + tokens * kInputTileBytes);
+}
+
+// How many warps share a strip: enough to keep memory busy, and few enough that the next kernel fits beside.
+inline int warps_per_strip(const WeightShape& shape, int64_t strips, int tokens,
+                           const DeviceDescription& device) {
+  const int kWarpsPerProcessor = tune("WPP", 24);
+  const int64_t affordable = device.shared_memory_per_block / 2 / strip_ring_bytes(shape.format, tokens);
+  const int64_t most = std::min<int64_t>({kMostStripWarps, affordable, StripGeometry::of(shape).tiles});
+  const int64_t wanted =
+      std::max<int64_t>(tune("MINW", 2), kWarpsPerProcessor * int64_t{device.processors} / strips);
+  return static_cast<int>(std::max<int64_t>(1, std::min(wanted, most)));
+}
+
+// Tiled products (tiled_product.cuh): a block multiplies several strips by a tile of tokens that it shares.
+
+struct Tiling {
+  static constexpr int kWarps = 4;
+  int tokens;
+  int strips_per_warp;
+  int stages;
+
+  static NYBBLE_HOST_DEVICE constexpr Tiling of(WeightFormat format, int tokens) {
+    // More strips reuse each fragment of the input, which matters once tensor cores are the limit.
+    const int strips = tokens >= 32 ? 2 : 1;
+    if (!is_fp4(format)) return {tokens, strips, 3};
+    return {tokens, strips, tokens >= 32 ? 4 : 6};
+  }
+
+  [[nodiscard]] NYBBLE_HOST_DEVICE constexpr int strips() const { return kWarps * strips_per_warp; }
+  [[nodiscard]] NYBBLE_HOST_DEVICE constexpr int stage_bytes(WeightFormat format) const {
+    return tokens * kInputTileBytes + strips() * tile_bytes(format);
+  }
+  [[nodiscard]] constexpr int shared_bytes(WeightFormat format) const { return stages * stage_bytes(format); }
+};
+
+}  // namespace nybble::cuda

@@ -1,0 +1,153 @@
+// The product for few tokens, where only memory speed and latency matter.
+//
+// A warp streams its part of one strip, and the matching columns of the input, through a private ring in
+// shared memory, so warps never wait for each other until they add up their sums. The weights are the tensor
+// core's A operand and the tokens its 8 columns.
+#pragma once
+
+#include "nybble/backends/cuda/product/shapes.h"
+#include "nybble/backends/cuda/ptx/mma.cuh"
+#include "nybble/backends/cuda/weights/tile.cuh"
+
+// At most 48 registers a thread, so that the 40 warps of two neighbouring kernels fit on a multiprocessor.
+#define NYBBLE_STRIP_KERNEL __global__ void __launch_bounds__(640, 2)
+
+namespace nybble::cuda {
+
+// [tokens, columns] of bf16.
+struct InputRows {
+  const Bf16* data;
+  int64_t row_stride;
+  int tokens;
+};
+
+template <class Tile, int kTokens>
+class StripProduct {
+ public:
+  static_assert(kTokens == 1 || kTokens == 8);
+  static constexpr int kStages = strip_stages(Tile::kFormat);
+  static constexpr int kRingBytes = strip_ring_bytes(Tile::kFormat, kTokens);
+
+  // This warp takes part `part` of `parts` of the strip's tiles.
+  __device__ StripProduct(const WeightView& weight, int expert, int strip, int part, int parts)
+      : weight_(weight), ring_(dynamic_shared_memory() + warp_index() * kRingBytes) {
+    const int first_tile = weight.geometry.tiles * part / parts;
+    tiles_ = weight.geometry.tiles * (part + 1) / parts - first_tile;
+    column_ = first_tile * kTileColumns + lane_index() % 8 * 8;
+    next_weights_ = weight.strip(expert, strip) + first_tile * kTileBytes + lane_index() * 16;
+  }
+
+  // Fills the ring with weights. It may run before the previous kernel has finished.
+  __device__ void prefetch_weights() {
+#pragma unroll 1
+    for (int tile = 0; tile < min(kStages, tiles_); ++tile) copy_next_weights(tile * kStageBytes);
+    weights_prefetched_ = true;
+  }
+
+  // After prefetch_weights(), sends the weights that did not fit in the ring to L2.
+  __device__ void prefetch_rest_to_l2() const {
+    ptx::prefetch_to_l2(next_weights_, (tiles_ - kStages) * kTileBytes);
+  }
+
+  // Leaves this warp's partial sums in the layout of a C operand.
+  __device__ void multiply(const InputRows& input, float (&sums)[4]) {
+#pragma unroll
+    for (int pass = 0; pass < kCopyPasses; ++pass) {
+      next_input_[pass] = input.data + copied_token(pass) * input.row_stride + column_;
+    }
+#pragma unroll 1
+    for (int tile = 0; tile < kStages; ++tile) {
+      if (tile < tiles_) {
+        if (!weights_prefetched_) copy_next_weights(tile * kStageBytes);
+        copy_next_input(input.tokens, tile * kStageBytes);
+      }
+      ptx::commit_copies();
+    }
+    float odd_sums[4] = {};  // two chains of products hide the tensor core's latency
+    int stage = 0;
+#pragma unroll 1
+    for (int remaining = tiles_; remaining > 0; --remaining) {
+      ptx::wait_for_copies<kStages - 1>();
+      __syncwarp();
+      const Tile weights(ring_ + stage);
+      const uint4 left = load_input(stage, 0);
+      const uint4 right = load_input(stage, 4);
+      __syncwarp();
+      if (remaining > kStages) {
+        copy_next_weights(stage);
+        copy_next_input(input.tokens, stage);
+      }
+      ptx::commit_copies();
+      ptx::mma(sums, weights.step(0, weight_), left.x, left.y);
+      ptx::mma(odd_sums, weights.step(1, weight_), left.z, left.w);
+      ptx::mma(sums, weights.step(2, weight_), right.x, right.y);
+      ptx::mma(odd_sums, weights.step(3, weight_), right.z, right.w);
+      stage = stage + kStageBytes == kRingBytes ? 0 : stage + kStageBytes;
+    }
+#pragma unroll
+    for (int index = 0; index < 4; ++index) sums[index] += odd_sums[index];
+  }
+
+  // Called by the whole block. Warp 0 ends with the total of every warp's sums, added in a fixed order.
+  __device__ void add_across_warps(float (&sums)[4]) const {
+    __syncwarp();
+    reinterpret_cast<float4*>(ring_)[lane_index()] = {sums[0], sums[1], sums[2], sums[3]};
+    __syncthreads();
+    if (threadIdx.x >= 32) return;
+    float4 total{};
+#pragma unroll 4
+    for (int warp = 0; warp < blockDim.x / 32; ++warp) {
+      add_scaled(total, 1, reinterpret_cast<const float4*>(ring_ + warp * kRingBytes)[lane_index()]);
+    }
+    sums[0] = total.x;
+    sums[1] = total.y;
+    sums[2] = total.z;
+    sums[3] = total.w;
+  }
+
+ private:
+  static constexpr int kTileBytes = tile_bytes(Tile::kFormat);
+  static constexpr int kStageBytes = kRingBytes / kStages;
+  static constexpr int kCopyPasses = ceil_div(kTokens, 4);
+
+  // Eight lanes copy a token's share of a tile.
+  __device__ static int copied_token(int pass) { return pass * 4 + lane_index() / 8; }
+
+  __device__ void copy_next_weights(int stage) {
+    copy_tile<Tile>(ptx::shared_address(ring_) + lane_index() * 16 + stage, next_weights_);
+    next_weights_ += kTileBytes;
+  }
+
+  // Rows past `tokens` are left as they are: they only reach columns of C that nobody reads.
+  __device__ void copy_next_input(int tokens, int stage) {
+#pragma unroll
+    for (int pass = 0; pass < kCopyPasses; ++pass) {
+      if (copied_token(pass) < tokens) {
+        ptx::copy_16_or_zero(input_address(copied_token(pass), lane_index() % 8) + stage, next_input_[pass],
+                             column_ < weight_.geometry.columns);
+      }
+      next_input_[pass] += kTileColumns;
+    }
+    column_ += kTileColumns;
+  }
+
+  // B operands for two steps. A single token fills all 8 columns.
+  __device__ uint4 load_input(int stage, int first_chunk) const {
+    return ptx::load_matrices(input_address(lane_index() % kTokens, first_chunk + lane_index() / 8) + stage);
+  }
+
+  __device__ ptx::SharedAddress input_address(int token, int chunk) const {
+    return ptx::shared_address(ring_) + kTileBytes + ptx::swizzled<kInputTileBytes>(token, chunk);
+  }
+
+  const WeightView& weight_;
+  std::byte* ring_;
+  int tiles_;
+  // What this lane copies next.
+  const std::byte* next_weights_;
+  const Bf16* next_input_[kCopyPasses];
+  int column_;
+  bool weights_prefetched_ = false;
+};
+
+}  // namespace nybble::cuda

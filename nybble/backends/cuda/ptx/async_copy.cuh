@@ -1,0 +1,44 @@
+// Copies from global to shared memory that bypass registers (cp.async), and L2 prefetch.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace nybble::cuda::ptx {
+
+// PTX addresses shared memory by 32-bit offsets, which also keeps pointer arithmetic to one instruction.
+using SharedAddress = uint32_t;
+
+__device__ inline SharedAddress shared_address(const void* pointer) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
+}
+
+// No L2 cache hint: for sm_90, ptxas 13.0 gives a hinted cp.async an invalid descriptor register.
+__device__ inline void copy_16(SharedAddress target, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}
+
+// Writes zeros, and leaves `source` unread, unless `valid`.
+__device__ inline void copy_16_or_zero(SharedAddress target, const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most kPending of this thread's latest groups are unfinished.
+template <int kPending>
+__device__ inline void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Called by a whole warp. Only a hint, and only worth giving where a kernel can start early.
+__device__ inline void prefetch_to_l2([[maybe_unused]] const void* source, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (threadIdx.x % 32 == 0 && bytes > 0) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+  }
+#endif
+}
+
+}  // namespace nybble::cuda::ptx

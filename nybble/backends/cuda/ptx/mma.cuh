@@ -1,0 +1,45 @@
+// Warp-wide tensor-core products and the shared-memory loads that feed them.
+//
+// In an m16n8k16 product, lane 4·g + t holds pairs of neighbouring elements:
+//   A (16×16): [0] row g, k 2t   [1] row g+8, k 2t   [2] row g, k 2t+8   [3] row g+8, k 2t+8
+//   B (16×8):  [0] column g, k 2t                    [1] column g, k 2t+8
+//   C (16×8):  [0], [1] row g, columns 2t, 2t+1      [2], [3] row g+8, the same columns
+#pragma once
+
+#include "nybble/backends/cuda/ptx/async_copy.cuh"
+
+namespace nybble::cuda::ptx {
+
+__device__ inline void mma(float (&sums)[4], const uint4& a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// Four 8×8 matrices. Lane 8·m + r gives the address of row r of matrix m.
+__device__ inline uint4 load_matrices(SharedAddress row) {
+  uint4 pairs;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(pairs.x), "=r"(pairs.y), "=r"(pairs.z), "=r"(pairs.w)
+               : "r"(row)
+               : "memory");
+  return pairs;
+}
+
+__device__ inline uint4 load_matrices_transposed(SharedAddress row) {
+  uint4 pairs;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(pairs.x), "=r"(pairs.y), "=r"(pairs.z), "=r"(pairs.w)
+               : "r"(row)
+               : "memory");
+  return pairs;
+}
+
+// Byte offset of a row's 16-byte chunk, permuted so that eight rows of one chunk fall in different banks.
+template <int kRowBytes>
+__device__ inline int swizzled(int row, int chunk) {
+  return row * kRowBytes + (chunk ^ (row % 8)) * 16;
+}
+
+}  // namespace nybble::cuda::ptx

@@ -1,0 +1,21 @@
+// Kernels that work on each token by itself. Plain C++, shared by planner and launchers.
+#pragma once
+
+#include "nybble/ops/add_norm.h"
+#include "nybble/ops/embedding.h"
+#include "nybble/ops/rope.h"
+#include "nybble/plan/kernel.h"
+
+namespace nybble::cuda {
+
+// A row, or a head, stays in registers between its sum of squares and its scaling.
+constexpr int kWidestNorm = 16384;
+constexpr int kWidestRopeHead = 128;
+
+void launch_embedding(const EmbeddingOp& op, const EmbeddingOp::Arguments& arguments,
+                      const LaunchContext& context);
+void launch_add_norm(const AddNormOp& op, const AddNormOp::Arguments& arguments,
+                     const LaunchContext& context);
+void launch_rope(const RopeOp& op, const RopeOp::Arguments& arguments, const LaunchContext& context);
+
+}  // namespace nybble::cuda

@@ -1,0 +1,23 @@
+// Plain C++, shared by planner and launcher.
+#pragma once
+
+#include "nybble/ops/sample.h"
+#include "nybble/plan/kernel.h"
+
+namespace nybble::cuda {
+
+constexpr int kLogitsPerChunk = 2048;
+
+// What the first sampling kernel finds in one chunk of a row.
+struct ChunkSummary {
+  uint64_t winner;   // of the unfiltered draw: its score's ordered key, then its id, inverted
+  uint32_t largest;  // the largest logit's ordered key, with NaN counted as +infinity
+};
+
+inline int64_t sample_workspace_bytes(const SampleOp& op, int64_t tokens) {
+  return tokens * ceil_div(op.vocabulary, kLogitsPerChunk) * int64_t{sizeof(ChunkSummary)};
+}
+
+void launch_sample(const SampleOp& op, const SampleOp::Arguments& arguments, const LaunchContext& context);
+
+}  // namespace nybble::cuda

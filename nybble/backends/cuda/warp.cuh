@@ -1,0 +1,82 @@
+// Small warp-level and bf16 helpers that every kernel uses.
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "nybble/core/portable.h"
+
+namespace nybble::cuda {
+
+using Bf16 = __nv_bfloat16;
+
+constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+__device__ inline int lane_index() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that the value is uniform, so it can live in uniform registers.
+__device__ inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
+__device__ inline std::byte* dynamic_shared_memory() {
+  extern __shared__ __align__(128) std::byte memory[];
+  return memory;
+}
+
+// Over each aligned run of kLanes lanes; every lane gets the result.
+template <int kLanes = 32>
+__device__ inline float warp_sum(float value) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
+template <int kLanes = 32>
+__device__ inline float warp_max(float value) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+__device__ inline uint32_t pack_bf16(float low, float high) {
+  return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+}
+
+__device__ inline float2 unpack_bf16(uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+}
+
+__device__ inline float4 load_4_bf16(const Bf16* source) {
+  const uint2 pairs = *reinterpret_cast<const uint2*>(source);
+  const float2 low = unpack_bf16(pairs.x);
+  const float2 high = unpack_bf16(pairs.y);
+  return {low.x, low.y, high.x, high.y};
+}
+
+__device__ inline void store_4_bf16(Bf16* target, float4 values) {
+  *reinterpret_cast<uint2*>(target) = {pack_bf16(values.x, values.y), pack_bf16(values.z, values.w)};
+}
+
+// sum += factor · values
+__device__ inline void add_scaled(float4& sum, float factor, float4 values) {
+  sum = {fmaf(factor, values.x, sum.x), fmaf(factor, values.y, sum.y), fmaf(factor, values.z, sum.z),
+         fmaf(factor, values.w, sum.w)};
+}
+
+// An integer that orders as the float does. NaN gives 1, below every number; 0 is left to mean "nothing".
+__device__ inline uint32_t ordered_key(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.0F);  // the addition turns -0 into +0
+  if (value != value) return 1;
+  return bits >> 31 != 0 ? ~bits : bits | 0x80000000;
+}
+
+__device__ inline float from_ordered_key(uint32_t key) {
+  return __uint_as_float(key >> 31 != 0 ? key & 0x7FFFFFFF : ~key);
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,104 @@
+// A packed weight as kernels take it, and what is left to do to a row once its sum is complete.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "nybble/backends/cuda/warp.cuh"
+#include "nybble/backends/cuda/weights/layout.h"
+#include "nybble/ops/activation.h"
+
+namespace nybble::cuda {
+
+// MXFP4 scales are normally shifted up until the greatest is 2^127, so that one multiplication both applies a
+// scale and undoes the 2^-126 of code_word.h. Far smaller scales would then underflow.
+inline bool has_wide_exponents(const PackedWeight& weight) {
+  constexpr int kWidestShiftedSpan = 64;
+  return weight.exponents.greatest - weight.exponents.least > kWidestShiftedSpan;
+}
+
+// value = sum · factor + bias
+struct RowFinish {
+  float factor;
+  float bias;
+
+  __device__ float operator()(float sum) const { return fmaf(sum, factor, bias); }
+};
+
+struct WeightView {
+  StripGeometry geometry;
+  const std::byte* tiles = nullptr;
+  const float* row_factors = nullptr;  // NVFP4 only; other formats use `factor`
+  const float* bias = nullptr;
+  float factor = 1;
+  uint32_t exponent_shift = 0;  // MXFP4 only: added to a pair of bf16 scales
+
+  static WeightView of(const PackedWeight& weight) {
+    WeightView view{.geometry = StripGeometry::of(weight.shape), .tiles = weight.data, .bias = weight.bias};
+    if (weight.shape.format == WeightFormat::kNvfp4) {
+      view.row_factors = reinterpret_cast<const float*>(weight.data + row_factors_offset(weight.shape));
+    } else if (weight.shape.format == WeightFormat::kMxfp4 && !has_wide_exponents(weight)) {
+      view.exponent_shift = (254U - weight.exponents.greatest) * 0x00800080U;
+      view.factor = std::ldexp(1.0F, weight.exponents.greatest - 128);
+    }
+    return view;
+  }
+
+  __device__ const std::byte* strip(int expert, int index) const {
+    return tiles + geometry.strip_offset(expert, index);
+  }
+
+  __device__ RowFinish row_finish(int expert, RowPlace place) const {
+    RowFinish finish{factor, 0};
+    const int output = geometry.output_of(place);
+    if (output >= geometry.outputs) return finish;
+    if (row_factors != nullptr) finish.factor = __ldg(row_factors + geometry.row_factor_index(expert, place));
+    const int64_t projection = geometry.gated ? 2 * expert + place.half : expert;
+    if (bias != nullptr) finish.bias = __ldg(bias + projection * geometry.outputs + output);
+    return finish;
+  }
+};
+
+// Where a product's results go: row `token` of a bf16 or float32 matrix.
+struct OutputView {
+  void* data;
+  int64_t row_stride;
+  bool is_float32;
+
+  static OutputView of(const MatrixView& matrix) {
+    return {matrix.data, matrix.row_stride, matrix.dtype == DType::kFloat32};
+  }
+
+  __device__ void store(int64_t token, int column, float value) const {
+    if (is_float32) {
+      static_cast<float*>(data)[token * row_stride + column] = value;
+    } else {
+      static_cast<Bf16*>(data)[token * row_stride + column] = __float2bfloat16(value);
+    }
+  }
+};
+
+// Finishes and stores the two rows of a strip that one lane holds. Construct it early: it starts the loads of
+// the rows' factors and biases.
+class RowPairWriter {
+ public:
+  __device__ RowPairWriter(const WeightView& weight, int expert, int strip)
+      : low_(weight.row_finish(expert, {strip, 0, lane_index() / 4})),
+        high_(weight.row_finish(expert, {strip, 1, lane_index() / 4})),
+        column_(weight.geometry.output_of({strip, 0, lane_index() / 4})) {}
+
+  __device__ void store(const StripGeometry& geometry, GatedActivation activation, const OutputView& output,
+                        int64_t token, float low_sum, float high_sum) const {
+    if (column_ >= geometry.outputs) return;
+    if (geometry.gated) return output.store(token, column_, activation(low_(low_sum), high_(high_sum)));
+    output.store(token, column_, low_(low_sum));
+    if (column_ + 8 < geometry.outputs) output.store(token, column_ + 8, high_(high_sum));
+  }
+
+ private:
+  RowFinish low_;
+  RowFinish high_;
+  int column_;
+};
+
+}  // namespace nybble::cuda

@@ -2,7 +2,7 @@ if(NOT TARGET nybble_test_support)
   add_subdirectory(../support ${PROJECT_BINARY_DIR}/tests/support)
 endif()
 nybble_test(backends
-  SOURCES add_norm_test.cpp attention_test.cpp cpu_test.cpp device_test.cpp embedding_test.cpp
+  SOURCES add_norm_test.cpp attention_test.cpp code_word_test.cpp cpu_test.cpp device_test.cpp embedding_test.cpp
           host_matrix_test.cpp linear_test.cpp moe_test.cpp product_runs.cpp real_shape_test.cpp rope_test.cpp
           sample_test.cpp scales_test.cpp
   USES test_support)

@@ -1,0 +1,1 @@
+nybble_test(plan SOURCES planner_test.cpp USES plan)

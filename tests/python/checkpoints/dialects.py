@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from .families import ROUTERS, as_in_transformers, is_projection, make_config, make_weights
 from .oracle import build_oracle, run_oracle
 from .quantizers import mxfp4, nvfp4
+from .threads import one_thread
 
 _PLAIN = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -45,6 +46,7 @@ class Checkpoint:
         self.tensors[f"{module}.blocks"] = quantized.codes.unflatten(1, (-1, 16))
         self.tensors[f"{module}.scales"] = quantized.scales
 
+    @one_thread()
     def write(self, folder, shards=1):
         folder.mkdir(parents=True, exist_ok=True)
         files = {"config.json": self.config} | self.other_files
@@ -128,6 +130,7 @@ def _as_published(family, tensors):
     return tensors
 
 
+@one_thread()
 def make_checkpoint(family, dialect="bf16", gate_to_up=0.8, edit=None, **config_changes):
     """`dialect` is bf16, fp16, fp32, modelopt, compressed-nvfp4, compressed-mxfp4 or gpt-oss-mxfp4.
 

@@ -7,8 +7,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from .families import TOKENS, as_in_transformers
+from .threads import one_thread
 
 
+@one_thread()
 def build_oracle(config, weights):
     settings = copy.deepcopy(config)
     for key in ("quantization_config", "torch_dtype", "dtype"):
@@ -24,6 +26,7 @@ def build_oracle(config, weights):
     return model.eval()
 
 
+@one_thread()
 def run_oracle(model):
     with torch.no_grad():
         return model(torch.tensor([TOKENS]), use_cache=False).logits[0].float().numpy()

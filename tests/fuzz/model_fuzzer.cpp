@@ -1,0 +1,72 @@
+// The input is a checkpoint folder: the contents of each of kFiles in turn, with kSeparator between them.
+// With weights it is opened as stored, and without them as generated.
+#include <array>
+#include <filesystem>
+#include <fstream>
+
+#include "nybble/models/model.h"
+#include "tests/fuzz/check_message.h"
+
+namespace nybble {
+namespace {
+
+constexpr std::string_view kSeparator = "\n====\n";
+constexpr std::array kFiles = {"config.json", "hf_quant_config.json", "generation_config.json",
+                               "model.safetensors.index.json", "shard.safetensors"};
+constexpr const char* kFolder = "model";  // in the working folder, which `run` makes for this
+
+void write_folder(std::string_view input) {
+  const std::filesystem::path folder(kFolder);
+  std::filesystem::create_directory(folder);
+  for (const char* name : kFiles) {
+    const std::string_view part = input.substr(0, input.find(kSeparator));
+    input.remove_prefix(std::min(input.size(), part.size() + kSeparator.size()));
+    std::filesystem::remove(folder / name);
+    if (!part.empty()) std::ofstream(folder / name, std::ios::binary) << part;
+  }
+}
+
+void read_all(const Model& model, const WeightStack& stack) {
+  for (const WeightMatrix& matrix : stack.matrices) {
+    check_scales(matrix);
+    std::vector<float> row(matrix.columns);
+    decode_row(matrix, matrix.rows - 1, row);
+    model.release(matrix);
+  }
+}
+
+void read_all(const Model& model) {
+  read_all(model, model.head.value_or(model.embedding));
+  for (const LayerWeights& layer : model.layers) {
+    for (const WeightStack& stack : layer.qkv) read_all(model, stack);
+    read_all(model, layer.attention_output);
+    std::visit([&](const auto& mlp) { read_all(model, mlp.gate_up); }, layer.mlp);
+    std::visit([&](const auto& mlp) { read_all(model, mlp.down); }, layer.mlp);
+  }
+}
+
+void open_input(std::string_view input) {
+  write_folder(input);
+  const bool stored = std::filesystem::exists(std::filesystem::path(kFolder) / kFiles.back());
+  ModelOptions options{.generate_weights = !stored};
+  if (input.size() % 4 == 1) options.quantize = WeightFormat::kNvfp4;
+  if (input.size() % 4 == 2) options.quantize_head = WeightFormat::kMxfp4;
+  const Model model = open_model(kFolder, options);
+  for (const std::string& warning : model.warnings) check_message(warning);
+  for (const float frequency : model.rope_frequencies) {
+    if (!std::isfinite(frequency * model.rope_magnitude)) std::abort();
+  }
+  if (stored) read_all(model);
+}
+
+}  // namespace
+}  // namespace nybble
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  try {
+    nybble::open_input({reinterpret_cast<const char*>(data), size});
+  } catch (const nybble::Error& error) {
+    nybble::check_message(error.what());
+  }
+  return 0;
+}

@@ -38,7 +38,8 @@ struct LayerWeights {
   std::variant<DenseMlpWeights, MoeWeights> mlp;
 };
 
-// Names and shapes are checked, but no matrix has been read yet: they point into mapped files or are generated.
+// Names and shapes are checked, but no matrix has been read yet: they point into mapped files or are
+// generated.
 struct Model {
   std::string architecture;
   int64_t vocabulary = 0;

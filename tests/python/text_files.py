@@ -1,6 +1,8 @@
-"""Small tokenizers and chat templates for tests."""
+"""Small tokenizers and chat templates for tests. Run it with a folder's name to write one there."""
 
 import json
+import sys
+from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
@@ -41,3 +43,7 @@ def write_sentencepiece_tokenizer(folder):
     tokenizer.add_special_tokens(["<s>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
+
+
+if __name__ == "__main__":
+    write_byte_tokenizer(Path(sys.argv[1]), chat_template=TEMPLATE)

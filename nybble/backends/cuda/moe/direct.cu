@@ -16,12 +16,12 @@ struct Parameters {
   int64_t input_stride;
   OutputView output;
   GatedActivation activation;
-  int mode;
 };
 
 // One block for each strip of each assignment. Writes activated [assignments, width].
 template <class Tile>
-NYBBLE_STRIP_KERNEL direct_gate_up_kernel(const __grid_constant__ Parameters parameters) {
+NYBBLE_STRIP_KERNEL(Tile)
+direct_gate_up_kernel(const __grid_constant__ Parameters parameters) {
   __shared__ int shared_expert;
   const WeightView& weight = parameters.weight;
   const int strip = blockIdx.x % weight.geometry.strips;
@@ -29,8 +29,7 @@ NYBBLE_STRIP_KERNEL direct_gate_up_kernel(const __grid_constant__ Parameters par
   const int64_t token = blockIdx.x / weight.geometry.strips;
 
   ptx::wait_for_previous_kernel();
-  if (!(parameters.mode & 8))
-    ptx::let_next_kernel_start();  // only after the wait: the down kernel reads the logits before its own
+  ptx::let_next_kernel_start();  // only after the wait: the down kernel reads the logits before its own
   if (threadIdx.x < 32) {
     const Choice choice = choose_experts(parameters.router, token, slot + 1);
     if (lane_index() == slot) shared_expert = choice.expert;
@@ -41,7 +40,6 @@ NYBBLE_STRIP_KERNEL direct_gate_up_kernel(const __grid_constant__ Parameters par
   const RowPairWriter writer(weight, shared_expert, strip);
   float sums[4] = {};
   product.multiply({parameters.input + token * parameters.input_stride, 0, 1}, sums);
-  if (parameters.mode & 8) ptx::let_next_kernel_start();
   product.add_across_warps(sums);
   if (threadIdx.x < 32 && lane_index() % 4 == 0) {
     writer.store(weight.geometry, parameters.activation, parameters.output,
@@ -51,7 +49,8 @@ NYBBLE_STRIP_KERNEL direct_gate_up_kernel(const __grid_constant__ Parameters par
 
 // One block for each strip of each token; its warps are divided among the token's experts.
 template <class Tile>
-NYBBLE_STRIP_KERNEL direct_down_kernel(const __grid_constant__ Parameters parameters) {
+NYBBLE_STRIP_KERNEL(Tile)
+direct_down_kernel(const __grid_constant__ Parameters parameters) {
   __shared__ int experts[kMostTopK];
   __shared__ float routing_weights[kMostTopK];
   const WeightView& weight = parameters.weight;
@@ -59,7 +58,6 @@ NYBBLE_STRIP_KERNEL direct_down_kernel(const __grid_constant__ Parameters parame
   const int strip = blockIdx.x % weight.geometry.strips;
   const int64_t token = blockIdx.x / weight.geometry.strips;
 
-  if (!(parameters.mode & 6)) ptx::let_next_kernel_start();
   if (threadIdx.x < 32) {
     const Choice choice = choose_experts(parameters.router, token, top_k);
     experts[lane_index()] = choice.expert;
@@ -72,7 +70,6 @@ NYBBLE_STRIP_KERNEL direct_down_kernel(const __grid_constant__ Parameters parame
   const int part = warp_index() % parts;
   StripProduct<Tile, 1> product(weight, experts[slot], strip, part, parts);
   product.prefetch_weights();
-  if (!(parameters.mode & 1)) product.prefetch_rest_to_l2();
   RowFinish finishes[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -80,14 +77,14 @@ NYBBLE_STRIP_KERNEL direct_down_kernel(const __grid_constant__ Parameters parame
     if (part != 0) finishes[half].bias = 0;
   }
   ptx::wait_for_previous_kernel();
-  if (parameters.mode & 2) ptx::let_next_kernel_start();
+  ptx::let_next_kernel_start();  // any sooner, and its blocks would crowd onto the first free processors
 
   float sums[4] = {};
   product.multiply({parameters.input + (token * top_k + slot) * parameters.input_stride, 0, 1}, sums);
-  if (parameters.mode & 4) ptx::let_next_kernel_start();
 #pragma unroll
-  for (int half = 0; half < 2; ++half)
+  for (int half = 0; half < 2; ++half) {
     sums[2 * half] = routing_weights[slot] * finishes[half](sums[2 * half]);
+  }
   product.add_across_warps(sums);
   const int half = lane_index() % 4;
   const int column = weight.geometry.output_of({strip, half, lane_index() / 4});
@@ -101,17 +98,15 @@ NYBBLE_STRIP_KERNEL direct_down_kernel(const __grid_constant__ Parameters parame
 void launch_direct_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context) {
   const RouterView router = RouterView::of(op, arguments.router_logits);
   auto* activated = reinterpret_cast<Bf16*>(context.workspace);
-  const int mode = tune("MODE", 0);
 
   const Parameters gate_up{router,
                            WeightView::of(arguments.gate_up),
                            arguments.input.row<Bf16>(0),
                            arguments.input.row_stride,
                            {activated, op.width(), false},
-                           op.activation,
-                           mode};
+                           op.activation};
   const int64_t strips = gate_up.weight.geometry.strips * arguments.tokens();
-  const int warps = tune("GUW", warps_per_strip(op.gate_up, strips * op.top_k, 1, *context.device));
+  const int warps = warps_per_strip(op.gate_up, strips * op.top_k, 1, *context.device);
   with_tile_type(arguments.gate_up, [&]<class Tile>(Tile) {
     launch(direct_gate_up_kernel<Tile>,
            {dim3(strips, op.top_k), warps * 32, warps * strip_ring_bytes(Tile::kFormat, 1)}, context,
@@ -119,8 +114,7 @@ void launch_direct_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const
   });
 
   const Parameters down{router,     WeightView::of(arguments.down),   activated,
-                        op.width(), OutputView::of(arguments.output), {},
-                        mode};
+                        op.width(), OutputView::of(arguments.output), {}};
   const int down_warps = op.top_k * direct_down_parts(op);
   with_tile_type(arguments.down, [&]<class Tile>(Tile) {
     launch(direct_down_kernel<Tile>,

@@ -17,7 +17,7 @@ void launch_direct_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const
 
 // Warps of the direct down kernel that share one assignment's strip.
 inline int direct_down_parts(const MoeOp& op) {
-  return std::clamp(tune("DOWNW", 16) / op.top_k, 1, StripGeometry::of(op.down).tiles);
+  return std::clamp(kMostStripWarps / op.top_k, 1, StripGeometry::of(op.down).tiles);
 }
 
 // kTokens is 8, 16, 32 or 64.

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "nybble/backends/cuda/tune.h"
 #include "nybble/backends/cuda/weights/layout.h"
 #include "nybble/plan/kernel.h"
 
@@ -24,11 +23,12 @@ NYBBLE_HOST_DEVICE constexpr int strip_ring_bytes(WeightFormat format, int token
 // How many warps share a strip: enough to keep memory busy, and few enough that the next kernel fits beside.
 inline int warps_per_strip(const WeightShape& shape, int64_t strips, int tokens,
                            const DeviceDescription& device) {
-  const int kWarpsPerProcessor = tune("WPP", 24);
+  constexpr int kWarpsPerProcessor = 24;
+  constexpr int kFewestWarps = 6;  // many short blocks spread over the processors better than few long ones
   const int64_t affordable = device.shared_memory_per_block / 2 / strip_ring_bytes(shape.format, tokens);
   const int64_t most = std::min<int64_t>({kMostStripWarps, affordable, StripGeometry::of(shape).tiles});
   const int64_t wanted =
-      std::max<int64_t>(tune("MINW", 2), kWarpsPerProcessor * int64_t{device.processors} / strips);
+      std::max<int64_t>(kFewestWarps, kWarpsPerProcessor * int64_t{device.processors} / strips);
   return static_cast<int>(std::max<int64_t>(1, std::min(wanted, most)));
 }
 

@@ -9,10 +9,14 @@
 #include "nybble/backends/cuda/ptx/mma.cuh"
 #include "nybble/backends/cuda/weights/tile.cuh"
 
-// At most 48 registers a thread, so that the 40 warps of two neighbouring kernels fit on a multiprocessor.
-#define NYBBLE_STRIP_KERNEL __global__ void __launch_bounds__(640, 2)
-
 namespace nybble::cuda {
+
+// Two blocks of 640 threads means 48 registers a thread, so that the 40 warps of two neighbouring kernels fit
+// on one multiprocessor. The other tiles would spill.
+template <class Tile>
+constexpr bool kFitsIn48Registers = std::is_same_v<Tile, Nvfp4Tile> || std::is_same_v<Tile, Mxfp4Tile<false>>;
+
+#define NYBBLE_STRIP_KERNEL(Tile) __global__ void __launch_bounds__(640, kFitsIn48Registers<Tile> ? 2 : 1)
 
 // [tokens, columns] of bf16.
 struct InputRows {
@@ -42,11 +46,6 @@ class StripProduct {
 #pragma unroll 1
     for (int tile = 0; tile < min(kStages, tiles_); ++tile) copy_next_weights(tile * kStageBytes);
     weights_prefetched_ = true;
-  }
-
-  // After prefetch_weights(), sends the weights that did not fit in the ring to L2.
-  __device__ void prefetch_rest_to_l2() const {
-    ptx::prefetch_to_l2(next_weights_, (tiles_ - kStages) * kTileBytes);
   }
 
   // Leaves this warp's partial sums in the layout of a C operand.

@@ -1,4 +1,4 @@
-// Copies from global to shared memory that bypass registers (cp.async), and L2 prefetch.
+// Copies from global to shared memory that bypass registers (cp.async).
 #pragma once
 
 #include <cstddef>
@@ -30,15 +30,6 @@ __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" :
 template <int kPending>
 __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-// Called by a whole warp. Only a hint, and only worth giving where a kernel can start early.
-__device__ inline void prefetch_to_l2([[maybe_unused]] const void* source, [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-  if (threadIdx.x % 32 == 0 && bytes > 0) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-  }
-#endif
 }
 
 }  // namespace nybble::cuda::ptx

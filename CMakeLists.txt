@@ -21,7 +21,7 @@ if(NYBBLE_CCACHE)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${NYBBLE_CCACHE})
 endif()
 
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
 include(cmake/cuda.cmake)
 include(cmake/library.cmake)
 

@@ -11,7 +11,7 @@ function(nybble_test name)
   add_test(NAME ${name} COMMAND test_${name})
 endfunction()
 
-foreach(layer formats plan backends layers checkpoint models engine bench)
+foreach(layer core formats plan backends layers checkpoint models engine bench)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${layer}/CMakeLists.txt)
     add_subdirectory(${layer})
   endif()

@@ -1,2 +1,2 @@
-nybble_library(core SOURCES byte_size.cpp device_description.cpp parallel_for.cpp)
-target_link_libraries(nybble_core PRIVATE OpenMP::OpenMP_CXX)
+nybble_library(core SOURCES byte_size.cpp device_description.cpp event_count.cpp parallel_for.cpp)
+target_link_libraries(nybble_core PRIVATE Threads::Threads)

@@ -6,4 +6,3 @@ nybble_test(backends
           host_matrix_test.cpp linear_test.cpp moe_test.cpp product_runs.cpp real_shape_test.cpp rope_test.cpp
           sample_test.cpp scales_test.cpp
   USES test_support)
-target_link_libraries(test_backends PRIVATE OpenMP::OpenMP_CXX)

@@ -1,6 +1,5 @@
 // What only the CPU back end promises.
-#include <omp.h>
-
+#include "nybble/core/parallel_for.h"
 #include "tests/backends/product_runs.h"
 
 namespace nybble::test {
@@ -9,14 +8,14 @@ namespace {
 // Runs with one thread, and then with more than there are tiles for.
 template <class Run>
 void expect_same_on_any_thread_count(const Run& run) {
-  const int usual = omp_get_max_threads();
-  omp_set_num_threads(1);
+  const int usual = thread_count();
+  set_thread_count(1);
   const HostMatrix alone = run();
   for (const int threads : {3, 16}) {
-    omp_set_num_threads(threads);
+    set_thread_count(threads);
     EXPECT_TRUE(is_close(run(), alone, 0)) << threads << " threads";
   }
-  omp_set_num_threads(usual);
+  set_thread_count(usual);
 }
 
 template <class Op>

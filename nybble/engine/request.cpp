@@ -31,13 +31,7 @@ uint64_t fresh_seed() {
   return std::uniform_int_distribution<uint64_t>()(entropy);
 }
 
-SamplingRow check_sampling(const SamplingParameters& parameters, int64_t vocabulary) {
-  require(parameters.temperature >= 0 && parameters.temperature <= std::numeric_limits<float>::max(),
-          "temperature must be a finite number that is 0 or more, not ", parameters.temperature);
-  require(parameters.top_k >= -1, "top_k must be positive, or 0 or -1 to keep every token, not ",
-          parameters.top_k);
-  require(parameters.top_p > 0 && parameters.top_p <= 1, "top_p must be above 0 and at most 1, not ",
-          parameters.top_p);
+SamplingRow sampling_row(const SamplingParameters& parameters, int64_t vocabulary) {
   if (parameters.temperature < kLeastTemperature || parameters.top_p < kLeastTopP) return {};
   const bool keeps_all = parameters.top_k < 0 || parameters.top_k >= vocabulary;
   return {.temperature = static_cast<float>(parameters.temperature),
@@ -47,6 +41,17 @@ SamplingRow check_sampling(const SamplingParameters& parameters, int64_t vocabul
 }
 
 }  // namespace
+
+void check_sampling(const SamplingParameters& parameters) {
+  const int64_t max_tokens = parameters.max_tokens.value_or(1);
+  require(max_tokens >= 1, "max_tokens must be at least 1, not ", max_tokens);
+  require(parameters.temperature >= 0 && parameters.temperature <= std::numeric_limits<float>::max(),
+          "temperature must be a finite number that is 0 or more, not ", parameters.temperature);
+  require(parameters.top_k >= -1, "top_k must be positive, or 0 or -1 to keep every token, not ",
+          parameters.top_k);
+  require(parameters.top_p > 0 && parameters.top_p <= 1, "top_p must be above 0 and at most 1, not ",
+          parameters.top_p);
+}
 
 std::string_view name_of(FinishReason reason) {
   if (reason == FinishReason::kError) return "error";
@@ -68,15 +73,14 @@ std::vector<int32_t> RequestRules::check_prompt(std::span<const int64_t> token_i
 
 Request RequestRules::make_request(std::span<const int64_t> token_ids,
                                    const SamplingParameters& parameters) const {
+  check_sampling(parameters);
   Request request{.tokens = check_prompt(token_ids),
-                  .sampling = check_sampling(parameters, vocabulary),
+                  .sampling = sampling_row(parameters, vocabulary),
                   .stop_tokens = check_token_ids(parameters.stop_token_ids, vocabulary, "stop_token_ids")};
   const int64_t room = max_model_len - std::ssize(token_ids);
   require(room > 0, "the prompt is too long: its ", token_ids.size(),
           " tokens leave no room for output within max_model_len, ", max_model_len);
-  const int64_t max_tokens = parameters.max_tokens.value_or(room);
-  require(max_tokens >= 1, "max_tokens must be at least 1, not ", max_tokens);
-  request.final_length = std::ssize(token_ids) + std::min(max_tokens, room);
+  request.final_length = std::ssize(token_ids) + std::min(parameters.max_tokens.value_or(room), room);
   if (!parameters.ignore_eos) {
     request.stop_tokens.insert(request.stop_tokens.end(), end_tokens.begin(), end_tokens.end());
   }

@@ -23,6 +23,9 @@ struct SamplingParameters {
   bool ignore_eos = false;  // run past the model's end tokens; stop_token_ids still stop
 };
 
+// Refuses the settings that are wrong for any model, which can be done before one loads.
+void check_sampling(const SamplingParameters& parameters);
+
 enum class FinishReason : uint8_t {
   kStop,    // the event's token is a stop token
   kLength,  // max_tokens or max_model_len

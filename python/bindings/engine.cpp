@@ -87,6 +87,10 @@ RequestId add_request(Engine& engine, const std::vector<Integer>& token_ids,
   return without_gil([&] { return engine.add_request(unwrap(token_ids), parameters); });
 }
 
+void check_settings(std::optional<Integer> max_tokens, double temperature, Integer top_k, double top_p) {
+  check_sampling({unwrap(max_tokens), temperature, top_k.value, top_p});
+}
+
 nb::ndarray<nb::numpy, float, nb::ndim<2>> logits(Engine& engine, const std::vector<Integer>& token_ids) {
   const Progress progress = to_progress(nb::none());
   auto values = std::make_unique<std::vector<float>>(
@@ -105,6 +109,8 @@ void bind_engine(nb::module_& module) {
   bind_options(module);
   bind_event(module);
   const SamplingParameters defaults;
+  module.def("check_sampling", check_settings, nb::kw_only(), "max_tokens"_a = nb::none(),
+             "temperature"_a = defaults.temperature, "top_k"_a = defaults.top_k, "top_p"_a = defaults.top_p);
   nb::class_<Engine>(module, "Engine")
       .def("__init__", construct_engine, "model"_a, "options"_a, "progress"_a = nb::none())
       .def_prop_ro("device", [](const Engine& engine) { return to_dict(engine.device().description()); })

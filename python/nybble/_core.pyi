@@ -117,6 +117,11 @@ def plan(model: Model, options: EngineOptions) -> Plan:
 
 # Generating
 
+def check_sampling(
+    *, max_tokens: int | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0
+) -> None:
+    """Raises as `Engine.add_request` would, without a model."""
+
 class Engine:
     """A loaded model that runs several requests at once. It stays usable after an `Error`.
 

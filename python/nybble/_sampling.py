@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nybble import _arguments
+from nybble import _arguments, _core
 from nybble._files import read_optional_json
 
 # Settings that change transformers' output and that the engine lacks, each with the value that does nothing.
@@ -40,6 +40,18 @@ class Sampling:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
 
+    def checked_numbers(self) -> dict[str, Any]:
+        """Those that were given. This needs no model, so a mistake can be refused before one loads."""
+        integer, number = _arguments.integer, _arguments.number
+        checks = {"max_tokens": integer, "temperature": number, "top_k": integer, "top_p": number}
+        numbers: dict[str, Any] = {
+            name: check(name, value)
+            for name, check in checks.items()
+            if (value := getattr(self, name)) is not None
+        }
+        _core.check_sampling(**numbers)
+        return numbers
+
 
 class GenerationDefaults:
     """From generation_config.json. The engine reads the end tokens in it for itself."""
@@ -69,16 +81,8 @@ class GenerationDefaults:
             "top_p": self._top_p,
             "stop_token_ids": _arguments.token_ids("stop_token_ids", given.stop_token_ids),
             "ignore_eos": bool(given.ignore_eos),
+            **given.checked_numbers(),
         }
-        integer, number = _arguments.integer, _arguments.number
-        for name, check in (
-            ("max_tokens", integer),
-            ("temperature", number),
-            ("top_k", integer),
-            ("top_p", number),
-        ):
-            if (value := getattr(given, name)) is not None:
-                settings[name] = check(name, value)
         if given.seed is not None:
-            settings["seed"] = integer("seed", given.seed, any_size=True)
+            settings["seed"] = _arguments.integer("seed", given.seed, any_size=True)
         return settings

@@ -139,6 +139,12 @@ def test_a_long_prompt_is_refused_before_the_weights_load(chat_model):
     assert "Loaded" not in message
 
 
+@pytest.mark.parametrize("flag", ["top-p=0", "temperature=inf", f"top-k={2**40}"])
+def test_bad_sampling_is_refused_before_the_model_is_opened(tmp_path, flag):
+    name = flag.partition("=")[0].replace("-", "_")
+    assert refusal("run", tmp_path, "-p", "Hi", f"--{flag}").startswith(f"error: {name} ")
+
+
 def test_a_closed_pipe_ends_quietly(chat_model):
     with running("run", chat_model, *SHORT) as process:
         process.stdout.close()

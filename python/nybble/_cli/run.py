@@ -64,6 +64,7 @@ def run(
     """
     variables = _parse_variables(chat_template_kwargs)
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    sampling.checked_numbers()
     engine_options = _arguments.engine_options(
         device=device,
         max_model_len=max_model_len,

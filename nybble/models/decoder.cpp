@@ -63,6 +63,8 @@ Decoder::Decoder(Model& model, const DeviceDescription& device, const PlanOption
   for (const Layer& layer : layers_) {
     std::visit([&](const auto& mlp) { mlp.widen(activation_shape_); }, layer.mlp);
   }
+  require(has_experts() || !step.kernels.contains(std::string(MoeOp::kName)),
+          "a moe kernel was chosen, but this model has no experts");
   // A tied table is already counted, as the head.
   if (!tied_head_) plan_.weight_bytes += embedding_source_.arena_bytes(device.backend);
   plan_.kv_bytes_per_token = kv_shape_.bytes_per_token();

@@ -50,6 +50,14 @@ TEST(Refusal, BadOptionsAreRefusedBeforeAnyWeightsAreRead) {
   refuses({.kernels = {{"moe", "fastest"}}}, "no moe kernel named 'fastest'");
 }
 
+TEST(Refusal, AKernelChosenForAnAbsentOperationIsNotIgnored) {
+  Model dense = tiny_model();
+  std::erase_if(dense.layers,
+                [](const LayerWeights& layer) { return std::holds_alternative<MoeWeights>(layer.mlp); });
+  const EngineOptions options{.device = "reference", .kernels = {{"moe", "any"}}};
+  EXPECT_THAT([&] { plan_model(dense, options); }, refuses_with("no experts"));
+}
+
 TEST(Progress, LoadingReleasesEveryMatrixAndCountsToItsTotal) {
   Model model = tiny_model();
   int64_t released = 0;

@@ -46,7 +46,12 @@ QuantizationScheme::QuantizationScheme(const ConfigFiles& files) {
   // Either ModelOpt file can be the only one with a given fact, so their rules add up.
   if (files.modelopt) read_modelopt(files.modelopt);
   const Json config = files.model.either("quantization_config", "compression_config");
-  if (!config.is_unset()) read_method(config);
+  if (config.is_unset()) return;
+  if (files.modelopt && !config["quant_method"]) {
+    read_modelopt(config);
+  } else {
+    read_method(config);
+  }
 }
 
 std::optional<WeightFormat> QuantizationScheme::format_of(std::string_view module) {

@@ -127,5 +127,13 @@ TEST(QuantizationScheme, RefusesEverythingElseByName) {
   }
 }
 
+TEST(QuantizationScheme, ModelOptsOwnFileCanBeTheOnlyOneToNameTheMethod) {
+  QuantizationScheme scheme(
+      {.model = Json::parse(R"({"quantization_config": {"ignore": ["lm_head"]}})", "config.json"),
+       .modelopt = Json::parse(R"({"quantization": {"quant_algo": "NVFP4"}})", "hf_quant_config.json")});
+  EXPECT_EQ(scheme.format_of(kGateProjection), WeightFormat::kNvfp4);
+  EXPECT_EQ(scheme.format_of("lm_head"), std::nullopt);
+}
+
 }  // namespace
 }  // namespace nybble

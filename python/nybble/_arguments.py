@@ -26,7 +26,10 @@ def integer(name: str, value: Any, *, any_size: bool = False) -> int:
 def number(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real):
         raise Error(f"{name} must be a number, not {type(value).__name__}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise Error(f"{name} is out of range") from None
 
 
 def text(name: str, value: Any) -> str:

@@ -26,7 +26,7 @@ class _SamplingKeywords(TypedDict, total=False):
     top_k: int | None
     top_p: float | None
     seed: int | None
-    stop_token_ids: Sequence[int]
+    stop_token_ids: Sequence[int] | None
     ignore_eos: bool
 
 
@@ -100,7 +100,7 @@ class LLM:
             ignore_eos: Whether to carry on past the model's own end tokens.
         """
         items = [prompts] if isinstance(prompts, str) else _arguments.as_list("prompts", prompts)
-        is_token_ids = bool(items) and not hasattr(items[0], "__len__")
+        is_token_ids = bool(items) and _is_scalar(items[0])
         encoded = [self._encode(prompt) for prompt in ([items] if is_token_ids else items)]
         streams = self._generator.start(encoded, _sampling(sampling))
         try:
@@ -150,6 +150,11 @@ class LLM:
         if isinstance(prompt, str):
             return self._codec.encode(prompt)
         return Prompt(_arguments.token_ids("a prompt that is not text", prompt))
+
+
+def _is_scalar(value: Any) -> bool:
+    """An element of a torch tensor has `__len__`, though it has no dimensions."""
+    return not hasattr(value, "__len__") or getattr(value, "ndim", None) == 0
 
 
 def _sampling(keywords: _SamplingKeywords) -> Sampling:

@@ -37,7 +37,7 @@ class Sampling:
     top_k: int | None = None
     top_p: float | None = None
     seed: int | None = None
-    stop_token_ids: Sequence[int] = ()
+    stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
 
     def checked_numbers(self) -> dict[str, Any]:
@@ -74,12 +74,13 @@ class GenerationDefaults:
         """Keyword arguments for `Engine.add_request`."""
         # top_k and top_p mean nothing to greedy decoding, so to give one is to ask for sampling.
         samples = self._samples or given.top_k is not None or given.top_p is not None
+        stop_tokens = () if given.stop_token_ids is None else given.stop_token_ids
         settings: dict[str, Any] = {
             "max_tokens": self._max_tokens or fallback_max_tokens,
             "temperature": self._temperature if samples else 0.0,
             "top_k": self._top_k,
             "top_p": self._top_p,
-            "stop_token_ids": _arguments.token_ids("stop_token_ids", given.stop_token_ids),
+            "stop_token_ids": _arguments.token_ids("stop_token_ids", stop_tokens),
             "ignore_eos": bool(given.ignore_eos),
             **given.checked_numbers(),
         }

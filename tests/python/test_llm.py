@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import nybble
 from text_files import write_json
@@ -48,6 +49,7 @@ def test_one_prompt_gives_one_result_and_a_list_gives_a_list(chat_model):
     assert llm.generate(prompts, **FIXED_LENGTH) == alone
     assert llm.generate(alone[0].prompt_token_ids, **FIXED_LENGTH) == alone[0]
     assert llm.generate(np.array([[1, 2, 3]]), **FIXED_LENGTH) == [alone[1]]
+    assert llm.generate(list(torch.tensor([1, 2, 3])), stop_token_ids=None, **FIXED_LENGTH) == alone[1]
     assert llm.generate([]) == []
 
 
@@ -159,6 +161,7 @@ def test_defaults_that_are_not_applied_warn_once(chat_model):
         (lambda llm: llm.generate("a", max_tokens="3"), "max_tokens"),
         (lambda llm: llm.generate("a", temperature=-1), "temperature"),
         (lambda llm: llm.generate("a", temperature=float("nan")), "temperature"),
+        (lambda llm: llm.generate("a", temperature=10**400), "temperature"),
         (lambda llm: llm.generate("a", top_p=2), "top_p"),
         (lambda llm: llm.generate("a", max_new_tokens=2), "unknown option max_new_tokens"),
         (lambda llm: llm.chat("Hello"), "messages must be a list"),

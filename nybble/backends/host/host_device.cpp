@@ -85,9 +85,10 @@ double HostDevice::time_microseconds(const std::function<void()>& work) {
   return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
 }
 
-double HostDevice::best_seconds(const std::function<void()>& work) {
+double HostDevice::best_seconds(int64_t attempts, const std::function<void()>& work) {
   double best = std::numeric_limits<double>::infinity();
-  for (int attempt = 0; attempt < 5; ++attempt) best = std::min(best, time_microseconds(work) * 1e-6);
+  for (int64_t attempt = 0; attempt < attempts; ++attempt)
+    best = std::min(best, time_microseconds(work) * 1e-6);
   return best;
 }
 
@@ -99,18 +100,26 @@ MeasuredLimits HostDevice::measure_limits() {
   // Untouched pages would all be the one page of zeros.
   parallel_for(bytes, kChunk,
                [&](int64_t begin, int64_t end) { std::memset(buffer.get() + begin, 1, end - begin); });
+  // The best of many short reads. A long one is seldom left undisturbed on a busy machine, where a short step
+  // of the work that it is meant to bound may be.
+  constexpr int64_t kChunksPerThread = 8;
+  constexpr int64_t kPasses = 5;
+  const int64_t window = std::min(bytes, kChunksPerThread * kChunk * description_.processors);
+  const int64_t windows = bytes / window;
   std::atomic<uint64_t> checksum = 0;
-  const double read_seconds = best_seconds([&] {
-    parallel_for(bytes, kChunk, [&](int64_t begin, int64_t end) {
-      checksum += read_memory(buffer.get() + begin, end - begin);
-    });
+  int64_t reads = 0;
+  const double read_seconds = best_seconds(kPasses * windows, [&] {
+    const std::byte* start = buffer.get() + reads++ % windows * window;
+    parallel_for(window, kChunk,
+                 [&](int64_t begin, int64_t end) { checksum += read_memory(start + begin, end - begin); });
   });
 
   const int64_t runs = int64_t{8} * description_.processors;
   const double operations = run_arithmetic() * static_cast<double>(runs);
-  const double arithmetic_seconds = best_seconds(
-      [&] { parallel_for(runs, 1, [&](int64_t, int64_t) { static_cast<void>(run_arithmetic()); }); });
-  return {static_cast<double>(bytes) / read_seconds, operations / arithmetic_seconds};
+  const double arithmetic_seconds = best_seconds(kPasses, [&] {
+    parallel_for(runs, 1, [&](int64_t, int64_t) { static_cast<void>(run_arithmetic()); });
+  });
+  return {static_cast<double>(window) / read_seconds, operations / arithmetic_seconds};
 }
 
 }  // namespace nybble::host

@@ -36,7 +36,7 @@ class HostDevice : public Device {
   // Runs the back end's main arithmetic for about a millisecond, and returns how many operations that was.
   [[nodiscard]] virtual double run_arithmetic() const = 0;
 
-  double best_seconds(const std::function<void()>& work);
+  double best_seconds(int64_t attempts, const std::function<void()>& work);
 
   DeviceDescription description_;
   std::atomic<int64_t> allocated_bytes_ = 0;

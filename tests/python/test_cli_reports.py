@@ -5,6 +5,8 @@ import json
 import pytest
 
 from command_line import refusal, succeed
+from nybble._cli.bench import _warn_if_below_floor
+from text_files import write_json
 
 SMALL_MOE = ("--hidden", 256, "--width", 128, "--experts", 8, "--top-k", 2, "--tokens", "1,5")
 
@@ -34,6 +36,13 @@ def test_plan_needs_only_the_config(chat_model):
     assert quantized["weight_bytes"] < plain["weight_bytes"]
 
 
+def test_plan_warns_of_weights_that_cannot_fit(chat_model):
+    assert "warning" not in succeed("plan", chat_model, "--device", "h100").stderr
+    path = chat_model / "config.json"
+    write_json(path, json.loads(path.read_text()) | {"hidden_size": 16384, "moe_intermediate_size": 131072})
+    assert "has 79.6 GiB" in succeed("plan", chat_model, "--device", "h100").stderr
+
+
 def test_plan_prints_a_folders_name_as_it_is(chat_model):
     folder = chat_model.rename(chat_model.with_name("[bold]x:smile:\x1b"))
     assert r"[bold]x:smile:\x1b" in succeed("plan", folder).stdout
@@ -59,6 +68,13 @@ def test_bench_decode(chat_model, fast_device):
     assert (result["context_tokens"], result["output_tokens"]) == (32, 4)
     assert min(result["tokens_per_second"], result["floor_microseconds"]) > 0
     assert "Floor" in succeed(*arguments).stdout
+
+
+def test_a_time_below_its_floor_is_explained(recwarn):
+    _warn_if_below_floor([(20.0, 15.0)])
+    assert not recwarn
+    with pytest.warns(UserWarning, match="caches"):
+        _warn_if_below_floor([(20.0, 15.0), (14.0, 15.0)])
 
 
 @pytest.mark.parametrize(

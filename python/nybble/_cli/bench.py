@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
@@ -50,6 +52,8 @@ def moe(
         report = _core.bench_moe(
             shape, counts, device=device, kernels=_moe_kernels(kernels), progress=progress
         )
+    timings = [timing for timing in report["timings"] if not timing["refusal"]]
+    _warn_if_below_floor((timing["microseconds"], timing["floor_microseconds"]) for timing in timings)
     if as_json:
         output.write_json({"model": model, **report})
     else:
@@ -89,10 +93,20 @@ def decode(
         report = _core.bench_decode(
             weights, engine_options, context_tokens=context, output_tokens=steps, progress=progress
         )
+    _warn_if_below_floor([(report["step_microseconds"], report["floor_microseconds"])])
     if as_json:
         output.write_json({"model": model, **report})
     else:
         _write_decode(model, report)
+
+
+def _warn_if_below_floor(times_and_floors: Iterable[tuple[float, float]]) -> None:
+    if any(time < floor for time, floor in times_and_floors):
+        warnings.warn(
+            "a time is below its floor, which assumes that weights come from main memory: "
+            "they fit in the caches, or the machine was busy while its limits were measured",
+            stacklevel=1,
+        )
 
 
 def _moe_shape(model: str, weight_format: str | None, **sizes: int | None) -> _core.MoeShape:

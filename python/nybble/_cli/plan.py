@@ -37,6 +37,8 @@ def plan(
         model, revision=revision, load_format="dummy", quantize=quantize, quantize_head=quantize_head
     )
     report = _core.plan(checkpoint.open_weights(engine_options), engine_options)
+    if reason := checkpoint.why_too_large(report):
+        warnings.warn(reason, stacklevel=1)
     if not all(operation["run_on_hardware"] for operation in report["operations"]):
         warnings.warn(
             f"some of these kernels have not been tested on {report['device']['name']}", stacklevel=1

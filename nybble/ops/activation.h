@@ -17,12 +17,18 @@ struct GatedActivation {
   static GatedActivation gpt_oss(float limit) { return {1.702F, limit, 1}; }
 
   template <class Real>
-  NYBBLE_HOST_DEVICE Real operator()(Real gate, Real up) const {
+  Real operator()(Real gate, Real up) const {
+    return apply(gate, up, [](Real value, Real exponent) { return value / (1 + std::exp(exponent)); });
+  }
+
+  // For back ends with a faster way to get damped(value, exponent) = value / (1 + exp(exponent)).
+  template <class Real, class Damped>
+  NYBBLE_HOST_DEVICE Real apply(Real gate, Real up, Damped damped) const {
     // Comparisons, because fmin and fmax would turn NaN into the limit.
     if (gate > limit) gate = limit;
     if (up > limit) up = limit;
     if (up < -limit) up = -limit;
-    return gate / (1 + std::exp(-sharpness * gate)) * (up + up_offset);
+    return damped(gate, -sharpness * gate) * (up + up_offset);
   }
 
   bool operator==(const GatedActivation&) const = default;

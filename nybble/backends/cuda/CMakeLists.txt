@@ -21,12 +21,15 @@ target_sources(nybble_cuda PRIVATE
   device.cu
   discovery.cu
   limits.cu
+  linear/pipelined.cpp
   linear/strip.cu
   linear/tiled.cu
   moe/combine.cu
   moe/direct.cu
   moe/grouped.cu
+  moe/pipelined.cpp
   moe/routing.cu
+  pipeline/kernel.cu
   rowwise/add_norm.cu
   rowwise/embedding.cu
   rowwise/rope.cu

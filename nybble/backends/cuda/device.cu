@@ -28,9 +28,10 @@ Owned<cudaEvent_t> create_event() {
 class CudaDevice final : public Device {
  public:
   const DeviceDescription& description() const override { return description_; }
-  void* stream() const override { return stream_.get(); }
+  void* stream() const override { return queue(); }
 
   int64_t free_memory() const override {
+    select();
     size_t free = 0;
     size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "ask for free memory");
@@ -38,6 +39,7 @@ class CudaDevice final : public Device {
   }
 
   Buffer allocate(int64_t bytes, std::string_view purpose) override {
+    select();
     void* memory = nullptr;
     const cudaError_t status = cudaMalloc(&memory, std::max<int64_t>(bytes, 1));
     if (status == cudaErrorMemoryAllocation) {
@@ -47,21 +49,21 @@ class CudaDevice final : public Device {
     }
     check(status, "allocate memory");
     Buffer buffer(static_cast<std::byte*>(memory), [](std::byte* pointer) { cudaFree(pointer); });
-    check(cudaMemsetAsync(memory, 0, bytes, stream_.get()), "clear memory");
+    check(cudaMemsetAsync(memory, 0, bytes, queue()), "clear memory");
     return buffer;
   }
 
   // From pageable memory, the copy returns only once the driver has taken the source.
   void upload(void* target, const void* source, int64_t bytes) override {
-    check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyHostToDevice, stream_.get()), "copy to the GPU");
+    check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyHostToDevice, queue()), "copy to the GPU");
   }
 
   void download(void* target, const void* source, int64_t bytes) override {
-    check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, stream_.get()), "copy from the GPU");
+    check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, queue()), "copy from the GPU");
     synchronize();
   }
 
-  void synchronize() override { check(cudaStreamSynchronize(stream_.get()), "finish its work"); }
+  void synchronize() override { check(cudaStreamSynchronize(queue()), "finish its work"); }
 
   // Stored rows pass through a small staging buffer, so the GPU never holds a second copy of a large matrix.
   void pack(const WeightMatrix& source, const PackedWeight& target, int64_t expert,
@@ -78,29 +80,30 @@ class CudaDevice final : public Device {
   }
 
   Graph capture(std::function<void()> work) override {
-    check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal), "record a graph");
+    check(cudaStreamBeginCapture(queue(), cudaStreamCaptureModeThreadLocal), "record a graph");
     cudaGraph_t recording = nullptr;
     try {
       work();
     } catch (...) {  // the stream is useless until the capture ends
-      if (cudaStreamEndCapture(stream_.get(), &recording) == cudaSuccess) cudaGraphDestroy(recording);
+      if (cudaStreamEndCapture(queue(), &recording) == cudaSuccess) cudaGraphDestroy(recording);
       throw;
     }
-    check(cudaStreamEndCapture(stream_.get(), &recording), "record a graph");
+    check(cudaStreamEndCapture(queue(), &recording), "record a graph");
     const Owned<cudaGraph_t> graph(recording, cudaGraphDestroy);
     cudaGraphExec_t instance = nullptr;
     check(cudaGraphInstantiate(&instance, graph.get(), 0), "instantiate a graph");
     return [executable = std::shared_ptr<CUgraphExec_st>(instance, cudaGraphExecDestroy), this] {
-      check(cudaGraphLaunch(executable.get(), stream_.get()), "launch a graph");
+      check(cudaGraphLaunch(executable.get(), queue()), "launch a graph");
     };
   }
 
   double time_microseconds(const std::function<void()>& work) override {
+    select();
     const Owned<cudaEvent_t> start = create_event();
     const Owned<cudaEvent_t> stop = create_event();
-    check(cudaEventRecord(start.get(), stream_.get()), "record an event");
+    check(cudaEventRecord(start.get(), queue()), "record an event");
     work();
-    check(cudaEventRecord(stop.get(), stream_.get()), "record an event");
+    check(cudaEventRecord(stop.get(), queue()), "record an event");
     synchronize();
     float milliseconds = 0;
     check(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()), "read its clock");
@@ -110,6 +113,14 @@ class CudaDevice final : public Device {
   MeasuredLimits measure_limits() override { return cuda::measure_limits(*this); }
 
  private:
+  // CUDA's current device belongs to the thread, and any thread may use this one.
+  void select() const { check(cudaSetDevice(ordinal_), "select the GPU"); }
+
+  cudaStream_t queue() const {
+    select();
+    return stream_.get();
+  }
+
   // A dense copy of `rows` in the staging buffer.
   WeightMatrix stage(const WeightMatrix& rows) {
     const int64_t row_values = value_bytes(rows.format, rows.columns);
@@ -124,10 +135,11 @@ class CudaDevice final : public Device {
   void upload_rows(void* target, const void* source, int64_t stride, int64_t row_bytes, int64_t rows) {
     if (stride == row_bytes) return upload(target, source, rows * row_bytes);
     check(cudaMemcpy2DAsync(target, row_bytes, source, stride, row_bytes, rows, cudaMemcpyHostToDevice,
-                            stream_.get()),
+                            queue()),
           "copy to the GPU");
   }
 
+  int ordinal_ = current_gpu();
   DeviceDescription description_ = describe_current_gpu();
   Owned<cudaStream_t> stream_ = create_stream();
   Buffer staging_;

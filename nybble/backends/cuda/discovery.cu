@@ -5,8 +5,15 @@
 namespace nybble::cuda {
 namespace {
 
-// Never launched: its attributes tell which of the compiled architectures the driver picked.
-__global__ void probe_kernel() {}
+// Never launched: its attributes tell which of the compiled architectures the driver picked. No attribute
+// tells sm_90a from sm_90, so its thread limit does.
+constexpr int kHasWgmmaMark = 64;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr int kProbeThreads = kHasWgmmaMark;
+#else
+constexpr int kProbeThreads = 32;
+#endif
+__global__ void __launch_bounds__(kProbeThreads) probe_kernel() {}
 
 int attribute(cudaDeviceAttr which, int ordinal) {
   int value = 0;
@@ -31,22 +38,28 @@ std::set<Feature> usable_features(const cudaDeviceProp& gpu) {
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
     cudaGetLastError();
     require(gpu.major >= 8, gpu.name, " has no bf16 tensor cores, which nybble's GPU kernels need");
-    fail("code for ", gpu.name, " is not compiled in; build with CUDAARCHS=", gpu.major, gpu.minor);
+    fail("code for ", gpu.name, " is not compiled in; build with CUDAARCHS=", gpu.major, gpu.minor,
+         gpu.major == 9 ? "a" : "");
   }
   check(status, "load its kernels");
   std::set<Feature> features{Feature::kBFloat16Mma, Feature::kAsyncCopy};
   // Graphs can capture dependent launches from CUDA 12.3.
   if (code.ptxVersion >= 90 && CUDART_VERSION >= 12030) features.insert(Feature::kDependentLaunch);
-  if (code.ptxVersion == 90 && gpu.major == 9) features.insert(Feature::kWarpgroupMma);
+  if (code.maxThreadsPerBlock == kHasWgmmaMark) features.insert(Feature::kWarpgroupMma);
   return features;
 }
 
 }  // namespace
 
-DeviceDescription describe_current_gpu() {
+int current_gpu() {
   require_gpu();
   int ordinal = 0;
   check(cudaGetDevice(&ordinal), "find a GPU");
+  return ordinal;
+}
+
+DeviceDescription describe_current_gpu() {
+  const int ordinal = current_gpu();
   cudaDeviceProp gpu{};
   check(cudaGetDeviceProperties(&gpu, ordinal), "describe the GPU");
   // Dense bf16 operations that a multiprocessor does in a cycle. Only the ranking of kernels depends on it.

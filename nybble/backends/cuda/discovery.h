@@ -4,7 +4,8 @@
 
 namespace nybble::cuda {
 
-// The current GPU. Throws, with the reason, if there is none that this build can use.
+// The calling thread's GPU. Both throw, with the reason, if there is none that this build can use.
+int current_gpu();
 DeviceDescription describe_current_gpu();
 
 }  // namespace nybble::cuda

@@ -20,7 +20,7 @@ __device__ inline int lane_index() { return threadIdx.x % 32; }
 __device__ inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 
 __device__ inline std::byte* dynamic_shared_memory() {
-  extern __shared__ __align__(128) std::byte memory[];
+  extern __shared__ __align__(1024) std::byte memory[];
   return memory;
 }
 
@@ -51,15 +51,34 @@ __device__ inline float2 unpack_bf16(uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
 }
 
+__device__ inline float4 unpack_bf16(uint32_t low_pair, uint32_t high_pair) {
+  const float2 low = unpack_bf16(low_pair);
+  const float2 high = unpack_bf16(high_pair);
+  return {low.x, low.y, high.x, high.y};
+}
+
 __device__ inline float4 load_4_bf16(const Bf16* source) {
   const uint2 pairs = *reinterpret_cast<const uint2*>(source);
-  const float2 low = unpack_bf16(pairs.x);
-  const float2 high = unpack_bf16(pairs.y);
-  return {low.x, low.y, high.x, high.y};
+  return unpack_bf16(pairs.x, pairs.y);
 }
 
 __device__ inline void store_4_bf16(Bf16* target, float4 values) {
   *reinterpret_cast<uint2*>(target) = {pack_bf16(values.x, values.y), pack_bf16(values.z, values.w)};
+}
+
+constexpr float kLog2E = 1.44269504F;
+
+// One instruction each, good to about 22 bits, with subnormals flushed to zero.
+__device__ inline float fast_exp2(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
+__device__ inline float fast_reciprocal(float value) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(value));
+  return reciprocal;
 }
 
 // sum += factor · values

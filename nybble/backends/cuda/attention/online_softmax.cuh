@@ -10,8 +10,6 @@
 
 namespace nybble::cuda {
 
-constexpr float kLog2E = 1.44269504F;
-
 // Stands in for the largest score before any key is seen. It is finite so that differences are never NaN.
 constexpr float kNoScore = -FLT_MAX;
 
@@ -169,12 +167,6 @@ class OnlineSoftmax {
       ptx::mma(values[2 * step], weights, value.x, value.y);
       ptx::mma(values[2 * step + 1], weights, value.z, value.w);
     }
-  }
-
-  __device__ static float fast_exp2(float exponent) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-    return power;
   }
 
   uint4 queries_[kHead / 16];

@@ -57,10 +57,10 @@ __global__ void __launch_bounds__(kAttentionWarps * 32)
   using Page = SharedPage<kHead>;
   const AttentionOp& op = parameters.op;
   const RaggedBatch& batch = parameters.arguments.batch;
-  const int sequence = blockIdx.y;
-  const int kv_head = blockIdx.x % op.heads.kv_heads;
+  const int kv_head = blockIdx.y;
+  const int sequence = blockIdx.x % batch.sequences;
   // Later rows see more keys, so they start first.
-  const int first_row = (gridDim.x - 1 - blockIdx.x) / op.heads.kv_heads * kBlockRows;
+  const int first_row = (gridDim.x - 1 - blockIdx.x) / batch.sequences * kBlockRows;
 
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kAttentionWarps * 32)
 void launch_prefill_attention(const AttentionOp& op, const AttentionOp::Arguments& arguments,
                               const LaunchContext& context) {
   const int row_blocks = ceil_div(arguments.batch.longest_run * op.heads.group(), kBlockRows);
-  const dim3 blocks(row_blocks * op.heads.kv_heads, arguments.batch.sequences);
+  const dim3 blocks(row_blocks * arguments.batch.sequences, op.heads.kv_heads);
   launch(padded_head(op.heads.dimension) == 64 ? prefill_attention_kernel<64> : prefill_attention_kernel<128>,
          {blocks, kAttentionWarps * 32, attention_shared_bytes(op.heads.dimension)}, context,
          AttentionParameters{op, arguments});

@@ -1,6 +1,7 @@
 #include "nybble/backends/cuda/catalogue.h"
 
 #include "nybble/backends/cuda/linear/launchers.h"
+#include "nybble/backends/cuda/pipeline/launchers.h"
 #include "nybble/backends/cuda/product/cost.h"
 
 namespace nybble::cuda {
@@ -29,6 +30,13 @@ Assessment assess_tiled(const LinearOp& op, int64_t tokens, const DeviceDescript
   return assessment;
 }
 
+Assessment assess_pipelined(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment{.microseconds = plan_dense_pipeline(op.weight, tokens, device).microseconds,
+                        .shared_memory_bytes = pipeline_shared_bytes(op.weight.format)};
+  assess_product(op.weight, assessment);
+  return assessment;
+}
+
 }  // namespace
 
 void add_linear_kernels(Catalogue& catalogue) {
@@ -39,6 +47,11 @@ void add_linear_kernels(Catalogue& catalogue) {
   add("cuda_linear_strip_8", assess_strip<8>, NYBBLE_LAUNCHER(launch_strip_linear<8>));
   add("cuda_linear_tiled_16", assess_tiled<16>, NYBBLE_LAUNCHER(launch_tiled_linear<16>));
   add("cuda_linear_tiled_64", assess_tiled<64>, NYBBLE_LAUNCHER(launch_tiled_linear<64>));
+  catalogue.add<LinearOp>({"cuda_linear_pipelined",
+                           Backend::kCuda,
+                           {Feature::kWarpgroupMma},
+                           assess_pipelined,
+                           NYBBLE_LAUNCHER(launch_pipelined_linear)});
 }
 
 }  // namespace nybble::cuda

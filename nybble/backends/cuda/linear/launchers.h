@@ -15,4 +15,7 @@ template <int kTokens>
 void launch_tiled_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
                          const LaunchContext& context);
 
+void launch_pipelined_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
+                             const LaunchContext& context);
+
 }  // namespace nybble::cuda

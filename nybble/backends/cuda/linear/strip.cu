@@ -29,16 +29,10 @@ strip_linear_kernel(const __grid_constant__ Parameters parameters) {
   const RowPairWriter writer(weight, 0, strip);
   ptx::wait_for_previous_kernel();
 
-  float sums[4] = {};
-  product.multiply({input.data + first_token * input.row_stride, input.row_stride, tokens}, sums);
-  product.add_across_warps(sums);
-  if (threadIdx.x >= 32) return;
-#pragma unroll
-  for (int index = 0; index < 2; ++index) {
-    const int token = lane_index() % 4 * 2 + index;
-    if (token >= tokens) return;
-    writer.store(weight.geometry, activation, output, first_token + token, sums[index], sums[2 + index]);
-  }
+  float sums[1][4] = {};
+  product.multiply({input.data + first_token * input.row_stride, input.row_stride, tokens}, sums[0]);
+  product.add_across_warps(sums[0]);
+  if (threadIdx.x < 32) writer.store_tokens(weight.geometry, activation, output, first_token, tokens, sums);
 }
 
 }  // namespace

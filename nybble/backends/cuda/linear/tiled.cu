@@ -20,22 +20,18 @@ struct Parameters {
 template <class Tile, int kTokens>
 __global__ void __launch_bounds__(Tiling::kWarps * 32)
     tiled_linear_kernel(const __grid_constant__ Parameters parameters) {
-  // Blocks that run together cover a band of token tiles, so weights and input both come mostly from L2.
-  constexpr int kBandTiles = 16;
-  const int band_blocks = kBandTiles * parameters.strip_groups;
-  const int first_tile = blockIdx.x / band_blocks * kBandTiles;
-  const int band_tiles = min(kBandTiles, ceil_div(parameters.tokens, kTokens) - first_tile);
-  const int within_band = blockIdx.x % band_blocks;
-  const int64_t first_token = (first_tile + within_band % band_tiles) * kTokens;
+  const auto [token_tile, strip_group] =
+      place_in_band(blockIdx.x, ceil_div(parameters.tokens, kTokens), parameters.strip_groups);
+  const int first_token = token_tile * kTokens;
 
   ptx::let_next_kernel_start();
-  TiledProduct<Tile, kTokens> product(parameters.weight, 0, within_band / band_tiles,
-                                      min(kTokens, parameters.tokens - static_cast<int>(first_token)));
+  TiledProduct<Tile, kTokens> product(parameters.weight, 0, strip_group,
+                                      min(kTokens, parameters.tokens - first_token));
   product.prefetch_weights();
   ptx::wait_for_previous_kernel();
   product.multiply(
       [&](int token) { return parameters.input + (first_token + token) * parameters.input_stride; });
-  product.store(parameters.activation, parameters.output, [&](int token) { return first_token + token; });
+  product.store(parameters.activation, parameters.output, first_token);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "nybble/backends/cuda/moe/launchers.h"
+#include "nybble/backends/cuda/pipeline/launchers.h"
 #include "nybble/backends/cuda/product/cost.h"
 
 namespace nybble::cuda {
@@ -62,7 +63,25 @@ Assessment assess_grouped(const MoeOp& op, int64_t tokens, const DeviceDescripti
     assessment.shared_memory_bytes = std::max<int64_t>(
         assessment.shared_memory_bytes, Tiling::of(shape.format, kTokens).shared_bytes(shape.format));
   }
-  assessment.workspace_bytes = GroupedWorkspace(op, tokens, kTokens).bytes;
+  assessment.workspace_bytes = GroupedWorkspace(op, tokens, kTokens, nullptr).bytes;
+  return assessment;
+}
+
+Assessment assess_pipelined(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment = assess_common(op);
+  assessment.reject_unless(op.gate_up.format == op.down.format,
+                           "needs the gate, up and down weights in one format");
+  const double token_tiles =
+      static_cast<double>(op.experts()) * expected_tiles_per_expert(op, tokens, kItemTokens);
+  const double mean_tokens = static_cast<double>(tokens * op.top_k) / token_tiles;
+  // Routing and combine; and on average a block idles for half of the last item.
+  assessment.microseconds = 2 * kLaunchMicroseconds + pipeline_item_microseconds(op.down, mean_tokens) / 2;
+  for (const WeightShape& shape : {op.gate_up, op.down}) {
+    const double bytes = op.expected_experts(tokens) * static_cast<double>(shape.bytes_per_expert());
+    assessment.microseconds += pipeline_microseconds(shape, mean_tokens, token_tiles, bytes, device);
+  }
+  assessment.shared_memory_bytes = pipeline_shared_bytes(op.gate_up.format);
+  assessment.workspace_bytes = GroupedWorkspace(op, tokens, kItemTokens, nullptr).bytes;
   return assessment;
 }
 
@@ -77,6 +96,11 @@ void add_moe_kernels(Catalogue& catalogue) {
   add("cuda_moe_grouped_16", assess_grouped<16>, NYBBLE_LAUNCHER(launch_grouped_moe<16>));
   add("cuda_moe_grouped_32", assess_grouped<32>, NYBBLE_LAUNCHER(launch_grouped_moe<32>));
   add("cuda_moe_grouped_64", assess_grouped<64>, NYBBLE_LAUNCHER(launch_grouped_moe<64>));
+  catalogue.add<MoeOp>({"cuda_moe_pipelined",
+                        Backend::kCuda,
+                        {Feature::kWarpgroupMma},
+                        assess_pipelined,
+                        NYBBLE_LAUNCHER(launch_pipelined_moe)});
 }
 
 }  // namespace nybble::cuda

@@ -7,33 +7,51 @@
 namespace nybble::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
+constexpr int kThreadColumns = 8;
 
+// The product before this lets it start only once routing is complete, so it reads that before it waits.
 __global__ void __launch_bounds__(kThreads)
-    combine_kernel(const Bf16* expert_outputs, const float* routing_weights, int top_k, int hidden,
-                   Bf16* output, int64_t output_stride) {
-  const int64_t token = blockIdx.x;
-  const int column = (blockIdx.y * kThreads + threadIdx.x) * 4;
+    combine_kernel(const GroupedWorkspace workspace, int top_k, MatrixView output) {
+  const int row_blocks = ceil_div(static_cast<int>(output.columns), kThreads * kThreadColumns);
+  const int64_t token = blockIdx.x / row_blocks;
+  const int column = (blockIdx.x % row_blocks * kThreads + threadIdx.x) * kThreadColumns;
+  const bool inside = column < output.columns;
+  const int64_t own_assignment = token * top_k + min(lane_index(), top_k - 1);
+  const int own_position = __ldcg(workspace.positions + own_assignment);
+  const float own_weight = __ldcg(workspace.routing_weights + own_assignment);
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
-  if (column >= hidden) return;
-  float4 sum{};
-#pragma unroll 8
-  for (int slot = 0; slot < top_k; ++slot) {
-    const int64_t assignment = token * top_k + slot;
-    add_scaled(sum, routing_weights[assignment], load_4_bf16(expert_outputs + assignment * hidden + column));
+
+  const Bf16* rows = static_cast<const Bf16*>(workspace.expert_outputs.data) + (inside ? column : 0);
+  float4 sums[2] = {};
+  for (int first_slot = 0; first_slot < top_k; first_slot += 4) {
+    uint4 values[4] = {};  // loaded together, to keep memory busy
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      const int position = __shfl_sync(kAllLanes, own_position, first_slot + index);
+      if (first_slot + index < top_k)
+        values[index] = __ldcs(reinterpret_cast<const uint4*>(rows + position * output.columns));
+    }
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      const float weight = __shfl_sync(kAllLanes, own_weight, first_slot + index);
+      add_scaled(sums[0], weight, unpack_bf16(values[index].x, values[index].y));
+      add_scaled(sums[1], weight, unpack_bf16(values[index].z, values[index].w));
+    }
   }
-  store_4_bf16(output + token * output_stride + column, sum);
+  if (!inside) return;
+  *reinterpret_cast<uint4*>(static_cast<Bf16*>(output.data) + token * output.row_stride + column) = {
+      pack_bf16(sums[0].x, sums[0].y), pack_bf16(sums[0].z, sums[0].w), pack_bf16(sums[1].x, sums[1].y),
+      pack_bf16(sums[1].z, sums[1].w)};
 }
 
 }  // namespace
 
 void launch_combine(const MoeOp& op, const MatrixView& output, const GroupedWorkspace& workspace,
                     const LaunchContext& context) {
-  launch(combine_kernel, {dim3(output.rows, ceil_div(op.hidden(), 4 * kThreads)), kThreads}, context,
-         reinterpret_cast<const Bf16*>(context.workspace + workspace.expert_outputs),
-         reinterpret_cast<const float*>(context.workspace + workspace.routing_weights), op.top_k,
-         static_cast<int>(op.hidden()), output.row<Bf16>(0), output.row_stride);
+  launch(combine_kernel, {dim3(output.rows * ceil_div(op.hidden(), kThreads * kThreadColumns)), kThreads},
+         context, workspace, op.top_k, output);
 }
 
 }  // namespace nybble::cuda

@@ -8,8 +8,7 @@
 namespace nybble::cuda {
 namespace {
 
-// One kernel serves both products. The gated one gathers its rows by token and writes them in expert order;
-// the down one reads them in that order and scatters them by assignment.
+// One kernel serves both products. Both write rows in expert order; the gated one gathers its input by token.
 struct Parameters {
   WeightView weight;
   const Bf16* input;
@@ -17,8 +16,8 @@ struct Parameters {
   OutputView output;
   GatedActivation activation;
   const TokenTile* tiles;
-  const int32_t* order;
-  int top_k;
+  const int32_t* tile_count;
+  const int32_t* source_rows;
   int strip_groups;
 };
 
@@ -30,21 +29,19 @@ __global__ void __launch_bounds__(Tiling::kWarps * 32)
   const bool gated = parameters.weight.geometry.gated;
   if (gated) ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  const auto tile = bit_cast<TokenTile>(
-      __ldcg(reinterpret_cast<const int4*>(parameters.tiles + blockIdx.x / parameters.strip_groups)));
-  if (tile.count == 0) return;
-  const int32_t* assignments = parameters.order + tile.first;
+  const int tile_index = blockIdx.x / parameters.strip_groups;
+  const auto tile = bit_cast<TokenTile>(__ldcg(reinterpret_cast<const int4*>(parameters.tiles + tile_index)));
+  if (tile_index >= __ldcg(parameters.tile_count)) return;
 
   TiledProduct<Tile, kTokens> product(parameters.weight, tile.expert, blockIdx.x % parameters.strip_groups,
                                       tile.count);
   product.prefetch_weights();
   if (!gated) ptx::wait_for_previous_kernel();
   product.multiply([&](int token) {
-    const int row = gated ? assignments[token] / parameters.top_k : tile.first + token;
+    const int row = gated ? parameters.source_rows[tile.first + token] : tile.first + token;
     return parameters.input + row * parameters.input_stride;
   });
-  product.store(parameters.activation, parameters.output,
-                [&](int token) { return gated ? tile.first + token : assignments[token]; });
+  product.store(parameters.activation, parameters.output, tile.first);
 }
 
 template <int kTokens>
@@ -58,9 +55,9 @@ void launch_product(const MoeOp& op, const PackedWeight& packed, const MatrixVie
                               input.row_stride,
                               OutputView::of(output),
                               op.activation,
-                              reinterpret_cast<const TokenTile*>(context.workspace + workspace.tiles),
-                              reinterpret_cast<const int32_t*>(context.workspace + workspace.order),
-                              op.top_k,
+                              workspace.tiles,
+                              workspace.tile_count,
+                              workspace.source_rows,
                               ceil_div(weight.geometry.strips, tiling.strips())};
   const dim3 blocks(workspace.most_tiles * parameters.strip_groups);
   with_tile_type(packed, [&]<class Tile>(Tile) {
@@ -73,16 +70,11 @@ void launch_product(const MoeOp& op, const PackedWeight& packed, const MatrixVie
 
 template <int kTokens>
 void launch_grouped_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context) {
-  const GroupedWorkspace workspace(op, arguments.tokens(), kTokens);
-  const auto scratch = [&](int64_t offset, int64_t columns) {
-    return MatrixView::dense(context.workspace + offset, DType::kBFloat16, arguments.tokens() * op.top_k,
-                             columns);
-  };
-  const MatrixView activated = scratch(workspace.activated, op.width());
-  launch_routing(op, arguments.router_logits, kTokens, context);
-  launch_product<kTokens>(op, arguments.gate_up, arguments.input, activated, workspace, context);
-  launch_product<kTokens>(op, arguments.down, activated, scratch(workspace.expert_outputs, op.hidden()),
-                          workspace, context);
+  const GroupedWorkspace workspace(op, arguments.tokens(), kTokens, context.workspace);
+  launch_routing(op, arguments.router_logits, kTokens, workspace, context);
+  launch_product<kTokens>(op, arguments.gate_up, arguments.input, workspace.activated, workspace, context);
+  launch_product<kTokens>(op, arguments.down, workspace.activated, workspace.expert_outputs, workspace,
+                          context);
   launch_combine(op, arguments.output, workspace, context);
 }
 

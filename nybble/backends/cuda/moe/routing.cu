@@ -1,4 +1,6 @@
-// From router logits to tiles of tokens, each for one expert.
+// From router logits to tiles of tokens, each for one expert: a counting sort in two steps. Each block
+// chooses experts for its own tokens and counts them; then, knowing every block's counts, it places its
+// assignments. When one block takes all the tokens, both steps are one launch.
 //
 // Atomics decide a token's place among its expert's tokens, and that place changes from run to run. Results
 // do not: a token's sums do not depend on which column of a tile it takes.
@@ -9,38 +11,40 @@
 namespace nybble::cuda {
 namespace {
 
-constexpr int kGroupThreads = kMostExperts;
-constexpr int kTokensChosenInPlace = 32;  // the grouping block has a warp for each
-
 struct Parameters {
   RouterView router;
+  GroupedWorkspace workspace;
   int tokens;
   int tile_tokens;
-  int most_tiles;
-  int32_t* experts;
-  float* routing_weights;
-  int32_t* order;
-  TokenTile* tiles;
+
+  // The first token of a block.
+  __device__ int first_token(int block) const { return int64_t{tokens} * block / gridDim.x; }
 };
 
-__device__ void route_token(const Parameters& parameters, int token) {
-  if (token >= parameters.tokens) return;
+using ExpertCounts = int[kMostExperts];
+
+// Leaves each assignment's rank among this block's uses of its expert in `positions`.
+__device__ void choose_and_count(const Parameters& parameters, ExpertCounts& counts) {
   const int top_k = parameters.router.top_k;
-  const Choice choice = choose_experts(parameters.router, token, top_k);
-  const float weight = routing_weight(parameters.router, token, choice);
-  if (lane_index() >= top_k) return;
-  parameters.experts[token * top_k + lane_index()] = choice.expert;
-  parameters.routing_weights[token * top_k + lane_index()] = weight;
+  const int end = parameters.first_token(blockIdx.x + 1);
+  for (int token = parameters.first_token(blockIdx.x) + warp_index(); token < end; token += blockDim.x / 32) {
+    const Choice choice = choose_experts(parameters.router, token, top_k);
+    const float weight = routing_weight(parameters.router, token, choice);
+    if (lane_index() >= top_k) continue;
+    const int assignment = token * top_k + lane_index();
+    parameters.workspace.experts[assignment] = choice.expert;
+    parameters.workspace.routing_weights[assignment] = weight;
+    parameters.workspace.positions[assignment] = atomicAdd(&counts[choice.expert], 1);
+  }
+  __syncthreads();
 }
 
-__global__ void __launch_bounds__(128) choose_kernel(const __grid_constant__ Parameters parameters) {
-  ptx::let_next_kernel_start();
-  ptx::wait_for_previous_kernel();
-  route_token(parameters, blockIdx.x * 4 + warp_index());
-}
+struct Scan {
+  int2 earlier;  // the sum over the threads before this one
+  int2 total;
+};
 
-// Each thread's totals of `value` over the threads before it.
-__device__ int2 sum_of_earlier_threads(int2 value) {
+__device__ Scan scan_block(int2 value) {
   __shared__ int2 warp_totals[32];
   int2 running = value;
 #pragma unroll
@@ -49,71 +53,101 @@ __device__ int2 sum_of_earlier_threads(int2 value) {
                        __shfl_up_sync(kAllLanes, running.y, distance)};
     if (lane_index() >= distance) running = {running.x + earlier.x, running.y + earlier.y};
   }
-  const int warp = warp_index();
-  if (lane_index() == 31) warp_totals[warp] = running;
+  if (lane_index() == 31) warp_totals[threadIdx.x / 32] = running;
   __syncthreads();
-  const int2 total = lane_index() < warp ? warp_totals[lane_index()] : int2{};
-  return {running.x - value.x + __reduce_add_sync(kAllLanes, total.x),
-          running.y - value.y + __reduce_add_sync(kAllLanes, total.y)};
+  const auto sum_of_warps = [](int warps) {
+    const int2 own = lane_index() < warps ? warp_totals[lane_index()] : int2{};
+    return int2{__reduce_add_sync(kAllLanes, own.x), __reduce_add_sync(kAllLanes, own.y)};
+  };
+  const int2 before = sum_of_warps(threadIdx.x / 32);
+  return {{before.x + running.x - value.x, before.y + running.y - value.y}, sum_of_warps(blockDim.x / 32)};
 }
 
-// A counting sort of the assignments by expert, in one block with a thread for each expert.
-__global__ void __launch_bounds__(kGroupThreads) group_kernel(const __grid_constant__ Parameters parameters) {
-  __shared__ int cursors[kMostExperts];
-  __shared__ int used_tiles;
+// Shares an expert's tokens evenly among its tiles, in the groups of 8 that tensor cores take.
+__device__ void write_tiles(TokenTile* target, int tiles, TokenTile all) {
+  const int groups = ceil_div(all.count, 8);
+  for (int tile = 0, first = 0; tile < tiles; ++tile) {
+    const int count = min(8 * ((groups + tiles - 1 - tile) / tiles), all.count - first);
+    target[tile] = {all.expert, all.first + first, count};
+    first += count;
+  }
+}
+
+// A thread for each expert. `starts` comes in as the uses by earlier blocks, and `count` is all its uses.
+__device__ void place(const Parameters& parameters, int count, ExpertCounts& starts) {
+  const GroupedWorkspace& workspace = parameters.workspace;
   const int expert = threadIdx.x;
-  const int assignments = parameters.tokens * parameters.router.top_k;
-  cursors[expert] = 0;
+  const int tiles = ceil_div(count, parameters.tile_tokens);
+  const Scan scan = scan_block({count, tiles});
+  starts[expert] += scan.earlier.x;
+  if (expert % gridDim.x == blockIdx.x)
+    write_tiles(workspace.tiles + scan.earlier.y, tiles, {expert, scan.earlier.x, count});
+  if (blockIdx.x == 0) {
+    if (threadIdx.x == 0) *workspace.tile_count = scan.total.y;
+    for (int index = threadIdx.x; index <= scan.total.y; index += blockDim.x) workspace.counters[index] = 0;
+  }
+  __syncthreads();
+
+  const int top_k = parameters.router.top_k;
+  const int end = parameters.first_token(blockIdx.x + 1) * top_k;
+  for (int assignment = parameters.first_token(blockIdx.x) * top_k + threadIdx.x; assignment < end;
+       assignment += blockDim.x) {
+    const int position = workspace.positions[assignment] += starts[workspace.experts[assignment]];
+    workspace.source_rows[position] = assignment / top_k;
+  }
+}
+
+__global__ void __launch_bounds__(kMostExperts) count_kernel(const __grid_constant__ Parameters parameters) {
+  __shared__ ExpertCounts counts;
+  __shared__ ExpertCounts starts;
+  counts[threadIdx.x] = starts[threadIdx.x] = 0;
+  __syncthreads();
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
-  if (parameters.tokens <= kTokensChosenInPlace) route_token(parameters, warp_index());
-  __syncthreads();
+  choose_and_count(parameters, counts);
+  if (gridDim.x == 1) return place(parameters, counts[threadIdx.x], starts);
+  const int experts = parameters.router.experts;
+  if (threadIdx.x < experts)
+    parameters.workspace.block_counts[blockIdx.x * experts + threadIdx.x] = counts[threadIdx.x];
+}
 
-#pragma unroll 4
-  for (int index = threadIdx.x; index < assignments; index += blockDim.x) {
-    atomicAdd(&cursors[parameters.experts[index]], 1);
+__global__ void __launch_bounds__(kMostExperts) place_kernel(const __grid_constant__ Parameters parameters) {
+  __shared__ ExpertCounts counts;
+  __shared__ ExpertCounts starts;
+  counts[threadIdx.x] = starts[threadIdx.x] = 0;
+  __syncthreads();
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+  // Where there are threads to spare, several share the sum over one expert's counts.
+  const int experts = parameters.router.experts;
+  const int sharers = blockDim.x / experts;
+  const int expert = threadIdx.x % experts;
+  if (threadIdx.x < sharers * experts) {
+    int all = 0;
+    int earlier = 0;
+#pragma unroll 8
+    for (int block = threadIdx.x / experts; block < gridDim.x; block += sharers) {
+      const int count = parameters.workspace.block_counts[block * experts + expert];
+      all += count;
+      if (block < blockIdx.x) earlier += count;
+    }
+    atomicAdd(&counts[expert], all);
+    atomicAdd(&starts[expert], earlier);
   }
   __syncthreads();
-
-  const int count = cursors[expert];
-  const int tiles = ceil_div(count, parameters.tile_tokens);
-  const auto [first, first_tile] = sum_of_earlier_threads({count, tiles});
-  cursors[expert] = first;
-  if (expert == blockDim.x - 1) used_tiles = first_tile + tiles;
-  for (int tile = 0; tile < tiles; ++tile) {
-    const int skipped = tile * parameters.tile_tokens;
-    parameters.tiles[first_tile + tile] = {expert, first + skipped,
-                                           min(parameters.tile_tokens, count - skipped)};
-  }
-  __syncthreads();
-
-#pragma unroll 4
-  for (int index = threadIdx.x; index < assignments; index += blockDim.x) {
-    parameters.order[atomicAdd(&cursors[parameters.experts[index]], 1)] = index;
-  }
-  for (int tile = used_tiles + threadIdx.x; tile < parameters.most_tiles; tile += blockDim.x) {
-    parameters.tiles[tile] = {};
-  }
+  place(parameters, counts[threadIdx.x], starts);
 }
 
 }  // namespace
 
 void launch_routing(const MoeOp& op, const MatrixView& router_logits, int tile_tokens,
-                    const LaunchContext& context) {
+                    const GroupedWorkspace& workspace, const LaunchContext& context) {
   const auto tokens = static_cast<int>(router_logits.rows);
-  const GroupedWorkspace workspace(op, tokens, tile_tokens);
-  const Parameters parameters{RouterView::of(op, router_logits),
-                              tokens,
-                              tile_tokens,
-                              static_cast<int>(workspace.most_tiles),
-                              reinterpret_cast<int32_t*>(context.workspace + workspace.experts),
-                              reinterpret_cast<float*>(context.workspace + workspace.routing_weights),
-                              reinterpret_cast<int32_t*>(context.workspace + workspace.order),
-                              reinterpret_cast<TokenTile*>(context.workspace + workspace.tiles)};
-  if (tokens > kTokensChosenInPlace)
-    launch(choose_kernel, {dim3(ceil_div(tokens, 4)), 128}, context, parameters);
-  const int threads = std::max(round_up(parameters.router.experts, 32), 32 * std::min(tokens, 32));
-  launch(group_kernel, {dim3(1), threads}, context, parameters);
+  const Parameters parameters{RouterView::of(op, router_logits), workspace, tokens, tile_tokens};
+  const int blocks = routing_blocks(tokens);
+  const int warps = std::clamp(ceil_div(tokens, blocks), ceil_div(parameters.router.experts, 32), 32);
+  launch(count_kernel, {dim3(blocks), warps * 32}, context, parameters);
+  if (blocks > 1) launch(place_kernel, {dim3(blocks), kMostExperts}, context, parameters);
 }
 
 }  // namespace nybble::cuda

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "nybble/backends/cuda/pipeline/launchers.h"
+
 namespace nybble::cuda {
 namespace {
 
@@ -41,6 +43,36 @@ double tiled_product_microseconds(const WeightShape& shape, int tile_tokens, dou
   return at_least_memory_time(
       blocks_in_turn * strips * geometry.tiles * tile_cycles(shape, tile_tokens, device), distinct_bytes,
       device);
+}
+
+double pipeline_item_microseconds(const WeightShape& shape, double tokens) {
+  constexpr double kCyclesPerToken = 10;
+  const double least_cycles = is_fp4(shape.format) ? 550 : 800;  // to expand, or just to fetch, a stage
+  return 1 + StripGeometry::of(shape).tiles * std::max(least_cycles, kCyclesPerToken * tokens) /
+                 kCyclesPerMicrosecond;
+}
+
+double pipeline_microseconds(const WeightShape& shape, double mean_tokens, double token_tiles,
+                             double distinct_bytes, const DeviceDescription& device) {
+  const double items = token_tiles * ceil_div(StripGeometry::of(shape).strips, kItemStrips);
+  const double microseconds =
+      std::max(1.0, items / device.processors) * pipeline_item_microseconds(shape, mean_tokens);
+  return at_least_memory_time(microseconds * kCyclesPerMicrosecond, distinct_bytes, device);
+}
+
+DensePipelinePlan plan_dense_pipeline(const WeightShape& shape, int64_t tokens,
+                                      const DeviceDescription& device) {
+  const int strip_groups = ceil_div(StripGeometry::of(shape).strips, kItemStrips);
+  DensePipelinePlan best{.microseconds = INFINITY};
+  for (int tile_tokens = 8; tile_tokens <= kItemTokens; tile_tokens += 8) {
+    const int64_t rounds = ceil_div(ceil_div(tokens, tile_tokens) * strip_groups, device.processors);
+    const double cycles =
+        static_cast<double>(rounds) * pipeline_item_microseconds(shape, tile_tokens) * kCyclesPerMicrosecond;
+    const double microseconds =
+        at_least_memory_time(cycles, static_cast<double>(shape.bytes_per_expert()), device);
+    if (microseconds < best.microseconds) best = {tile_tokens, microseconds};
+  }
+  return best;
 }
 
 void assess_product(const WeightShape& shape, Assessment& assessment) {

@@ -15,6 +15,22 @@ double strip_product_microseconds(const WeightShape& shape, double blocks, doubl
 double tiled_product_microseconds(const WeightShape& shape, int tile_tokens, double token_tiles,
                                   double distinct_bytes, const DeviceDescription& device);
 
+// The same on Hopper's pipeline, where tiles hold `mean_tokens` tokens. It leaves out the last items' tail.
+double pipeline_microseconds(const WeightShape& shape, double mean_tokens, double token_tiles,
+                             double distinct_bytes, const DeviceDescription& device);
+
+// One item's time in the pipeline, when memory keeps up.
+double pipeline_item_microseconds(const WeightShape& shape, double tokens);
+
+struct DensePipelinePlan {
+  int tile_tokens = 0;
+  double microseconds = 0;
+};
+
+// The best token tile for a dense product: smaller ones can fill the last round of items better.
+DensePipelinePlan plan_dense_pipeline(const WeightShape& shape, int64_t tokens,
+                                      const DeviceDescription& device);
+
 // The gate and the precision that all products share.
 void assess_product(const WeightShape& shape, Assessment& assessment);
 

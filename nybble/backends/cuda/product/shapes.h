@@ -10,6 +10,28 @@ namespace nybble::cuda {
 
 constexpr int kInputTileBytes = kTileColumns * 2;  // one token's share of a tile
 
+// A run of rows that one block multiplies by one expert.
+struct alignas(16) TokenTile {
+  int32_t expert;
+  int32_t first;
+  int32_t count;
+};
+
+struct BandPlace {
+  int token_tile;
+  int strip_group;
+};
+
+// The order of a dense product's work. Pieces that run together cover a band of token tiles, so that weights
+// and input both come mostly from L2.
+NYBBLE_HOST_DEVICE inline BandPlace place_in_band(int index, int token_tiles, int strip_groups) {
+  constexpr int kBandTiles = 16;
+  const int first_tile = index / (kBandTiles * strip_groups) * kBandTiles;
+  const int within_band = index - first_tile * strip_groups;
+  const int band_tiles = std::min(+kBandTiles, token_tiles - first_tile);
+  return {first_tile + within_band % band_tiles, within_band / band_tiles};
+}
+
 // Strip products (strip_product.cuh): each warp streams part of one strip past 1 or 8 tokens.
 
 constexpr int kMostStripWarps = 16;  // in a block

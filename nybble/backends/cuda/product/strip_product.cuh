@@ -13,10 +13,7 @@ namespace nybble::cuda {
 
 // Two blocks of 640 threads means 48 registers a thread, so that the 40 warps of two neighbouring kernels fit
 // on one multiprocessor. The other tiles would spill.
-template <class Tile>
-constexpr bool kFitsIn48Registers = std::is_same_v<Tile, Nvfp4Tile> || std::is_same_v<Tile, Mxfp4Tile<false>>;
-
-#define NYBBLE_STRIP_KERNEL(Tile) __global__ void __launch_bounds__(640, kFitsIn48Registers<Tile> ? 2 : 1)
+#define NYBBLE_STRIP_KERNEL(Tile) __global__ void __launch_bounds__(640, kIsCommonFp4<Tile> ? 2 : 1)
 
 // [tokens, columns] of bf16.
 struct InputRows {

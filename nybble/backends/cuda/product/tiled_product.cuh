@@ -71,20 +71,12 @@ class TiledProduct {
     }
   }
 
-  // output_row(token) is the row of `output` that a token of the tile goes to.
-  template <class OutputRow>
-  __device__ void store(GatedActivation activation, const OutputView& output, OutputRow output_row) const {
+  // The tile's tokens go to rows first_row, first_row + 1, ... of `output`.
+  __device__ void store(GatedActivation activation, const OutputView& output, int first_row) const {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      const RowPairWriter writer(weight_, expert_, first_strip_ + strip);
-#pragma unroll
-      for (int index = 0; index < kTokens / 4; ++index) {
-        const int token = index / 2 * 8 + lane_index() % 4 * 2 + index % 2;
-        const float(&sums)[4] = sums_[strip][index / 2];
-        if (token >= tokens_) continue;
-        writer.store(weight_.geometry, activation, output, output_row(token), sums[index % 2],
-                     sums[2 + index % 2]);
-      }
+      RowPairWriter(weight_, expert_, first_strip_ + strip)
+          .store_tokens(weight_.geometry, activation, output, first_row, tokens_, sums_[strip]);
     }
   }
 

@@ -22,23 +22,108 @@ __device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-#define NYBBLE_SUMS_4(g) "+f"(sums[g][0]), "+f"(sums[g][1]), "+f"(sums[g][2]), "+f"(sums[g][3])
-#define NYBBLE_SUMS_16(g) NYBBLE_SUMS_4(g), NYBBLE_SUMS_4(g + 1), NYBBLE_SUMS_4(g + 2), NYBBLE_SUMS_4(g + 3)
-
-// 64 rows by 128 tokens. Each of the four warps gives 16 rows of A in the layout that mma() takes.
-__device__ inline void wgmma(float (&sums)[16][4], const uint4& a, uint64_t b) {
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
-      "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%"
-      "27,"
-      "%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%"
-      "53,"
-      "%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, 1, 1, 1, 0;"
-      : NYBBLE_SUMS_16(0), NYBBLE_SUMS_16(4), NYBBLE_SUMS_16(8), NYBBLE_SUMS_16(12)
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+// Keeps the compiler from moving uses of `sums` across the waits above, of which it knows nothing.
+template <int kGroups>
+__device__ inline void pin(float (&sums)[kGroups][4]) {
+#pragma unroll
+  for (auto& group : sums)
+    asm volatile("" : "+f"(group[0]), "+f"(group[1]), "+f"(group[2]), "+f"(group[3])::"memory");
 }
 
-#undef NYBBLE_SUMS_16
-#undef NYBBLE_SUMS_4
+// Opaque zeros. Plain ones are shared between branches and then copied, which serialises the products.
+template <int kGroups>
+__device__ inline void clear(float (&sums)[kGroups][4]) {
+#pragma unroll
+  for (int index = 0; index < 4 * kGroups; ++index)
+    asm volatile("mov.b32 %0, 0;" : "=f"(sums[index / 4][index % 4]));
+}
+
+__device__ inline uint4 pinned(uint4 operand) {
+  asm volatile("" : "+r"(operand.x), "+r"(operand.y), "+r"(operand.z), "+r"(operand.w)::"memory");
+  return operand;
+}
+
+// A warpgroup gives up registers, or takes those that others gave up.
+template <int kRegisters>
+__device__ inline void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ inline void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Stores four 8×8 matrices, transposed. Lane 8·m + r gives the address of stored row r of matrix m.
+__device__ inline void store_matrices_transposed(SharedAddress row, const uint4& pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row), "r"(pairs.x),
+               "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
+               : "memory");
+}
+
+// 64 rows by kTokens tokens, into the first kTokens / 8 groups of `sums`. Each of the four warps gives 16
+// rows of A, and gets their sums, in the layouts of mma().
+template <int kTokens>
+__device__ void wgmma(float (&sums)[16][4], const uint4& a, uint64_t b);
+
+// PTX wants every register spelled out. Each width's lists are those of the width before, and one more group.
+// clang-format off
+#define NYBBLE_GROUP(g) "+f"(sums[g][0]), "+f"(sums[g][1]), "+f"(sums[g][2]), "+f"(sums[g][3])
+#define NYBBLE_WGMMA(tokens, inputs)                                                       \
+  template <>                                                                              \
+  __device__ inline void wgmma<tokens>(float (&sums)[16][4], const uint4& a, uint64_t b) { \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32.bf16.bf16 "          \
+                 "{" NYBBLE_NAMES_##tokens "}, " inputs ", 1, 1, 1, 0;"                    \
+                 : NYBBLE_SUMS_##tokens : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b)); \
+  }
+#define NYBBLE_NAMES_8 "%0,%1,%2,%3"
+#define NYBBLE_NAMES_16 NYBBLE_NAMES_8 ",%4,%5,%6,%7"
+#define NYBBLE_NAMES_24 NYBBLE_NAMES_16 ",%8,%9,%10,%11"
+#define NYBBLE_NAMES_32 NYBBLE_NAMES_24 ",%12,%13,%14,%15"
+#define NYBBLE_NAMES_40 NYBBLE_NAMES_32 ",%16,%17,%18,%19"
+#define NYBBLE_NAMES_48 NYBBLE_NAMES_40 ",%20,%21,%22,%23"
+#define NYBBLE_NAMES_56 NYBBLE_NAMES_48 ",%24,%25,%26,%27"
+#define NYBBLE_NAMES_64 NYBBLE_NAMES_56 ",%28,%29,%30,%31"
+#define NYBBLE_NAMES_72 NYBBLE_NAMES_64 ",%32,%33,%34,%35"
+#define NYBBLE_NAMES_80 NYBBLE_NAMES_72 ",%36,%37,%38,%39"
+#define NYBBLE_NAMES_88 NYBBLE_NAMES_80 ",%40,%41,%42,%43"
+#define NYBBLE_NAMES_96 NYBBLE_NAMES_88 ",%44,%45,%46,%47"
+#define NYBBLE_NAMES_104 NYBBLE_NAMES_96 ",%48,%49,%50,%51"
+#define NYBBLE_NAMES_112 NYBBLE_NAMES_104 ",%52,%53,%54,%55"
+#define NYBBLE_NAMES_120 NYBBLE_NAMES_112 ",%56,%57,%58,%59"
+#define NYBBLE_NAMES_128 NYBBLE_NAMES_120 ",%60,%61,%62,%63"
+#define NYBBLE_SUMS_8 NYBBLE_GROUP(0)
+#define NYBBLE_SUMS_16 NYBBLE_SUMS_8, NYBBLE_GROUP(1)
+#define NYBBLE_SUMS_24 NYBBLE_SUMS_16, NYBBLE_GROUP(2)
+#define NYBBLE_SUMS_32 NYBBLE_SUMS_24, NYBBLE_GROUP(3)
+#define NYBBLE_SUMS_40 NYBBLE_SUMS_32, NYBBLE_GROUP(4)
+#define NYBBLE_SUMS_48 NYBBLE_SUMS_40, NYBBLE_GROUP(5)
+#define NYBBLE_SUMS_56 NYBBLE_SUMS_48, NYBBLE_GROUP(6)
+#define NYBBLE_SUMS_64 NYBBLE_SUMS_56, NYBBLE_GROUP(7)
+#define NYBBLE_SUMS_72 NYBBLE_SUMS_64, NYBBLE_GROUP(8)
+#define NYBBLE_SUMS_80 NYBBLE_SUMS_72, NYBBLE_GROUP(9)
+#define NYBBLE_SUMS_88 NYBBLE_SUMS_80, NYBBLE_GROUP(10)
+#define NYBBLE_SUMS_96 NYBBLE_SUMS_88, NYBBLE_GROUP(11)
+#define NYBBLE_SUMS_104 NYBBLE_SUMS_96, NYBBLE_GROUP(12)
+#define NYBBLE_SUMS_112 NYBBLE_SUMS_104, NYBBLE_GROUP(13)
+#define NYBBLE_SUMS_120 NYBBLE_SUMS_112, NYBBLE_GROUP(14)
+#define NYBBLE_SUMS_128 NYBBLE_SUMS_120, NYBBLE_GROUP(15)
+NYBBLE_WGMMA(8, "{%4,%5,%6,%7}, %8")
+NYBBLE_WGMMA(16, "{%8,%9,%10,%11}, %12")
+NYBBLE_WGMMA(24, "{%12,%13,%14,%15}, %16")
+NYBBLE_WGMMA(32, "{%16,%17,%18,%19}, %20")
+NYBBLE_WGMMA(40, "{%20,%21,%22,%23}, %24")
+NYBBLE_WGMMA(48, "{%24,%25,%26,%27}, %28")
+NYBBLE_WGMMA(56, "{%28,%29,%30,%31}, %32")
+NYBBLE_WGMMA(64, "{%32,%33,%34,%35}, %36")
+NYBBLE_WGMMA(72, "{%36,%37,%38,%39}, %40")
+NYBBLE_WGMMA(80, "{%40,%41,%42,%43}, %44")
+NYBBLE_WGMMA(88, "{%44,%45,%46,%47}, %48")
+NYBBLE_WGMMA(96, "{%48,%49,%50,%51}, %52")
+NYBBLE_WGMMA(104, "{%52,%53,%54,%55}, %56")
+NYBBLE_WGMMA(112, "{%56,%57,%58,%59}, %60")
+NYBBLE_WGMMA(120, "{%60,%61,%62,%63}, %64")
+NYBBLE_WGMMA(128, "{%64,%65,%66,%67}, %68")
+// clang-format on
 
 }  // namespace nybble::cuda::ptx

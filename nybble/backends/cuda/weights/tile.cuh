@@ -90,6 +90,10 @@ struct Bf16Tile {
   __device__ uint4 step(int index, const WeightView&) const { return steps[index]; }
 };
 
+// The tiles that speed is tuned for.
+template <class Tile>
+constexpr bool kIsCommonFp4 = std::is_same_v<Tile, Nvfp4Tile> || std::is_same_v<Tile, Mxfp4Tile<false>>;
+
 // Calls `use` with a value of the tile type that reads `weight`.
 template <class Use>
 void with_tile_type(const PackedWeight& weight, Use use) {

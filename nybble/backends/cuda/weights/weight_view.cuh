@@ -87,12 +87,33 @@ class RowPairWriter {
         high_(weight.row_finish(expert, {strip, 1, lane_index() / 4})),
         column_(weight.geometry.output_of({strip, 0, lane_index() / 4})) {}
 
+  __device__ RowFinish finish(int half) const { return half == 0 ? low_ : high_; }
+
+  __device__ float activate(GatedActivation activation, float gate_sum, float up_sum) const {
+    return activation.apply(low_(gate_sum), high_(up_sum), [](float gate, float exponent) {
+      return gate * fast_reciprocal(1 + fast_exp2(exponent * kLog2E));
+    });
+  }
+
   __device__ void store(const StripGeometry& geometry, GatedActivation activation, const OutputView& output,
                         int64_t token, float low_sum, float high_sum) const {
     if (column_ >= geometry.outputs) return;
-    if (geometry.gated) return output.store(token, column_, activation(low_(low_sum), high_(high_sum)));
-    output.store(token, column_, low_(low_sum));
-    if (column_ + 8 < geometry.outputs) output.store(token, column_ + 8, high_(high_sum));
+    output.store(token, column_, geometry.gated ? activate(activation, low_sum, high_sum) : low_(low_sum));
+    if (!geometry.gated && column_ + 8 < geometry.outputs) output.store(token, column_ + 8, high_(high_sum));
+  }
+
+  // The first `tokens` columns of a row of C operands, to output rows from `first_row` on.
+  template <int kGroups>
+  __device__ __forceinline__ void store_tokens(const StripGeometry& geometry, GatedActivation activation,
+                                               const OutputView& output, int first_row, int tokens,
+                                               const float (&sums)[kGroups][4]) const {
+#pragma unroll
+    for (int index = 0; index < 2 * kGroups; ++index) {
+      const int token = index / 2 * 8 + lane_index() % 4 * 2 + index % 2;
+      if (token >= tokens) continue;
+      store(geometry, activation, output, first_row + token, sums[index / 2][index % 2],
+            sums[index / 2][2 + index % 2]);
+    }
   }
 
  private:

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <algorithm>
+
+#include "nybble/backends/cuda/product/shapes.h"
+#include "nybble/ops/moe.h"
+
+namespace nybble::cuda {
+
+// One block routes up to 32 tokens, a warp for each. Past that, small blocks spread the work sooner.
+inline int routing_blocks(int64_t tokens) {
+  return tokens <= 32 ? 1 : static_cast<int>(std::min<int64_t>(ceil_div(tokens, 8), 128));
+}
+
+// The scratch memory of the kernels that group tokens by expert. An assignment is one token's use of one
+// expert, numbered token · top_k + slot. Its position is its row once assignments are in expert order.
+struct GroupedWorkspace {
+  MatrixView activated;       // bf16 [positions, width]
+  MatrixView expert_outputs;  // bf16 [positions, hidden]
+  int32_t* experts;           // [assignments]
+  float* routing_weights;     // [assignments]
+  int32_t* positions;         // [assignments]
+  int32_t* source_rows;       // [positions] the token
+  int32_t* block_counts;      // [routing blocks, experts]
+  TokenTile* tiles;           // [most_tiles]
+  int32_t* tile_count;
+  int32_t* counters;  // [1 + most_tiles], which routing clears for the pipeline
+  int64_t most_tiles;
+  int64_t bytes = 0;
+
+  // With null `memory`, it only works out `bytes`.
+  GroupedWorkspace(const MoeOp& op, int64_t tokens, int tile_tokens, std::byte* memory) {
+    const int64_t assignments = tokens * op.top_k;
+    const int64_t partial_tiles = std::min(assignments, op.experts());
+    most_tiles = partial_tiles + (assignments - partial_tiles) / tile_tokens;
+    const auto take = [&]<class Element>(Element*& pointer, int64_t count) {
+      pointer = memory != nullptr ? reinterpret_cast<Element*>(memory + bytes) : nullptr;
+      bytes += round_up(count * int64_t{sizeof(Element)}, 256);
+    };
+    const auto take_matrix = [&](int64_t columns) {
+      uint16_t* values = nullptr;
+      take(values, assignments * columns);
+      return MatrixView::dense(values, DType::kBFloat16, assignments, columns);
+    };
+    activated = take_matrix(op.width());
+    expert_outputs = take_matrix(op.hidden());
+    take(experts, assignments);
+    take(routing_weights, assignments);
+    take(positions, assignments);
+    take(source_rows, assignments);
+    take(block_counts, routing_blocks(tokens) * op.experts());
+    take(tiles, most_tiles);
+    take(tile_count, 1);
+    take(counters, 1 + most_tiles);
+  }
+};
+
+}  // namespace nybble::cuda

@@ -1,0 +1,118 @@
+// The role that does the arithmetic. Weights are wgmma's A operand, expanded in registers while earlier steps
+// are still in the tensor cores. Tokens are its N, so an item costs in proportion to the tokens that it has.
+#pragma once
+
+#include "nybble/backends/cuda/pipeline/results.cuh"
+
+namespace nybble::cuda::pipeline {
+
+template <class Tile>
+class Multiplier {
+ public:
+  __device__ Multiplier(SharedState<Tile>& shared, int warp) : shared_(shared), warp_(warp) {}
+
+  __device__ __forceinline__ void run(const Parameters& parameters) {
+    for (ItemCursor slot;; slot.advance()) {
+      const Item item = shared_.read_item(slot);
+      // Shuffles tell the compiler that branches on these are uniform, as wgmma needs.
+      const int tokens = __shfl_sync(kAllLanes, item.tile.count, 0);
+      if (tokens == 0) return;
+      const Product& product = parameters.products[__shfl_sync(kAllLanes, item.product, 0)];
+      const int first_strip = __shfl_sync(kAllLanes, item.first_strip, 0) + warp_ * kWarpStrips;
+
+      if (first_strip - warp_ % 4 * kWarpStrips < product.weight.geometry.strips) {
+        const ResultWriter writer(product, {item.tile.expert, item.tile.first, tokens}, first_strip,
+                                  parameters.activation);
+        WarpSums sums;
+        ptx::clear(sums[0]);
+        ptx::clear(sums[1]);
+        multiply_at_least<1, kItemTokens / kTokenStep>(tokens, product.weight, sums);
+        ptx::pin(sums[0]);
+        ptx::pin(sums[1]);
+        writer.store(sums, shared_.transposed[warp_]);
+      } else {
+        skip(product.weight.geometry.tiles);  // the weight ends before this warpgroup's strips
+      }
+      arrive_as_warp(shared_.item_stored[slot.slot]);
+    }
+  }
+
+ private:
+  // wgmma's width is part of the instruction, so there is code for each width: fewer for the rarer tiles.
+  static constexpr int kTokenStep = kIsCommonFp4<Tile> ? 8 : 32;
+
+  // Takes the least width, from kLeast to kMost steps, that holds `tokens`.
+  template <int kLeast, int kMost>
+  __device__ __forceinline__ void multiply_at_least(int tokens, const WeightView& weight, WarpSums& sums) {
+    constexpr int kMiddle = (kLeast + kMost) / 2;
+    if constexpr (kLeast == kMost) {
+      multiply<kMost * kTokenStep>(weight, sums);
+    } else if (tokens <= kMiddle * kTokenStep) {
+      multiply_at_least<kLeast, kMiddle>(tokens, weight, sums);
+    } else {
+      multiply_at_least<kMiddle + 1, kMost>(tokens, weight, sums);
+    }
+  }
+
+  // Products are drained at the end of each stage, while the other warpgroup keeps the tensor cores busy.
+  // With any in flight round the loop, the assembler reserves their registers throughout the kernel, for each
+  // width.
+  template <int kTokens>
+  __device__ __forceinline__ void multiply(const WeightView& weight, WarpSums& sums) {
+    Tile tiles[kWarpStrips];
+    Step first_step = start_stage(tiles, weight);
+#pragma unroll 1
+    for (int remaining = weight.geometry.tiles;;) {
+      const int slot = stage_.slot;
+      const uint64_t input = ptx::input_descriptor(ptx::shared_address(shared_.stages[slot].input));
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        const Step step = index == 0 ? first_step : expand(tiles, index, weight);
+        ptx::wgmma_fence();
+        ptx::wgmma<kTokens>(sums[0], step.strips[0], input + 2 * index);
+        ptx::wgmma<kTokens>(sums[1], step.strips[1], input + 2 * index);
+        ptx::wgmma_commit();
+        if (index >= 2) ptx::wgmma_wait<2>();  // frees the registers of an earlier step
+      }
+      stage_.advance();
+      if (--remaining > 0) first_step = start_stage(tiles, weight);
+      ptx::wgmma_wait<0>();
+      release(slot);
+      if (remaining == 0) return;
+    }
+  }
+
+  // 16 columns of this warp's strips, as A operands.
+  struct Step {
+    uint4 strips[kWarpStrips];
+  };
+
+  __device__ __forceinline__ static Step expand(const Tile (&tiles)[kWarpStrips], int index,
+                                                const WeightView& weight) {
+    return {ptx::pinned(tiles[0].step(index, weight)), ptx::pinned(tiles[1].step(index, weight))};
+  }
+
+  __device__ __forceinline__ Step start_stage(Tile (&tiles)[kWarpStrips], const WeightView& weight) {
+    shared_.stage_ring.wait_until_filled(stage_);
+#pragma unroll
+    for (int strip = 0; strip < kWarpStrips; ++strip) {
+      tiles[strip] = Tile(shared_.stages[stage_.slot].weights[warp_ * kWarpStrips + strip]);
+    }
+    return expand(tiles, 0, weight);
+  }
+
+  __device__ __forceinline__ void skip(int tiles) {
+    for (int tile = 0; tile < tiles; ++tile, stage_.advance()) {
+      shared_.stage_ring.wait_until_filled(stage_);
+      release(stage_.slot);
+    }
+  }
+
+  __device__ __forceinline__ void release(int slot) { arrive_as_warp(shared_.stage_ring.emptied[slot]); }
+
+  SharedState<Tile>& shared_;
+  int warp_;
+  typename SharedState<Tile>::StageCursor stage_;
+};
+
+}  // namespace nybble::cuda::pipeline

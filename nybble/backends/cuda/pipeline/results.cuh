@@ -1,0 +1,87 @@
+// Finishes and stores one warp's sums: two neighbouring strips by up to 128 tokens.
+#pragma once
+
+#include "nybble/backends/cuda/pipeline/state.cuh"
+#include "nybble/backends/cuda/ptx/wgmma.cuh"
+
+namespace nybble::cuda::pipeline {
+
+constexpr int kGroups = kItemTokens / 8;
+using WarpSums = float[kWarpStrips][kGroups][4];
+
+class ResultWriter {
+ public:
+  // Construct it before the product: it starts the loads of the rows' factors and biases.
+  __device__ ResultWriter(const Product& product, const TokenTile& tile, int first_strip,
+                          GatedActivation activation)
+      : product_(product),
+        activation_(activation),
+        tile_(tile),
+        first_column_(product.weight.geometry.output_of({first_strip, 0, 0})),
+        rows_{{product.weight, tile.expert, first_strip}, {product.weight, tile.expert, first_strip + 1}} {}
+
+  // `scratch` is this warp's own.
+  __device__ __forceinline__ void store(const WarpSums& sums, uint4 (&scratch)[2][32]) const {
+    if (!product_.wide_stores) return store_singly(sums);
+    if (product_.weight.geometry.gated) return store_gated(sums, scratch);
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      if (group * 8 >= tile_.count) break;
+      const auto pair = [&](int strip, int half) {
+        const RowFinish finish = rows_[strip].finish(half);
+        return pack_bf16(finish(sums[strip][group][2 * half]), finish(sums[strip][group][2 * half + 1]));
+      };
+      store_transposed<4>({pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1)}, group * 8, scratch[group % 2]);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void store_singly(const WarpSums& sums) const {
+#pragma unroll
+    for (int strip = 0; strip < kWarpStrips; ++strip) {
+      rows_[strip].store_tokens(product_.weight.geometry, activation_, product_.output, tile_.first,
+                                tile_.count, sums[strip]);
+    }
+  }
+
+  __device__ __forceinline__ void store_gated(const WarpSums& sums, uint4 (&scratch)[2][32]) const {
+    const auto pair = [&](int strip, int group) -> uint32_t {
+      const float(&own)[4] = sums[strip][group];
+      return pack_bf16(rows_[strip].activate(activation_, own[0], own[2]),
+                       rows_[strip].activate(activation_, own[1], own[3]));
+    };
+#pragma unroll
+    for (int group = 0; group < kGroups; group += 2) {
+      if (group * 8 >= tile_.count) break;
+      store_transposed<2>({pair(0, group), pair(1, group), pair(0, group + 1), pair(1, group + 1)}, group * 8,
+                          scratch[group / 2 % 2]);
+    }
+  }
+
+  // A lane holds two tokens of one column, but memory wants eight columns of one token. `matrices` are four
+  // blocks of 8 columns by 8 tokens, kAcross of them side by side.
+  template <int kAcross>
+  __device__ __forceinline__ void store_transposed(const uint4& matrices, int first_token,
+                                                   uint4 (&scratch)[32]) const {
+    // Rotating each block's rows spreads both the store and the load over all banks.
+    const auto place = [](int block, int token) { return block * 8 + (token + block * (8 / kAcross)) % 8; };
+    ptx::store_matrices_transposed(ptx::shared_address(&scratch[place(lane_index() / 8, lane_index() % 8)]),
+                                   matrices);
+    __syncwarp();
+    const int token = lane_index() / kAcross;
+    const int across = lane_index() % kAcross;
+    const uint4 columns = scratch[place(token / 8 * kAcross + across, token % 8)];
+    const int column = first_column_ + across * 8;
+    if (first_token + token >= tile_.count || column >= product_.weight.geometry.outputs) return;
+    Bf16* row = static_cast<Bf16*>(product_.output.data) + (tile_.first + token) * product_.output.row_stride;
+    *reinterpret_cast<uint4*>(row + column + first_token * product_.output.row_stride) = columns;
+  }
+
+  const Product& product_;
+  GatedActivation activation_;
+  TokenTile tile_;
+  int first_column_;
+  RowPairWriter rows_[kWarpStrips];
+};
+
+}  // namespace nybble::cuda::pipeline

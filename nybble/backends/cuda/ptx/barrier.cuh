@@ -1,0 +1,68 @@
+// Hopper's shared-memory barriers (mbarrier), and the copies that report to them.
+#pragma once
+
+#include "nybble/backends/cuda/ptx/async_copy.cuh"
+
+namespace nybble::cuda::ptx {
+
+// It completes a phase once it has had its arrivals and any bytes that it was told to expect.
+class Barrier {
+ public:
+  __device__ void initialize(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Predicated: a branch between wgmma instructions can make the assembler serialise them.
+  __device__ void arrive_if(bool condition) {
+    asm volatile(
+        "{ .reg .pred go; setp.ne.b32 go, %1, 0; @go mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            address()),
+        "r"(static_cast<int>(condition))
+        : "memory");
+  }
+
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives later, when this thread's cp.async copies so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Waits for the end of the phase with this parity. On a new barrier, parity 1 has already ended.
+  __device__ void wait(int parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  __device__ SharedAddress address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+// The tensor memory accelerator copies the box at {x, y, z} of a tensor map. What lies outside becomes zeros.
+__device__ inline void copy_box(SharedAddress target, const void* tensor_map, int3 corner,
+                                const Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], "
+      "[%5];" ::"r"(target),
+      "l"(tensor_map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(barrier.address())
+      : "memory");
+}
+
+__device__ inline void prefetch_tensor_map(const void* tensor_map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(tensor_map));
+}
+
+}  // namespace nybble::cuda::ptx

@@ -1,26 +1,77 @@
 #include "nybble/layers/moe.h"
 
+#include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace nybble {
+namespace {
+
+void check_expert_map(const std::vector<int32_t>& map, int64_t held) {
+  std::vector<bool> taken(held);
+  for (const int32_t local : map) {
+    if (local == -1) continue;
+    require(local >= 0 && local < held, "moe: expert_map holds ", local,
+            ", which is neither -1 nor one of the ", held, " routed experts in the weights");
+    require(!taken[local], "moe: expert_map holds ", local, " twice");
+    taken[local] = true;
+  }
+}
+
+MoeOp make_op(const WeightStack& gate_up, const WeightStack& down, const MoeSettings& settings) {
+  const MoeOp op{
+      gate_up.shape(),       down.shape(),   settings.top_k,         settings.renormalize,
+      settings.activation,   settings.score, settings.routing_scale, std::ssize(settings.expert_map),
+      settings.shared_expert};
+  op.validate_settings();
+  check_expert_map(settings.expert_map, op.routed_experts());
+  const std::vector<float>& bias = settings.selection_bias;
+  require(bias.empty() || std::ssize(bias) == op.router_experts(), "moe: selection_bias must have ",
+          op.router_experts(), " values, not ", bias.size());
+  require(std::ranges::none_of(bias, [](float value) { return std::isnan(value); }),
+          "moe: selection_bias holds NaN");
+  return op;
+}
+
+template <class Element>
+int64_t footprint(const std::vector<Element>& values) {
+  return Arena::footprint(std::ssize(values) * int64_t{sizeof(Element)});
+}
+
+}  // namespace
 
 Moe::Moe(WeightStack gate_up, WeightStack down, const MoeSettings& settings, const DeviceDescription& device,
          const PlanOptions& options)
     : gate_up_(std::move(gate_up)),
       down_(std::move(down)),
-      operation_(
-          MoeOp{gate_up_.shape(), down_.shape(), settings.top_k, settings.renormalize, settings.activation},
-          device, options),
-      arena_bytes_(gate_up_.arena_bytes(device.backend) + down_.arena_bytes(device.backend)) {}
+      selection_bias_(settings.selection_bias),
+      expert_map_(settings.expert_map),
+      operation_(make_op(gate_up_, down_, settings), device, options),
+      arena_bytes_(gate_up_.arena_bytes(device.backend) + down_.arena_bytes(device.backend) +
+                   footprint(selection_bias_) + footprint(expert_map_)) {}
 
 void Moe::load(Arena& arena, const PackObserver& observer) {
+  stored_selection_bias_ = arena.store<float>(selection_bias_);
+  stored_expert_map_ = arena.store<int32_t>(expert_map_);
   packed_gate_up_ = std::exchange(gate_up_, {}).pack(arena, observer);
   packed_down_ = std::exchange(down_, {}).pack(arena, observer);
 }
 
 void Moe::run(const MatrixView& input, const MatrixView& router_logits, const MatrixView& output,
               const LaunchContext& context) const {
-  operation_.run({input, router_logits, packed_gate_up_, packed_down_, output}, context);
+  launch(input, router_logits, output, context);
+}
+
+void Moe::run_experts(const MatrixView& input, const int32_t* expert_ids, const MatrixView& expert_weights,
+                      const MatrixView& output, const LaunchContext& context) const {
+  launch(input, RouterInput::chosen(expert_ids, expert_weights), output, context);
+}
+
+void Moe::launch(const MatrixView& input, RouterInput router, const MatrixView& output,
+                 const LaunchContext& context) const {
+  router.selection_bias = stored_selection_bias_;
+  router.expert_map = stored_expert_map_;
+  operation_.run({input, router, packed_gate_up_, packed_down_, output}, context);
 }
 
 }  // namespace nybble

@@ -25,7 +25,8 @@ std::string LinearOp::describe() const {
 std::string MoeOp::describe() const {
   const std::string down_format = down.format == gate_up.format ? "" : concat("/", name_of(down.format));
   return concat(name_of(gate_up.format), down_format, " ", hidden(), " x ", width(), ", top ", top_k, " of ",
-                experts());
+                router_experts(), expert_map_size > 0 ? concat(", ", routed_experts(), " held") : "",
+                shared_expert ? ", 1 shared" : "");
 }
 
 std::string EmbeddingOp::describe() const {

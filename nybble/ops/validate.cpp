@@ -1,4 +1,6 @@
 // Checks every operation's arguments once, above the back ends, so kernels may trust them.
+#include <cmath>
+
 #include "nybble/core/error.h"
 #include "nybble/ops/add_norm.h"
 #include "nybble/ops/attention.h"
@@ -66,6 +68,19 @@ class Checker {
   const DeviceDescription& device_;
 };
 
+void check_router(const MoeOp& op, const RouterInput& router, int64_t tokens, const Checker& check) {
+  require((router.expert_map != nullptr) == (op.expert_map_size > 0),
+          "moe: expert_map and expert_map_size must be given together");
+  require(router.selection_bias == nullptr || op.score != RouterScore::kSoftmax,
+          "moe: selection_bias needs sigmoid or square-root-softplus scores");
+  if (router.chosen_by_caller) {
+    check.matrix("expert_weights", router, tokens, op.top_k, DType::kFloat32);
+    if (tokens > 0) check.pointer("expert_ids", router.expert_ids);
+  } else {
+    check.matrix("router_logits", router, tokens, op.router_experts(), DType::kFloat32);
+  }
+}
+
 }  // namespace
 
 void LinearOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
@@ -77,14 +92,20 @@ void LinearOp::validate(const Arguments& arguments, const DeviceDescription& dev
                float_output ? DType::kFloat32 : device.activation_dtype());
 }
 
-void MoeOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
-  require(top_k >= 1 && top_k <= experts(), "moe: top_k must be from 1 to ", experts(), ", not ", top_k);
+void MoeOp::validate_settings() const {
+  require(std::isfinite(routing_scale), "moe: routing_scale must be finite, not ", routing_scale);
+  require(top_k >= 1 && top_k <= router_experts(), "moe: top_k must be from 1 to ", router_experts(),
+          ", not ", top_k);
   require(gate_up.gated && !down.gated && down.experts == experts() && down.rows == hidden() &&
               gate_up.rows == 2 * width(),
           "moe: gate_up must be [experts, 2 * width, hidden] and down [experts, hidden, width]");
+}
+
+void MoeOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
+  validate_settings();
   const Checker check(kName, device);
   check.activations("input", arguments.input, arguments.tokens(), hidden());
-  check.matrix("router_logits", arguments.router_logits, arguments.tokens(), experts(), DType::kFloat32);
+  check_router(*this, arguments.router_logits, arguments.tokens(), check);
   check.weight("gate_up", arguments.gate_up, gate_up);
   check.weight("down", arguments.down, down);
   check.activations("output", arguments.output, arguments.tokens(), hidden());

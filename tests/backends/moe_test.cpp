@@ -188,10 +188,10 @@ class MoeByHand : public MoeTest {
     return problem;
   }
 
-  void expect_output(const MoeProblem& problem, float input, const std::vector<float>& logits,
-                     double answer) {
+  void expect_output(const MoeProblem& problem, float input, const std::vector<float>& logits, double answer,
+                     const std::vector<int32_t>& expert_ids = {}) {
     if (!admits(problem.op(), 1)) return;
-    MoeInputs inputs{HostMatrix(1, kWidth, input), HostMatrix(1, 4)};
+    MoeInputs inputs{HostMatrix(1, kWidth, input), HostMatrix(1, std::ssize(logits)), expert_ids};
     inputs.logits.values = logits;
     EXPECT_TRUE(is_close(MoeRunner(target(), problem).run(inputs),
                          HostMatrix(1, kWidth, static_cast<float>(answer)), tolerance(problem.op())))
@@ -222,6 +222,65 @@ TEST_P(MoeByHand, ClampsGateAndUpAtThirty) {
 }
 
 NYBBLE_TEST_EVERY_KERNEL(MoeByHand, MoeOp);
+
+// Gate and up, at ±30, are clamped to ±8, and there is no bias: expert e gives factors[e]·h.
+class MoeRoutingByHand : public MoeByHand {
+ protected:
+  MoeRoutingByHand() { problem_.down.stack.bias.clear(); }
+
+  void expect_factor(const std::vector<float>& logits, double factor,
+                     const std::vector<int32_t>& expert_ids = {}) {
+    expect_output(problem_, 10, logits, factor * 8 / (1 + std::exp(-8.0)) * -8, expert_ids);
+  }
+
+  MoeProblem problem_ = diagonal_experts(WeightFormat::kNvfp4, true, {.limit = 8});
+};
+
+TEST_P(MoeRoutingByHand, TheBiasChoosesButDoesNotWeigh) {
+  const std::vector<float> logits = {-4, 1, 1, 2};
+  problem_.routing_scale = 1.5F;
+  for (const RouterScore score : {RouterScore::kSigmoid, RouterScore::kSqrtSoftplus}) {
+    const auto of = [&](double logit) {
+      return score == RouterScore::kSigmoid ? 1 / (1 + std::exp(-logit))
+                                            : std::sqrt(std::log(1 + std::exp(logit)));
+    };
+    problem_.score = score;
+    problem_.renormalize = true;
+    problem_.selection_bias = {};
+    expect_factor(logits, 1.5 * (6 * of(2) + 2 * of(1)) / (of(2) + of(1)));  // experts 3 and 1
+    problem_.selection_bias = {3, 0, 0, -1};
+    expect_factor(logits, 1.5 * (of(-4) + 2 * of(1)) / (of(-4) + of(1)));  // experts 0 and 1
+    expect_factor({-20, -21, -22, -23}, 1.5 * (of(-20) + 2 * of(-21)) / (of(-20) + of(-21)));
+    expect_factor(std::vector<float>(4, -INFINITY), 0);
+    problem_.renormalize = false;
+    expect_factor(logits, 1.5 * (of(-4) + 2 * of(1)));
+  }
+}
+
+TEST_P(MoeRoutingByHand, TakesTheCallersChoicesAsTheyAre) {
+  problem_.routing_scale = 1.5F;
+  expect_factor({0.5F, -2}, 0.5 * 6 - 2 * 1, {3, 0});
+  expect_factor({0.5F, 2}, 2.5 * 4, {2, 2});
+  expect_factor({0.5F, NAN}, 0.5 * 6, {3, -1});
+  expect_factor({INFINITY, 0.5F}, 0.5 * 2, {4, 1});
+  expect_factor({1, NAN}, 0, {-1, -1});
+}
+
+TEST_P(MoeRoutingByHand, AnExpertHeldElsewhereKeepsItsShareOfTheWeight) {
+  problem_.expert_map = {-1, 3, 0, -1, 1, 2};
+  expect_factor({1, 1, 0, 0, 0, 0}, 0.5 * 6);
+  expect_factor({1, 0, 0, 1, 0, 0}, 0);
+  expect_factor({1, 0.5F}, 0.5 * 4, {3, 5});
+}
+
+TEST_P(MoeRoutingByHand, TheSharedExpertIsClampedAndUnweighted) {
+  problem_.shared_expert = true;
+  problem_.routing_scale = 3;
+  expect_factor({0, 1, 1}, 3 * (0.5 * 2 + 0.5 * 4) + 6);
+  expect_factor({1, 1}, 6, {3, -1});  // no id names the shared expert
+}
+
+NYBBLE_TEST_EVERY_KERNEL(MoeRoutingByHand, MoeOp);
 
 }  // namespace
 }  // namespace nybble::test

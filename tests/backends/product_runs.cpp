@@ -25,14 +25,29 @@ HostMatrix LinearRunner::run(const HostMatrix& input, const RunOptions& options)
   return rig.read(arguments.output);
 }
 
+MoeInputs MoeInputs::select_rows(std::span<const int64_t> rows) const {
+  MoeInputs selected{input.select_rows(rows), logits.select_rows(rows)};
+  if (expert_ids.empty()) return selected;
+  for (const int64_t row : rows) {
+    const auto first = expert_ids.begin() + row * logits.columns;
+    selected.expert_ids.insert(selected.expert_ids.end(), first, first + logits.columns);
+  }
+  return selected;
+}
+
 HostMatrix MoeRunner::run(const MoeInputs& inputs, const RunOptions& options) const {
   SCOPED_TRACE(describe_case(op_, inputs.input.rows, down_.packed.bias != nullptr, options));
   Rig rig(target_.device());
   const MatrixView input = rig.input("input", inputs.input, rig.activation_dtype(), options.spacing);
   const MatrixView logits =
       rig.input("router_logits", inputs.logits, DType::kFloat32, loosen(options.spacing));
+  RouterInput router = logits;
+  if (!inputs.expert_ids.empty())
+    router = RouterInput::chosen(rig.input("expert_ids", inputs.expert_ids), logits);
+  router.selection_bias = rig.input("selection_bias", selection_bias_);
+  router.expert_map = rig.input("expert_map", expert_map_);
   const MatrixView output = rig.output("output", input.rows, op_.hidden(), input.dtype, options.spacing);
-  rig.run(*target_.kernel, op_, arguments(input, logits, output), options.replays);
+  rig.run(*target_.kernel, op_, arguments(input, router, output), options.replays);
   return rig.read(output);
 }
 

@@ -38,9 +38,15 @@ struct MoeProblem {
   int top_k = 1;
   bool renormalize = true;
   GatedActivation activation = {};
+  RouterScore score = RouterScore::kSoftmax;
+  float routing_scale = 1;
+  std::vector<float> selection_bias = {};
+  std::vector<int32_t> expert_map = {};
+  bool shared_expert = false;
 
   [[nodiscard]] MoeOp op() const {
-    return {gate_up.stack.shape(), down.stack.shape(), top_k, renormalize, activation};
+    return {gate_up.stack.shape(), down.stack.shape(),     top_k,        renormalize, activation, score,
+            routing_scale,         std::ssize(expert_map), shared_expert};
   }
 };
 
@@ -63,14 +69,13 @@ MoeProblem like_gpt_oss(MoeProblem problem, float limit);
 
 struct MoeInputs {
   HostMatrix input;
-  HostMatrix logits;
+  HostMatrix logits;                     // with `expert_ids`, their weights
+  std::vector<int32_t> expert_ids = {};  // [tokens, top_k], or empty
 
   static MoeInputs random(const MoeOp& op, int64_t tokens) {
-    return {random_matrix(tokens, op.hidden(), 11), random_matrix(tokens, op.experts(), 12)};
+    return {random_matrix(tokens, op.hidden(), 11), random_matrix(tokens, op.router_experts(), 12)};
   }
-  [[nodiscard]] MoeInputs select_rows(std::span<const int64_t> rows) const {
-    return {input.select_rows(rows), logits.select_rows(rows)};
-  }
+  [[nodiscard]] MoeInputs select_rows(std::span<const int64_t> rows) const;
   [[nodiscard]] MoeInputs first_rows(int64_t count) const { return select_rows(index_range(0, count)); }
 };
 
@@ -80,12 +85,14 @@ class MoeRunner {
       : target_(target),
         op_(problem.op()),
         gate_up_(target.device(), problem.gate_up),
-        down_(target.device(), problem.down) {}
+        down_(target.device(), problem.down),
+        selection_bias_(problem.selection_bias),
+        expert_map_(problem.expert_map) {}
 
   [[nodiscard]] HostMatrix run(const MoeInputs& inputs, const RunOptions& options = {}) const;
-  [[nodiscard]] MoeOp::Arguments arguments(const MatrixView& input, const MatrixView& logits,
+  [[nodiscard]] MoeOp::Arguments arguments(const MatrixView& input, const RouterInput& router,
                                            const MatrixView& output) const {
-    return {input, logits, gate_up_.packed, down_.packed, output};
+    return {input, router, gate_up_.packed, down_.packed, output};
   }
 
  private:
@@ -93,6 +100,8 @@ class MoeRunner {
   MoeOp op_;
   LoadedWeights gate_up_;
   LoadedWeights down_;
+  std::vector<float> selection_bias_;
+  std::vector<int32_t> expert_map_;
 };
 
 // Rows do not depend on each other, so one run of the reference serves every count of leading rows.

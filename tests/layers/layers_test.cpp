@@ -1,5 +1,7 @@
 #include <gmock/gmock.h>
 
+#include <cmath>
+
 #include "nybble/layers/linear.h"
 #include "nybble/layers/moe.h"
 #include "tests/support/devices.h"
@@ -66,6 +68,77 @@ TEST_F(LinearLayer, NamesAWrongArgument) {
   EXPECT_THAT([&] { run(1, kSize - 1); }, refuses("input", "[1, 32]"));
   EXPECT_THAT([&] { run(1, kSize, DType::kBFloat16); }, refuses("input", "float32"));
   EXPECT_THAT([&] { run(3, kSize); }, refuses("linear", "at most 2 tokens"));
+}
+
+// Two routed experts of the router's three, and a shared one. They give 1, 2 and 4 times silu(2)·2.
+class MoeLayer : public testing::Test {
+ protected:
+  static constexpr int64_t kSize = 32;
+
+  MoeLayer() {
+    for (const float factor : {1.0F, 2.0F, 4.0F}) {
+      gate_up_.add(diagonal_matrix(WeightFormat::kBFloat16, kSize, 1));
+      gate_up_.add(diagonal_matrix(WeightFormat::kBFloat16, kSize, 1));
+      down_.add(diagonal_matrix(WeightFormat::kBFloat16, kSize, factor));
+    }
+    gate_up_.stack.gated = true;
+    gate_up_.stack.experts = down_.stack.experts = 3;
+  }
+
+  [[nodiscard]] Moe plan() const {
+    return {gate_up_.stack, down_.stack, settings_, device_.description(), {.max_tokens = 1}};
+  }
+
+  static MatrixView row_of(std::vector<float>& values) {
+    return MatrixView::dense(values.data(), DType::kFloat32, 1, std::ssize(values));
+  }
+
+  Device& device_ = shared_device(Backend::kReference);
+  TestWeights gate_up_;
+  TestWeights down_;
+  MoeSettings settings_{.top_k = 2,
+                        .score = RouterScore::kSigmoid,
+                        .routing_scale = 3,
+                        .selection_bias = {0, 1, 1},
+                        .expert_map = {0, -1, 1},
+                        .shared_expert = true};
+};
+
+TEST_F(MoeLayer, RoutesByLogitsOrByTheCallersChoices) {
+  Moe layer = plan();
+  Arena arena(device_, layer.arena_bytes(), "weights");
+  layer.load(arena);
+  const LaunchContext context{&device_.description()};
+  const double hidden = 4 / (1 + std::exp(-2.0));
+  std::vector<float> input(kSize, 2);
+  std::vector<float> output(kSize);
+  std::vector<float> logits(3, 0);
+  layer.run(row_of(input), row_of(logits), row_of(output), context);
+  EXPECT_NEAR(output.back(), (3 * 0.5 * 2 + 4) * hidden, 1e-4);
+
+  const std::array ids = {0, -1};
+  std::vector<float> weights = {0.25F, 1};
+  layer.run_experts(row_of(input), ids.data(), row_of(weights), row_of(output), context);
+  EXPECT_NEAR(output.back(), (0.25 + 4) * hidden, 1e-4);
+
+  const auto none = [](std::vector<float>& values) { return row_of(values).slice_rows(0, 0); };
+  EXPECT_NO_THROW(layer.run_experts(none(input), nullptr, none(weights), none(output), context));
+  EXPECT_THAT([&] { layer.run_experts(row_of(input), nullptr, row_of(weights), row_of(output), context); },
+              refuses("expert_ids"));
+  EXPECT_THAT([&] { layer.run_experts(row_of(input), ids.data(), row_of(logits), row_of(output), context); },
+              refuses("expert_weights", "[1, 2]"));
+}
+
+TEST_F(MoeLayer, NamesAWrongSetting) {
+  const auto planning = [&] { return plan().arena_bytes(); };
+  settings_.selection_bias = {0, 1};
+  EXPECT_THAT(planning, refuses("selection_bias", "3 values"));
+  settings_.expert_map = {0, 2};
+  EXPECT_THAT(planning, refuses("expert_map", "2 routed experts"));
+  settings_.expert_map = {1, 1};
+  EXPECT_THAT(planning, refuses("expert_map", "twice"));
+  settings_.expert_map = {0};
+  EXPECT_THAT(planning, refuses("top_k", "1 to 1"));
 }
 
 TEST(Arena, RefusesToOverflow) {

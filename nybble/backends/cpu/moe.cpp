@@ -14,7 +14,7 @@ namespace {
 class Workspace {
  public:
   Workspace(const MoeOp& op, int64_t tokens, std::byte* start) : start_(start) {
-    const int64_t slots = tokens * op.top_k;
+    const int64_t slots = tokens * op.slots();
     choices = take<host::ExpertChoice>(slots);
     cursors = take<int32_t>(op.experts());
     panels = take<Panel>(op.experts() + slots / kPanelTokens);
@@ -27,7 +27,7 @@ class Workspace {
 
   [[nodiscard]] int64_t bytes() const { return bytes_; }
 
-  host::ExpertChoice* choices;  // [tokens, top_k]
+  host::ExpertChoice* choices;  // [tokens, op.slots()]
   int32_t* cursors;             // [experts]
   Panel* panels;
   int32_t* slot_tokens;  // [slots]
@@ -46,18 +46,21 @@ class Workspace {
   int64_t bytes_ = 0;
 };
 
-void route(const MoeOp& op, const MatrixView& logits, host::ExpertChoice* choices) {
-  parallel_for(logits.rows, items_per_task(op.experts() * op.top_k), [&](int64_t begin, int64_t end) {
+void route(const MoeOp& op, const RouterInput& router, int64_t first, int64_t tokens,
+           host::ExpertChoice* choices) {
+  parallel_for(tokens, items_per_task(op.router_experts() * op.top_k), [&](int64_t begin, int64_t end) {
     for (int64_t token = begin; token < end; ++token)
-      host::route_token(op, logits.row<float>(token), choices + token * op.top_k);
+      host::fill_slots(op, router, first + token, choices + token * op.slots());
   });
 }
 
-// A counting sort, which gives every choice a slot.
+// A counting sort, which gives a slot to every choice of an expert that the weights hold.
 std::span<const Panel> sort_by_expert(const MoeOp& op, int64_t tokens, const Workspace& workspace) {
-  const std::span choices(workspace.choices, tokens * op.top_k);
+  const std::span choices(workspace.choices, tokens * op.slots());
   std::fill_n(workspace.cursors, op.experts(), 0);
-  for (const host::ExpertChoice& choice : choices) ++workspace.cursors[choice.expert];
+  for (const host::ExpertChoice& choice : choices) {
+    if (choice.expert != host::kNoExpert) ++workspace.cursors[choice.expert];
+  }
   Panel* end = workspace.panels;
   int32_t first_slot = 0;
   for (int64_t expert = 0; expert < op.experts(); ++expert) {
@@ -66,8 +69,9 @@ std::span<const Panel> sort_by_expert(const MoeOp& op, int64_t tokens, const Wor
     first_slot += slots;
   }
   for (int32_t index = 0; index < std::ssize(choices); ++index) {
+    if (choices[index].expert == host::kNoExpert) continue;
     const int32_t slot = workspace.cursors[choices[index].expert]++;
-    workspace.slot_tokens[slot] = index / op.top_k;
+    workspace.slot_tokens[slot] = index / op.slots();
     workspace.slot_weights[slot] = choices[index].weight;
   }
   return {workspace.panels, end};
@@ -84,8 +88,13 @@ void launch(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchCont
   for (int64_t first = 0; first < arguments.tokens(); first += kTokensPerPass) {
     const int64_t tokens = std::min(kTokensPerPass, arguments.tokens() - first);
     const Workspace workspace(op, tokens, context.workspace);
-    route(op, arguments.router_logits.slice_rows(first, tokens), workspace.choices);
+    route(op, arguments.router_logits, first, tokens, workspace.choices);
     const std::span<const Panel> panels = sort_by_expert(op, tokens, workspace);
+    if (panels.empty()) {
+      for (int64_t row = first; row < first + tokens; ++row)
+        std::fill_n(arguments.output.row<float>(row), op.hidden(), 0);
+      continue;
+    }
 
     const PanelProducts gate_up(arguments.gate_up, op.activation, panels, workspace.storage);
     gate_up.gather(arguments.input.slice_rows(first, tokens), workspace.slot_tokens);

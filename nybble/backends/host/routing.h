@@ -6,13 +6,19 @@
 
 namespace nybble::host {
 
+constexpr int32_t kNoExpert = -1;
+
 struct ExpertChoice {
   int32_t expert = 0;
   float weight = 0;
 };
 
-// From one token's logits [experts], writes its choices [top_k], best first. They are distinct experts
-// whatever the logits hold.
-void route_token(const MoeOp& op, const float* logits, ExpertChoice* choices);
+// From one token's logits [router experts], writes its choices [top_k], best first. They are distinct experts
+// of the router's whatever the logits hold.
+void route_token(const MoeOp& op, const float* logits, ExpertChoice* choices,
+                 const float* selection_bias = nullptr);
+
+// Writes one token's [slots]. Each names an expert by its index in the weights, or is kNoExpert.
+void fill_slots(const MoeOp& op, const RouterInput& router, int64_t token, ExpertChoice* slots);
 
 }  // namespace nybble::host

@@ -58,12 +58,14 @@ struct Visit {
 };
 
 // The tokens that chose each expert.
-std::vector<std::vector<Visit>> route(const MoeOp& op, const MatrixView& logits) {
+std::vector<std::vector<Visit>> route(const MoeOp& op, const RouterInput& router) {
   std::vector<std::vector<Visit>> visits(op.experts());
-  std::vector<host::ExpertChoice> choices(op.top_k);
-  for (int64_t token = 0; token < logits.rows; ++token) {
-    host::route_token(op, logits.row<float>(token), choices.data());
-    for (const host::ExpertChoice& choice : choices) visits[choice.expert].push_back({token, choice.weight});
+  std::vector<host::ExpertChoice> choices(op.slots());
+  for (int64_t token = 0; token < router.rows; ++token) {
+    host::fill_slots(op, router, token, choices.data());
+    for (const host::ExpertChoice& choice : choices) {
+      if (choice.expert != host::kNoExpert) visits[choice.expert].push_back({token, choice.weight});
+    }
   }
   return visits;
 }

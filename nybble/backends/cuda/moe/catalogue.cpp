@@ -13,34 +13,37 @@ Assessment assess_common(const MoeOp& op) {
   Assessment assessment;
   assess_product(op.gate_up, assessment);
   assess_product(op.down, assessment);
-  assessment.reject_unless(op.experts() <= kMostExperts, "takes at most ", kMostExperts, " experts, not ",
-                           op.experts());
-  assessment.reject_unless(op.top_k <= kMostTopK, "takes at most top-", kMostTopK, ", not top-", op.top_k);
+  const int64_t experts = std::max(op.experts(), op.router_experts());
+  assessment.reject_unless(experts <= kMostExperts, "takes at most ", kMostExperts, " experts, not ",
+                           experts);
+  assessment.reject_unless(op.slots() <= kMostTopK, "takes at most top-", kMostTopK, ", not top-", op.slots(),
+                           op.shared_expert ? " with the shared expert" : "");
   return assessment;
 }
 
 Assessment assess_direct(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
   Assessment assessment = assess_common(op);
-  assessment.reject_unless(op.top_k <= kMostStripWarps, "has a warp for each of at most ", kMostStripWarps,
-                           " chosen experts, not ", op.top_k);
-  const int64_t assignments = tokens * op.top_k;
+  assessment.reject_unless(op.slots() <= kMostStripWarps, "has a warp for each of at most ", kMostStripWarps,
+                           " chosen experts, not ", op.slots());
+  const int64_t assignments = tokens * op.slots();
+  const double filled = static_cast<double>(tokens) * op.expected_slots();
   for (const WeightShape& shape : {op.gate_up, op.down}) {
     assessment.microseconds +=
-        strip_product_microseconds(shape, static_cast<double>(assignments * StripGeometry::of(shape).strips),
-                                   static_cast<double>(assignments * shape.bytes_per_expert()), device);
+        strip_product_microseconds(shape, filled * StripGeometry::of(shape).strips,
+                                   filled * static_cast<double>(shape.bytes_per_expert()), device);
   }
   const int gate_up_warps =
       warps_per_strip(op.gate_up, assignments * StripGeometry::of(op.gate_up).strips, 1, device);
   assessment.shared_memory_bytes =
       std::max(gate_up_warps * strip_ring_bytes(op.gate_up.format, 1),
-               op.top_k * direct_down_parts(op) * strip_ring_bytes(op.down.format, 1) + kMostTopK * 8);
+               op.slots() * direct_down_parts(op) * strip_ring_bytes(op.down.format, 1) + kMostTopK * 8);
   assessment.workspace_bytes = assignments * op.width() * 2;
   return assessment;
 }
 
 // The mean number of tiles that an expert's tokens fill, taking their count as normally distributed.
 double expected_tiles_per_expert(const MoeOp& op, int64_t tokens, int tile_tokens) {
-  const double share = op.top_k / static_cast<double>(op.experts());
+  const double share = op.expected_slots() / static_cast<double>(op.experts());
   const double mean = static_cast<double>(tokens) * share;
   const double deviation = std::sqrt(mean * (1 - share)) + 1e-3;
   if (deviation > tile_tokens) return mean / tile_tokens + 0.5;
@@ -73,7 +76,7 @@ Assessment assess_pipelined(const MoeOp& op, int64_t tokens, const DeviceDescrip
                            "needs the gate, up and down weights in one format");
   const double token_tiles =
       static_cast<double>(op.experts()) * expected_tiles_per_expert(op, tokens, kItemTokens);
-  const double mean_tokens = static_cast<double>(tokens * op.top_k) / token_tiles;
+  const double mean_tokens = static_cast<double>(tokens) * op.expected_slots() / token_tiles;
   // Routing and combine; and on average a block idles for half of the last item.
   assessment.microseconds = 2 * kLaunchMicroseconds + pipeline_item_microseconds(op.down, mean_tokens) / 2;
   for (const WeightShape& shape : {op.gate_up, op.down}) {

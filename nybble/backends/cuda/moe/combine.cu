@@ -12,12 +12,12 @@ constexpr int kThreadColumns = 8;
 
 // The product before this lets it start only once routing is complete, so it reads that before it waits.
 __global__ void __launch_bounds__(kThreads)
-    combine_kernel(const GroupedWorkspace workspace, int top_k, MatrixView output) {
+    combine_kernel(const GroupedWorkspace workspace, int slots, MatrixView output) {
   const int row_blocks = ceil_div(static_cast<int>(output.columns), kThreads * kThreadColumns);
   const int64_t token = blockIdx.x / row_blocks;
   const int column = (blockIdx.x % row_blocks * kThreads + threadIdx.x) * kThreadColumns;
   const bool inside = column < output.columns;
-  const int64_t own_assignment = token * top_k + min(lane_index(), top_k - 1);
+  const int64_t own_assignment = token * slots + min(lane_index(), slots - 1);
   const int own_position = __ldcg(workspace.positions + own_assignment);
   const float own_weight = __ldcg(workspace.routing_weights + own_assignment);
   ptx::let_next_kernel_start();
@@ -25,12 +25,12 @@ __global__ void __launch_bounds__(kThreads)
 
   const Bf16* rows = static_cast<const Bf16*>(workspace.expert_outputs.data) + (inside ? column : 0);
   float4 sums[2] = {};
-  for (int first_slot = 0; first_slot < top_k; first_slot += 4) {
+  for (int first_slot = 0; first_slot < slots; first_slot += 4) {
     uint4 values[4] = {};  // loaded together, to keep memory busy
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
       const int position = __shfl_sync(kAllLanes, own_position, first_slot + index);
-      if (first_slot + index < top_k)
+      if (first_slot + index < slots && position >= 0)
         values[index] = __ldcs(reinterpret_cast<const uint4*>(rows + position * output.columns));
     }
 #pragma unroll
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads)
 void launch_combine(const MoeOp& op, const MatrixView& output, const GroupedWorkspace& workspace,
                     const LaunchContext& context) {
   launch(combine_kernel, {dim3(output.rows * ceil_div(op.hidden(), kThreads * kThreadColumns)), kThreads},
-         context, workspace, op.top_k, output);
+         context, workspace, op.slots(), output);
 }
 
 }  // namespace nybble::cuda

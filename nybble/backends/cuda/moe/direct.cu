@@ -2,15 +2,16 @@
 // routing launch; and one block sums all of a token's experts for its rows, so there is no combine launch.
 // Tokens do not share the weights that they read.
 #include "nybble/backends/cuda/launch.cuh"
-#include "nybble/backends/cuda/moe/top_k.cuh"
+#include "nybble/backends/cuda/moe/routers.cuh"
 #include "nybble/backends/cuda/product/strip_product.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 
 namespace nybble::cuda {
 namespace {
 
+template <class Router>
 struct Parameters {
-  RouterView router;
+  Router router;
   WeightView weight;
   const Bf16* input;
   int64_t input_stride;
@@ -19,10 +20,10 @@ struct Parameters {
 };
 
 // One block for each strip of each assignment. Writes activated [assignments, width].
-template <class Tile>
+template <class Tile, class Router>
 NYBBLE_STRIP_KERNEL(Tile)
-direct_gate_up_kernel(const __grid_constant__ Parameters parameters) {
-  __shared__ int shared_expert;
+direct_gate_up_kernel(const __grid_constant__ Parameters<Router> parameters) {
+  __shared__ int block_expert;
   const WeightView& weight = parameters.weight;
   const int strip = blockIdx.x % weight.geometry.strips;
   const int slot = blockIdx.y;
@@ -31,56 +32,61 @@ direct_gate_up_kernel(const __grid_constant__ Parameters parameters) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();  // only after the wait: the down kernel reads the logits before its own
   if (threadIdx.x < 32) {
-    const Choice choice = choose_experts(parameters.router, token, slot + 1);
-    if (lane_index() == slot) shared_expert = choice.expert;
+    const int expert = parameters.router.expert_of(token, slot);
+    if (lane_index() == slot) block_expert = expert;
   }
   __syncthreads();
+  if (is_empty_slot<Router>(block_expert)) return;
 
-  StripProduct<Tile, 1> product(weight, shared_expert, strip, warp_index(), blockDim.x / 32);
-  const RowPairWriter writer(weight, shared_expert, strip);
+  StripProduct<Tile, 1> product(weight, block_expert, strip, warp_index(), blockDim.x / 32);
+  const RowPairWriter writer(weight, block_expert, strip);
   float sums[4] = {};
   product.multiply({parameters.input + token * parameters.input_stride, 0, 1}, sums);
   product.add_across_warps(sums);
   if (threadIdx.x < 32 && lane_index() % 4 == 0) {
     writer.store(weight.geometry, parameters.activation, parameters.output,
-                 token * parameters.router.top_k + slot, sums[0], sums[2]);
+                 token * parameters.router.slots() + slot, sums[0], sums[2]);
   }
 }
 
 // One block for each strip of each token; its warps are divided among the token's experts.
-template <class Tile>
+template <class Tile, class Router>
 NYBBLE_STRIP_KERNEL(Tile)
-direct_down_kernel(const __grid_constant__ Parameters parameters) {
+direct_down_kernel(const __grid_constant__ Parameters<Router> parameters) {
   __shared__ int experts[kMostTopK];
   __shared__ float routing_weights[kMostTopK];
   const WeightView& weight = parameters.weight;
-  const int top_k = parameters.router.top_k;
+  const int slots = parameters.router.slots();
   const int strip = blockIdx.x % weight.geometry.strips;
   const int64_t token = blockIdx.x / weight.geometry.strips;
 
   if (threadIdx.x < 32) {
-    const Choice choice = choose_experts(parameters.router, token, top_k);
-    experts[lane_index()] = choice.expert;
-    routing_weights[lane_index()] = routing_weight(parameters.router, token, choice);
+    const Slot own = parameters.router.route(token);
+    experts[lane_index()] = own.expert;
+    routing_weights[lane_index()] = own.weight;
   }
   __syncthreads();
 
-  const int parts = blockDim.x / 32 / top_k;
+  const int parts = blockDim.x / 32 / slots;
   const int slot = warp_index() / parts;
   const int part = warp_index() % parts;
-  StripProduct<Tile, 1> product(weight, experts[slot], strip, part, parts);
+  // The warps of an empty slot take a part so small that it has no tiles. They still wait, and add zeros.
+  const bool empty = is_empty_slot<Router>(experts[slot]);
+  const int expert = empty ? 0 : experts[slot];
+  StripProduct<Tile, 1> product(weight, expert, strip, empty ? 0 : part,
+                                empty ? weight.geometry.tiles + 1 : parts);
   product.prefetch_weights();
   RowFinish finishes[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    finishes[half] = weight.row_finish(experts[slot], {strip, half, lane_index() / 4});
-    if (part != 0) finishes[half].bias = 0;
+    finishes[half] = weight.row_finish(expert, {strip, half, lane_index() / 4});
+    if (part != 0 || empty) finishes[half].bias = 0;
   }
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();  // any sooner, and its blocks would crowd onto the first free processors
 
   float sums[4] = {};
-  product.multiply({parameters.input + (token * top_k + slot) * parameters.input_stride, 0, 1}, sums);
+  product.multiply({parameters.input + (token * slots + slot) * parameters.input_stride, 0, 1}, sums);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     sums[2 * half] = routing_weights[slot] * finishes[half](sums[2 * half]);
@@ -93,35 +99,41 @@ direct_down_kernel(const __grid_constant__ Parameters parameters) {
   }
 }
 
-}  // namespace
-
-void launch_direct_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context) {
-  const RouterView router = RouterView::of(op, arguments.router_logits);
+template <class Router>
+void launch_products(const MoeOp& op, const Router& router, const MoeOp::Arguments& arguments,
+                     const LaunchContext& context) {
   auto* activated = reinterpret_cast<Bf16*>(context.workspace);
 
-  const Parameters gate_up{router,
-                           WeightView::of(arguments.gate_up),
-                           arguments.input.row<Bf16>(0),
-                           arguments.input.row_stride,
-                           {activated, op.width(), false},
-                           op.activation};
+  const Parameters<Router> gate_up{router,
+                                   WeightView::of(arguments.gate_up),
+                                   arguments.input.row<Bf16>(0),
+                                   arguments.input.row_stride,
+                                   {activated, op.width(), false},
+                                   op.activation};
   const int64_t strips = gate_up.weight.geometry.strips * arguments.tokens();
-  const int warps = warps_per_strip(op.gate_up, strips * op.top_k, 1, *context.device);
+  const int warps = warps_per_strip(op.gate_up, strips * op.slots(), 1, *context.device);
   with_tile_type(arguments.gate_up, [&]<class Tile>(Tile) {
-    launch(direct_gate_up_kernel<Tile>,
-           {dim3(strips, op.top_k), warps * 32, warps * strip_ring_bytes(Tile::kFormat, 1)}, context,
+    launch(direct_gate_up_kernel<Tile, Router>,
+           {dim3(strips, op.slots()), warps * 32, warps * strip_ring_bytes(Tile::kFormat, 1)}, context,
            gate_up);
   });
 
-  const Parameters down{router,     WeightView::of(arguments.down),   activated,
-                        op.width(), OutputView::of(arguments.output), {}};
-  const int down_warps = op.top_k * direct_down_parts(op);
+  const Parameters<Router> down{router,     WeightView::of(arguments.down),   activated,
+                                op.width(), OutputView::of(arguments.output), {}};
+  const int down_warps = op.slots() * direct_down_parts(op);
   with_tile_type(arguments.down, [&]<class Tile>(Tile) {
-    launch(direct_down_kernel<Tile>,
+    launch(direct_down_kernel<Tile, Router>,
            {dim3(down.weight.geometry.strips * arguments.tokens()), down_warps * 32,
             down_warps * strip_ring_bytes(Tile::kFormat, 1)},
            context, down);
   });
+}
+
+}  // namespace
+
+void launch_direct_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context) {
+  with_router(op, arguments.router_logits,
+              [&](const auto& router) { launch_products(op, router, arguments, context); });
 }
 
 }  // namespace nybble::cuda

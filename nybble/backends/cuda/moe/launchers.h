@@ -9,13 +9,13 @@
 namespace nybble::cuda {
 
 constexpr int kMostExperts = 1024;
-constexpr int kMostTopK = 32;
+constexpr int kMostTopK = 32;  // a shared expert counts as one
 
 void launch_direct_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context);
 
 // Warps of the direct down kernel that share one assignment's strip.
 inline int direct_down_parts(const MoeOp& op) {
-  return std::clamp(kMostStripWarps / op.top_k, 1, StripGeometry::of(op.down).tiles);
+  return std::clamp(kMostStripWarps / op.slots(), 1, StripGeometry::of(op.down).tiles);
 }
 
 // kTokens is 8, 16, 32 or 64.
@@ -25,7 +25,7 @@ void launch_grouped_moe(const MoeOp& op, const MoeOp::Arguments& arguments, cons
 void launch_pipelined_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context);
 
 // The steps before and after the grouped products.
-void launch_routing(const MoeOp& op, const MatrixView& router_logits, int tile_tokens,
+void launch_routing(const MoeOp& op, const RouterInput& router_input, int tile_tokens,
                     const GroupedWorkspace& workspace, const LaunchContext& context);
 void launch_combine(const MoeOp& op, const MatrixView& output, const GroupedWorkspace& workspace,
                     const LaunchContext& context);

@@ -5,17 +5,18 @@
 // Atomics decide a token's place among its expert's tokens, and that place changes from run to run. Results
 // do not: a token's sums do not depend on which column of a tile it takes.
 #include "nybble/backends/cuda/launch.cuh"
-#include "nybble/backends/cuda/moe/top_k.cuh"
+#include "nybble/backends/cuda/moe/routers.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 
 namespace nybble::cuda {
 namespace {
 
 struct Parameters {
-  RouterView router;
   GroupedWorkspace workspace;
   int tokens;
   int tile_tokens;
+  int slots;
+  int experts;  // in the weights
 
   // The first token of a block.
   __device__ int first_token(int block) const { return int64_t{tokens} * block / gridDim.x; }
@@ -24,17 +25,17 @@ struct Parameters {
 using ExpertCounts = int[kMostExperts];
 
 // Leaves each assignment's rank among this block's uses of its expert in `positions`.
-__device__ void choose_and_count(const Parameters& parameters, ExpertCounts& counts) {
-  const int top_k = parameters.router.top_k;
+template <class Router>
+__device__ void choose_and_count(const Parameters& parameters, const Router& router, ExpertCounts& counts) {
   const int end = parameters.first_token(blockIdx.x + 1);
   for (int token = parameters.first_token(blockIdx.x) + warp_index(); token < end; token += blockDim.x / 32) {
-    const Choice choice = choose_experts(parameters.router, token, top_k);
-    const float weight = routing_weight(parameters.router, token, choice);
-    if (lane_index() >= top_k) continue;
-    const int assignment = token * top_k + lane_index();
-    parameters.workspace.experts[assignment] = choice.expert;
-    parameters.workspace.routing_weights[assignment] = weight;
-    parameters.workspace.positions[assignment] = atomicAdd(&counts[choice.expert], 1);
+    const Slot slot = router.route(token);
+    if (lane_index() >= parameters.slots) continue;
+    const int assignment = token * parameters.slots + lane_index();
+    parameters.workspace.experts[assignment] = slot.expert;
+    parameters.workspace.routing_weights[assignment] = slot.weight;
+    parameters.workspace.positions[assignment] =
+        is_empty_slot<Router>(slot.expert) ? -1 : atomicAdd(&counts[slot.expert], 1);
   }
   __syncthreads();
 }
@@ -73,6 +74,18 @@ __device__ void write_tiles(TokenTile* target, int tiles, TokenTile all) {
   }
 }
 
+// Only blocks with a tile wait in the down product, and some block must, or later kernels could overtake the
+// gated product. So when every slot is empty there is still one tile, whose result nobody reads.
+__device__ void publish_tile_count(const GroupedWorkspace& workspace, int tiles) {
+  if (tiles == 0 && threadIdx.x == 0) {
+    workspace.tiles[0] = {0, 0, 1};
+    workspace.source_rows[0] = 0;
+  }
+  tiles = max(tiles, 1);
+  if (threadIdx.x == 0) *workspace.tile_count = tiles;
+  for (int index = threadIdx.x; index <= tiles; index += blockDim.x) workspace.counters[index] = 0;
+}
+
 // A thread for each expert. `starts` comes in as the uses by earlier blocks, and `count` is all its uses.
 __device__ void place(const Parameters& parameters, int count, ExpertCounts& starts) {
   const GroupedWorkspace& workspace = parameters.workspace;
@@ -82,31 +95,34 @@ __device__ void place(const Parameters& parameters, int count, ExpertCounts& sta
   starts[expert] += scan.earlier.x;
   if (expert % gridDim.x == blockIdx.x)
     write_tiles(workspace.tiles + scan.earlier.y, tiles, {expert, scan.earlier.x, count});
-  if (blockIdx.x == 0) {
-    if (threadIdx.x == 0) *workspace.tile_count = scan.total.y;
-    for (int index = threadIdx.x; index <= scan.total.y; index += blockDim.x) workspace.counters[index] = 0;
-  }
+  if (blockIdx.x == 0) publish_tile_count(workspace, scan.total.y);
   __syncthreads();
 
-  const int top_k = parameters.router.top_k;
-  const int end = parameters.first_token(blockIdx.x + 1) * top_k;
-  for (int assignment = parameters.first_token(blockIdx.x) * top_k + threadIdx.x; assignment < end;
+  const int slots = parameters.slots;
+  const int end = parameters.first_token(blockIdx.x + 1) * slots;
+  for (int assignment = parameters.first_token(blockIdx.x) * slots + threadIdx.x; assignment < end;
        assignment += blockDim.x) {
-    const int position = workspace.positions[assignment] += starts[workspace.experts[assignment]];
-    workspace.source_rows[position] = assignment / top_k;
+    const int chosen = workspace.experts[assignment];
+    const int rank = workspace.positions[assignment];
+    if (chosen == kNoExpert) continue;
+    const int position = starts[chosen] + rank;
+    workspace.positions[assignment] = position;
+    workspace.source_rows[position] = assignment / slots;
   }
 }
 
-__global__ void __launch_bounds__(kMostExperts) count_kernel(const __grid_constant__ Parameters parameters) {
+template <class Router>
+__global__ void __launch_bounds__(kMostExperts)
+    count_kernel(const __grid_constant__ Parameters parameters, const __grid_constant__ Router router) {
   __shared__ ExpertCounts counts;
   __shared__ ExpertCounts starts;
   counts[threadIdx.x] = starts[threadIdx.x] = 0;
   __syncthreads();
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
-  choose_and_count(parameters, counts);
+  choose_and_count(parameters, router, counts);
   if (gridDim.x == 1) return place(parameters, counts[threadIdx.x], starts);
-  const int experts = parameters.router.experts;
+  const int experts = parameters.experts;
   if (threadIdx.x < experts)
     parameters.workspace.block_counts[blockIdx.x * experts + threadIdx.x] = counts[threadIdx.x];
 }
@@ -119,7 +135,7 @@ __global__ void __launch_bounds__(kMostExperts) place_kernel(const __grid_consta
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   // Where there are threads to spare, several share the sum over one expert's counts.
-  const int experts = parameters.router.experts;
+  const int experts = parameters.experts;
   const int sharers = blockDim.x / experts;
   const int expert = threadIdx.x % experts;
   if (threadIdx.x < sharers * experts) {
@@ -140,13 +156,15 @@ __global__ void __launch_bounds__(kMostExperts) place_kernel(const __grid_consta
 
 }  // namespace
 
-void launch_routing(const MoeOp& op, const MatrixView& router_logits, int tile_tokens,
+void launch_routing(const MoeOp& op, const RouterInput& router_input, int tile_tokens,
                     const GroupedWorkspace& workspace, const LaunchContext& context) {
-  const auto tokens = static_cast<int>(router_logits.rows);
-  const Parameters parameters{RouterView::of(op, router_logits), workspace, tokens, tile_tokens};
+  const auto tokens = static_cast<int>(router_input.rows);
+  const Parameters parameters{workspace, tokens, tile_tokens, op.slots(), static_cast<int>(op.experts())};
   const int blocks = routing_blocks(tokens);
-  const int warps = std::clamp(ceil_div(tokens, blocks), ceil_div(parameters.router.experts, 32), 32);
-  launch(count_kernel, {dim3(blocks), warps * 32}, context, parameters);
+  const int warps = std::clamp(ceil_div(tokens, blocks), ceil_div(parameters.experts, 32), 32);
+  with_router(op, router_input, [&]<class Router>(const Router& router) {
+    launch(count_kernel<Router>, {dim3(blocks), warps * 32}, context, parameters, router);
+  });
   if (blocks > 1) launch(place_kernel, {dim3(blocks), kMostExperts}, context, parameters);
 }
 

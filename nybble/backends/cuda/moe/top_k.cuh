@@ -6,31 +6,13 @@
 
 namespace nybble::cuda {
 
-struct RouterView {
-  const float* logits;  // [tokens, experts]
-  int64_t row_stride;
-  int experts;
-  int top_k;
-  bool renormalize;
-
-  static RouterView of(const MoeOp& op, const MatrixView& logits) {
-    return {logits.row<float>(0), logits.row_stride, static_cast<int>(op.experts()), op.top_k,
-            op.renormalize};
-  }
-};
-
 // Lane s holds the token's choice for slot s.
 struct Choice {
   int expert = 0;
-  float logit = 0;
+  float merit = 0;  // what it ranked by
 };
 
 namespace detail {
-
-// Past L1: the direct down kernel reads logits before its wait, when L1 may still hold older ones.
-__device__ inline uint32_t load_key(const float* logits, int expert, int experts) {
-  return expert < experts ? ordered_key(__ldcg(logits + expert)) : 0;
-}
 
 struct Ranked {
   uint32_t key = 0;
@@ -47,12 +29,11 @@ struct Ranked {
   }
 };
 
-template <int kPerLane>
-__device__ inline Choice choose_from_registers(const float* logits, int experts, int slots) {
+template <int kPerLane, class KeyOf>
+__device__ inline Choice choose_from_registers(KeyOf key_of, int slots) {
   uint32_t keys[kPerLane];
 #pragma unroll
-  for (int index = 0; index < kPerLane; ++index)
-    keys[index] = load_key(logits, index * 32 + lane_index(), experts);
+  for (int index = 0; index < kPerLane; ++index) keys[index] = key_of(index * 32 + lane_index());
   Ranked chosen;
 #pragma unroll 1
   for (int slot = 0; slot < slots; ++slot) {
@@ -71,11 +52,11 @@ __device__ inline Choice choose_from_registers(const float* logits, int experts,
 
 // For more experts than registers should hold: a lane keeps only its best, and reads its others again when
 // that one is taken.
-__device__ inline Choice choose_by_rereading(const float* logits, int experts, int slots) {
+template <class KeyOf>
+__device__ inline Choice choose_by_rereading(KeyOf key_of, int experts, int slots) {
   Ranked own;
 #pragma unroll 8
-  for (int expert = lane_index(); expert < experts; expert += 32)
-    own.offer(load_key(logits, expert, experts), expert);
+  for (int expert = lane_index(); expert < experts; expert += 32) own.offer(key_of(expert), expert);
   Ranked chosen;
 #pragma unroll 1
   for (int slot = 0; slot < slots; ++slot) {
@@ -83,7 +64,7 @@ __device__ inline Choice choose_by_rereading(const float* logits, int experts, i
     if (lane_index() == slot) chosen = best;
     const int owner = best.expert % 32;
     const int expert = lane_index() * 32 + owner;  // the warp shares out the owner's experts
-    const uint32_t key = load_key(logits, expert, experts);
+    const uint32_t key = key_of(expert);
     Ranked next;
     if (key < best.key || (key == best.key && expert > best.expert)) next.offer(key, expert);
     next = next.best_of_warp();
@@ -94,25 +75,14 @@ __device__ inline Choice choose_by_rereading(const float* logits, int experts, i
 
 }  // namespace detail
 
-// The best `slots` experts, best first. Whatever the logits hold, the experts are distinct and in range.
-__device__ inline Choice choose_experts(const RouterView& router, int64_t token, int slots) {
+// The best `slots` experts, best first. Whatever the keys hold, the experts are distinct and in range.
+// key_of(expert) gives an ordered_key, the same one each time, or 0 past the last expert.
+template <class KeyOf>
+__device__ inline Choice choose_experts(KeyOf key_of, int experts, int slots) {
   static_assert(kMostExperts <= 32 * 32);
-  const float* logits = router.logits + token * router.row_stride;
-  if (router.experts <= 128) return detail::choose_from_registers<4>(logits, router.experts, slots);
-  if (router.experts <= 256) return detail::choose_from_registers<8>(logits, router.experts, slots);
-  return detail::choose_by_rereading(logits, router.experts, slots);
-}
-
-// The softmax weight of this lane's choice, once all top_k are made.
-__device__ inline float routing_weight(const RouterView& router, int64_t token, Choice choice) {
-  const float largest = __shfl_sync(kAllLanes, choice.logit, 0);
-  const float own = lane_index() < router.top_k ? __expf(choice.logit - largest) : 0;
-  if (router.renormalize) return own / warp_sum(own);
-  float total = 0;
-  for (int expert = lane_index(); expert < router.experts; expert += 32) {
-    total += __expf(__ldcg(router.logits + token * router.row_stride + expert) - largest);
-  }
-  return own / warp_sum(total);
+  if (experts <= 128) return detail::choose_from_registers<4>(key_of, slots);
+  if (experts <= 256) return detail::choose_from_registers<8>(key_of, slots);
+  return detail::choose_by_rereading(key_of, experts, slots);
 }
 
 }  // namespace nybble::cuda

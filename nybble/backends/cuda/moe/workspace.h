@@ -13,7 +13,8 @@ inline int routing_blocks(int64_t tokens) {
 }
 
 // The scratch memory of the kernels that group tokens by expert. An assignment is one token's use of one
-// expert, numbered token · top_k + slot. Its position is its row once assignments are in expert order.
+// expert, numbered token · slots + slot. Its position is its row once assignments are in expert order. An
+// empty slot has expert and position -1, and weight 0.
 struct GroupedWorkspace {
   MatrixView activated;       // bf16 [positions, width]
   MatrixView expert_outputs;  // bf16 [positions, hidden]
@@ -30,7 +31,7 @@ struct GroupedWorkspace {
 
   // With null `memory`, it only works out `bytes`.
   GroupedWorkspace(const MoeOp& op, int64_t tokens, int tile_tokens, std::byte* memory) {
-    const int64_t assignments = tokens * op.top_k;
+    const int64_t assignments = tokens * op.slots();
     const int64_t partial_tiles = std::min(assignments, op.experts());
     most_tiles = partial_tiles + (assignments - partial_tiles) / tile_tokens;
     const auto take = [&]<class Element>(Element*& pointer, int64_t count) {

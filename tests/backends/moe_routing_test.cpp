@@ -1,0 +1,189 @@
+// Routers other than the plain softmax, empty slots, expert maps and the shared expert.
+#include <cmath>
+#include <limits>
+
+#include "nybble/core/random.h"
+#include "tests/backends/product_runs.h"
+
+namespace nybble::test {
+namespace {
+
+// With biases, so that an empty slot which reached an expert would show.
+MoeProblem small_moe(int64_t experts, int top_k, WeightFormat format = WeightFormat::kNvfp4) {
+  return like_gpt_oss(generated_moe({experts, top_k, 128, 64}, format), 1.5F);
+}
+
+// Coarse values make many exact ties, and no near ones for back ends to round differently.
+void round_to_steps(std::vector<float>& values, float step) {
+  for (float& value : values) value = std::round(value / step) * step;
+}
+
+void use_biased_scores(MoeProblem& problem, RouterScore score) {
+  problem.score = score;
+  problem.routing_scale = 1.5F;
+  problem.selection_bias = random_matrix(1, problem.op().router_experts(), 21, 0.2F).values;
+  round_to_steps(problem.selection_bias, 0.0625F);
+}
+
+MoeInputs coarse_inputs(const MoeOp& op, int64_t tokens) {
+  MoeInputs inputs = MoeInputs::random(op, tokens);
+  round_to_steps(inputs.logits.values, 0.25F);
+  return inputs;
+}
+
+// Ids with repeats. About a quarter are out of range, and their weights are NaN.
+MoeInputs chosen_inputs(const MoeOp& op, int64_t tokens) {
+  MoeInputs inputs{random_matrix(tokens, op.hidden(), 11), random_matrix(tokens, op.top_k, 12, 0.1F, 0.5F)};
+  const auto experts = static_cast<int32_t>(op.router_experts());
+  const std::array outside = {-1, experts, std::numeric_limits<int32_t>::min(),
+                              std::numeric_limits<int32_t>::max()};
+  for (float& weight : inputs.logits.values) {
+    const uint64_t bits = random_bits(13, inputs.expert_ids.size());
+    const bool empty = bits % 4 == 0;
+    inputs.expert_ids.push_back(empty ? outside[bits / 4 % 4] : static_cast<int32_t>(bits / 4 % experts));
+    if (empty) weight = NAN;
+  }
+  return inputs;
+}
+
+TestWeights select_experts(const TestWeights& all, const std::vector<int32_t>& experts) {
+  TestWeights some{{.format = all.stack.format, .experts = std::ssize(experts), .gated = all.stack.gated},
+                   all.storage};
+  const auto append = [&](auto& target, const auto& source, int64_t expert) {
+    const int64_t count = std::ssize(source) / all.stack.experts;
+    target.insert(target.end(), source.begin() + expert * count, source.begin() + (expert + 1) * count);
+  };
+  for (const int32_t expert : experts) {
+    append(some.stack.matrices, all.stack.matrices, expert);
+    append(some.stack.bias, all.stack.bias, expert);
+  }
+  return some;
+}
+
+// The part of a layer that holds `experts`, of which only the last may be the shared one.
+MoeProblem part_of(const MoeProblem& whole, const std::vector<int32_t>& experts) {
+  MoeProblem part = whole;
+  part.gate_up = select_experts(whole.gate_up, experts);
+  part.down = select_experts(whole.down, experts);
+  part.expert_map.assign(whole.op().router_experts(), -1);
+  part.shared_expert = experts.back() == std::ssize(part.expert_map);
+  for (int32_t local = 0; local < part.op().routed_experts(); ++local)
+    part.expert_map[experts[local]] = local;
+  return part;
+}
+
+class MoeRouting : public MoeTest {
+ protected:
+  void expect_parts_to_sum(const MoeProblem& whole, const MoeInputs& inputs,
+                           const std::vector<std::vector<int32_t>>& parts) {
+    const HostMatrix& expected =
+        shared_result([&] { return MoeRunner(reference_target<MoeOp>(), whole).run(inputs); });
+    for (const int64_t tokens : {int64_t{1}, inputs.input.rows}) {
+      if (!admits(whole.op(), tokens)) continue;
+      HostMatrix sum(tokens, expected.columns);
+      for (const std::vector<int32_t>& experts : parts) {
+        const HostMatrix share = MoeRunner(target(), part_of(whole, experts)).run(inputs.first_rows(tokens));
+        std::ranges::transform(sum.values, share.values, sum.values.begin(), std::plus());
+      }
+      EXPECT_TRUE(is_close(sum, expected.first_rows(tokens), tolerance(whole.op()))) << tokens << " tokens";
+    }
+  }
+};
+
+TEST_P(MoeRouting, ScoresWithAndWithoutABias) {
+  for (const int64_t experts : {12, 256, 300}) {
+    for (const RouterScore score : {RouterScore::kSigmoid, RouterScore::kSqrtSoftplus}) {
+      MoeProblem problem = small_moe(experts, 6);
+      use_biased_scores(problem, score);
+      const MoeInputs inputs = coarse_inputs(problem.op(), 33);
+      expect_agreement_on(problem, inputs, {1, 33}, {.spacing = Spacing::kPadded});
+      if (experts > 12) continue;
+      problem.renormalize = false;
+      expect_agreement_on(problem, inputs, {1, 33});
+      problem.selection_bias.clear();
+      expect_agreement_on(problem, inputs, {1, 33});
+    }
+  }
+}
+
+TEST_P(MoeRouting, ABadRowOfScoresHarmsNoOther) {
+  for (const RouterScore score : {RouterScore::kSigmoid, RouterScore::kSqrtSoftplus}) {
+    for (const int64_t experts : {12, 300}) {
+      MoeProblem problem = small_moe(experts, 4);
+      use_biased_scores(problem, score);
+      if (!admits(problem.op(), 7)) continue;
+      const MoeRunner runner(target(), problem);
+      MoeInputs inputs = coarse_inputs(problem.op(), 7);
+      const HostMatrix clean = runner.run(inputs);
+      std::ranges::fill(inputs.logits.row(0), NAN);
+      std::ranges::fill(inputs.logits.row(1), INFINITY);
+      std::ranges::fill(inputs.logits.row(2), -INFINITY);
+      const std::vector<int64_t> others = index_range(3, 4);
+      EXPECT_TRUE(is_close(runner.run(inputs).select_rows(others), clean.select_rows(others), 0));
+    }
+  }
+}
+
+TEST_P(MoeRouting, TheCallersIdsMayRepeatOrBeOutOfRange) {
+  for (const WeightFormat format : kResidentFormats) {
+    const MoeProblem problem = small_moe(5, 3, format);
+    expect_agreement_on(problem, chosen_inputs(problem.op(), 130), {1, 8, 33, 130},
+                        {.spacing = Spacing::kPadded});
+  }
+  const MoeProblem problem = small_moe(5, 3);
+  MoeInputs inputs = chosen_inputs(problem.op(), 600);
+  expect_agreement_on(problem, inputs, {600});  // more than one pass of the CPU's
+  std::ranges::fill(inputs.expert_ids, 2);
+  std::ranges::fill(inputs.logits.values, 0.25F);
+  expect_agreement_on(problem, inputs.first_rows(65), {1, 65});
+}
+
+TEST_P(MoeRouting, PaddingRowsGiveZerosAndHarmNoOther) {
+  const MoeProblem problem = small_moe(64, 8);
+  const MoeRunner runner(target(), problem);
+  for (const auto& [real, tokens] : {std::pair{0, 1}, {0, 65}, {1, 8}, {30, 65}}) {
+    if (!admits(problem.op(), tokens)) continue;
+    MoeInputs inputs = chosen_inputs(problem.op(), tokens);
+    HostMatrix expected = runner.run(inputs);
+    for (int64_t row = real; row < tokens; ++row) {
+      std::ranges::fill(inputs.input.row(row), NAN);
+      std::ranges::fill(inputs.logits.row(row), NAN);
+      std::fill_n(inputs.expert_ids.begin() + row * problem.top_k, problem.top_k, -1);
+      std::ranges::fill(expected.row(row), 0);
+    }
+    EXPECT_TRUE(runner.run(inputs, {.replays = 3}).values == expected.values)
+        << real << " real rows of " << tokens;
+  }
+}
+
+TEST_P(MoeRouting, PartsSumToTheWhole) {
+  MoeProblem whole = small_moe(9, 3);
+  whole.renormalize = false;
+  expect_parts_to_sum(whole, coarse_inputs(whole.op(), 40), {{7, 0, 3, 4}, {5}, {8, 1, 2, 6}});
+  whole.shared_expert = true;
+  use_biased_scores(whole, RouterScore::kSqrtSoftplus);
+  expect_parts_to_sum(whole, coarse_inputs(whole.op(), 40), {{7, 0, 3, 4}, {5}, {1, 2, 6, 8}});
+  expect_parts_to_sum(whole, chosen_inputs(whole.op(), 40), {{7, 0, 3, 4}, {1, 2, 6, 5}, {8}});
+}
+
+TEST_P(MoeRouting, AFewOfManyExperts) {
+  MoeProblem problem = small_moe(40, 10);
+  problem.expert_map.assign(400, -1);
+  for (int64_t local = 0; local < 40; ++local)
+    problem.expert_map[399 - 10 * local] = static_cast<int32_t>(local);
+  expect_agreement(problem, {1, 8, 65});
+}
+
+TEST_P(MoeRouting, ASharedExpert) {
+  for (const auto& [experts, top_k] : {std::pair{5, 4}, {33, 6}, {33, 16}}) {
+    MoeProblem problem = small_moe(experts, top_k, WeightFormat::kMxfp4);
+    problem.shared_expert = true;
+    problem.routing_scale = 2.5F;
+    expect_agreement(problem, {1, 8, 130});
+  }
+}
+
+NYBBLE_TEST_AGAINST_REFERENCE(MoeRouting, MoeOp);
+
+}  // namespace
+}  // namespace nybble::test

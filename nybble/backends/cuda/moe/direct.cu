@@ -87,9 +87,11 @@ direct_down_kernel(const __grid_constant__ Parameters<Router> parameters) {
 
   float sums[4] = {};
   product.multiply({parameters.input + (token * slots + slot) * parameters.input_stride, 0, 1}, sums);
+  // The general router's kernel would spill if it kept `slot` through the product.
+  const float routing_weight = routing_weights[Router::kFillsEverySlot ? slot : warp_index() / parts];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    sums[2 * half] = routing_weights[slot] * finishes[half](sums[2 * half]);
+    sums[2 * half] = routing_weight * finishes[half](sums[2 * half]);
   }
   product.add_across_warps(sums);
   const int half = lane_index() % 4;

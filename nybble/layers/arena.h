@@ -13,6 +13,9 @@ namespace nybble {
 class Arena {
  public:
   Arena(Device& device, int64_t bytes, std::string_view purpose);
+  // Over the caller's device memory, which is aligned to 256 bytes and already zeroed: the device's queue
+  // does not wait for the caller's. The memory must outlive the layers that are loaded into it.
+  Arena(Device& device, std::byte* memory, int64_t bytes);
 
   // What a piece of `bytes` uses up. Sum these to size an arena.
   static constexpr int64_t footprint(int64_t bytes) { return round_up(bytes, 256); }

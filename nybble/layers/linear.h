@@ -21,6 +21,10 @@ class Linear {
 
   [[nodiscard]] const LinearOp& op() const { return operation_.op(); }
   [[nodiscard]] const OperationPlan& plan() const { return operation_.plan(); }
+  // For exactly this many tokens; the plan's figure serves every count.
+  [[nodiscard]] int64_t workspace_bytes(int64_t tokens, const DeviceDescription& device) const {
+    return operation_.workspace_bytes(tokens, device);
+  }
 
  private:
   WeightStack weights_;

@@ -18,9 +18,20 @@ class Operation {
     const Candidate& chosen = plan_.range_for(arguments.tokens()).chosen();
     const Kernel<Op>& kernel = catalogue().kernels<Op>()[chosen.catalogue_index];
     require(kernel.backend == context.device->backend, Op::kName, " was planned for another device");
-    require(context.workspace_bytes >= chosen.assessment.workspace_bytes, Op::kName, ": the workspace needs ",
-            chosen.assessment.workspace_bytes, " bytes, not ", context.workspace_bytes);
+    // Enough for the whole range of token counts needs no closer look.
+    if (context.workspace_bytes < chosen.assessment.workspace_bytes) {
+      const int64_t needed = workspace_bytes(arguments.tokens(), *context.device);
+      require(context.workspace_bytes >= needed, Op::kName, ": the workspace needs ", needed, " bytes, not ",
+              context.workspace_bytes);
+    }
     kernel.launch(op_, arguments, context);
+  }
+
+  // For exactly this many tokens. Fewer may take another kernel that needs more.
+  [[nodiscard]] int64_t workspace_bytes(int64_t tokens, const DeviceDescription& device) const {
+    if (tokens == 0) return 0;
+    const size_t index = plan_.range_for(tokens).chosen().catalogue_index;
+    return catalogue().kernels<Op>()[index].assess(op_, tokens, device).workspace_bytes;
   }
 
   [[nodiscard]] const Op& op() const { return op_; }

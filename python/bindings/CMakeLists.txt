@@ -2,7 +2,8 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SK
 find_package(nanobind CONFIG REQUIRED)
 
 # nanobind falls back to the full ABI where Python has no stable one that it can use.
-nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS bench.cpp engine.cpp module.cpp plan.cpp)
+nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS bench.cpp engine.cpp layers.cpp module.cpp
+                    plan.cpp)
 target_compile_options(_core PRIVATE ${NYBBLE_WARNINGS})
 target_link_libraries(_core PRIVATE nybble_bench)
 install(TARGETS _core LIBRARY DESTINATION nybble)

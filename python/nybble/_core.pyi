@@ -4,6 +4,7 @@ Slow calls release the GIL and stop at Ctrl-C. Reports are plain dicts, ready fo
 `TypedDict` classes that describe them exist only for type checkers. Sizes are in bytes.
 """
 
+import enum
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeAlias, TypedDict, type_check_only
@@ -259,3 +260,82 @@ def bench_decode(
     output_tokens: int | None = None,  # timed steps; default: 256 on a GPU, 16 on the CPU
     progress: _Progress | None = None,  # counts bytes loaded
 ) -> DecodeBenchmark: ...
+
+# Layers, over memory that the caller owns and keeps alive. Addresses are trusted.
+
+class DType(enum.Enum):
+    FLOAT32 = 0
+    BFLOAT16 = 1
+
+class MatrixView:
+    def __init__(self, address: int, dtype: DType, rows: int, columns: int, row_stride: int, /) -> None: ...
+
+class Launch:
+    def __init__(self, stream: int, workspace: int, workspace_bytes: int, /) -> None:
+        """`workspace` is aligned to 256 bytes and may hold anything."""
+
+class WeightMatrix:
+    def __init__(
+        self, name: str, format: str, rows: int, columns: int, codes: int, scales: int, global_scale: float, /
+    ) -> None:
+        """`codes` and `scales` are dense, in host memory that lives until the layer is loaded."""
+
+class WeightStack:
+    def __init__(
+        self,
+        matrices: Sequence[WeightMatrix],
+        format: str,
+        experts: int,
+        gated: bool,
+        bias: Sequence[float],
+        /,
+    ) -> None: ...
+
+class GatedActivation:
+    @staticmethod
+    def silu(limit: float, /) -> GatedActivation: ...
+    @staticmethod
+    def gpt_oss(limit: float, /) -> GatedActivation: ...
+
+class RouterScore(enum.Enum):
+    SOFTMAX = 0
+    SIGMOID = 1
+    SQRT_SOFTPLUS = 2
+
+class MoeSettings:
+    top_k: int
+    renormalize: bool
+    activation: GatedActivation
+    score: RouterScore
+    routing_scale: float
+    selection_bias: list[float]
+    expert_map: list[int]
+    shared_expert: bool
+
+@type_check_only
+class PlannedLayer:
+    """Planned for a device or a preset. "cuda" is the thread's current GPU, in every call."""
+
+    @property
+    def packed_bytes(self) -> int: ...
+    def workspace_bytes(self, tokens: int) -> int: ...
+    def load(self, memory: int) -> None:
+        """Packs into `packed_bytes` of zeroed memory, aligned to 256 bytes, and waits until that is done."""
+
+class Linear(PlannedLayer):
+    def __init__(self, device: str, max_tokens: int, weights: WeightStack, /) -> None: ...
+    def run(self, input: MatrixView, output: MatrixView, launch: Launch, /) -> None: ...
+
+class Moe(PlannedLayer):
+    def __init__(
+        self, device: str, max_tokens: int, gate_up: WeightStack, down: WeightStack, settings: MoeSettings, /
+    ) -> None: ...
+    @property
+    def top_k(self) -> int: ...
+    @property
+    def router_experts(self) -> int: ...
+    def run(self, input: MatrixView, logits: MatrixView, output: MatrixView, launch: Launch, /) -> None: ...
+    def run_experts(
+        self, input: MatrixView, ids: int, weights: MatrixView, output: MatrixView, launch: Launch, /
+    ) -> None:
+        """`ids` is the address of dense int32 [tokens, top_k]."""

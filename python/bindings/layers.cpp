@@ -1,0 +1,139 @@
+// The layers over memory that the caller owns, given by address. nybble.torch checks what it passes here.
+#include <utility>
+
+#include "nybble/layers/linear.h"
+#include "nybble/layers/moe.h"
+#include "python/bindings/bindings.h"
+
+namespace nybble::python {
+namespace {
+
+using namespace nb::literals;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class Element>
+Element* at(uintptr_t address) {
+  return reinterpret_cast<Element*>(address);
+}
+
+// What a call borrows.
+struct Launch {
+  uintptr_t stream;
+  uintptr_t workspace;
+  int64_t workspace_bytes;
+};
+
+// It holds no device between calls, so that destroying it calls no driver, which would break a graph capture.
+template <class Layer>
+struct Planned {
+  DeviceDescription device;
+  Layer layer;
+
+  template <class... Parts>
+  Planned(std::string_view device_name, int64_t max_tokens, const Parts&... parts)
+      : device(describe_device(device_name)),
+        layer(parts..., device, PlanOptions{.max_tokens = max_tokens}) {}
+
+  [[nodiscard]] int64_t packed_bytes() const { return layer.arena_bytes(); }
+  [[nodiscard]] int64_t workspace_bytes(int64_t tokens) const {
+    return layer.workspace_bytes(tokens, device);
+  }
+
+  void load(uintptr_t memory) {
+    const std::unique_ptr<Device> loader = open_device(name_of(device.backend));
+    Arena arena(*loader, at<std::byte>(memory), packed_bytes());
+    layer.load(arena);
+  }
+
+  [[nodiscard]] LaunchContext context(const Launch& launch) const {
+    return {&device, at<void>(launch.stream), at<std::byte>(launch.workspace), launch.workspace_bytes};
+  }
+};
+
+template <class Layer>
+nb::class_<Planned<Layer>> bind_planned(nb::module_& module, const char* name) {
+  return nb::class_<Planned<Layer>>(module, name)
+      .def_prop_ro("packed_bytes", &Planned<Layer>::packed_bytes)
+      .def("workspace_bytes", &Planned<Layer>::workspace_bytes, "tokens"_a)
+      .def("load", &Planned<Layer>::load, "memory"_a, WithoutGil());
+}
+
+void bind_views(nb::module_& module) {
+  nb::enum_<DType>(module, "DType").value("FLOAT32", DType::kFloat32).value("BFLOAT16", DType::kBFloat16);
+  nb::class_<MatrixView>(module, "MatrixView")
+      .def("__init__", [](MatrixView* self, uintptr_t data, DType dtype, int64_t rows, int64_t columns,
+                          int64_t row_stride) {
+        new (self) MatrixView{at<void>(data), dtype, rows, columns, row_stride};
+      });
+  nb::class_<Launch>(module, "Launch").def(nb::init<uintptr_t, uintptr_t, int64_t>());
+}
+
+void bind_weights(nb::module_& module) {
+  nb::class_<WeightMatrix>(module, "WeightMatrix")
+      .def("__init__", [](WeightMatrix* self, const std::string& name, std::string_view format, int64_t rows,
+                          int64_t columns, uintptr_t codes, uintptr_t scales, float global_scale) {
+        new (self) WeightMatrix(WeightMatrix::dense(name, parse_fp4_format(format, "format"), rows, columns,
+                                                    at<void>(codes), at<uint8_t>(scales), global_scale));
+      });
+  nb::class_<WeightStack>(module, "WeightStack")
+      .def("__init__", [](WeightStack* self, std::vector<WeightMatrix> matrices, std::string_view format,
+                          int64_t experts, bool gated, std::vector<float> bias) {
+        new (self) WeightStack{std::move(matrices), parse_fp4_format(format, "format"), experts, gated,
+                               std::move(bias)};
+      });
+}
+
+void bind_settings(nb::module_& module) {
+  nb::class_<GatedActivation>(module, "GatedActivation")
+      .def_static("silu", [](float limit) { return GatedActivation{.limit = limit}; })
+      .def_static("gpt_oss", &GatedActivation::gpt_oss);
+  nb::enum_<RouterScore>(module, "RouterScore")
+      .value("SOFTMAX", RouterScore::kSoftmax)
+      .value("SIGMOID", RouterScore::kSigmoid)
+      .value("SQRT_SOFTPLUS", RouterScore::kSqrtSoftplus);
+  nb::class_<MoeSettings>(module, "MoeSettings")
+      .def(nb::init<>())
+      .def_rw("top_k", &MoeSettings::top_k)
+      .def_rw("renormalize", &MoeSettings::renormalize)
+      .def_rw("activation", &MoeSettings::activation)
+      .def_rw("score", &MoeSettings::score)
+      .def_rw("routing_scale", &MoeSettings::routing_scale)
+      .def_rw("selection_bias", &MoeSettings::selection_bias)
+      .def_rw("expert_map", &MoeSettings::expert_map)
+      .def_rw("shared_expert", &MoeSettings::shared_expert);
+}
+
+void run_linear(const Planned<Linear>& self, const MatrixView& input, const MatrixView& output,
+                const Launch& launch) {
+  self.layer.run(input, output, self.context(launch));
+}
+
+void run_moe(const Planned<Moe>& self, const MatrixView& input, const MatrixView& router_logits,
+             const MatrixView& output, const Launch& launch) {
+  self.layer.run(input, router_logits, output, self.context(launch));
+}
+
+void run_experts(const Planned<Moe>& self, const MatrixView& input, uintptr_t ids, const MatrixView& weights,
+                 const MatrixView& output, const Launch& launch) {
+  self.layer.run_experts(input, at<const int32_t>(ids), weights, output, self.context(launch));
+}
+
+}  // namespace
+
+void bind_layers(nb::module_& module) {
+  bind_views(module);
+  bind_weights(module);
+  bind_settings(module);
+  bind_planned<Linear>(module, "Linear")
+      .def(nb::init<std::string_view, int64_t, const WeightStack&>())
+      .def("run", run_linear, WithoutGil());
+  bind_planned<Moe>(module, "Moe")
+      .def(nb::init<std::string_view, int64_t, const WeightStack&, const WeightStack&, const MoeSettings&>())
+      .def_prop_ro("top_k", [](const Planned<Moe>& self) { return self.layer.op().top_k; })
+      .def_prop_ro("router_experts",
+                   [](const Planned<Moe>& self) { return self.layer.op().router_experts(); })
+      .def("run", run_moe, WithoutGil())
+      .def("run_experts", run_experts, WithoutGil());
+}
+
+}  // namespace nybble::python

@@ -1,0 +1,138 @@
+"""Checkpoint-order weights, and their way to the core."""
+
+from collections.abc import Mapping
+
+import torch
+
+from nybble import _arguments, _core
+from nybble._core import Error
+from nybble.torch import _checks
+
+# The columns that share a scale, and the scales' own dtype.
+_BLOCKS = {"nvfp4": (16, torch.float8_e4m3fn), "mxfp4": (32, torch.float8_e8m0fnu)}
+
+
+class QuantizedWeight:
+    """An FP4 weight in checkpoint order: [E, N, K] for E experts, or [N, K] for one projection.
+
+    Args:
+        format: "nvfp4" or "mxfp4".
+        codes: uint8 or float4_e2m1fn_x2 [E, N, K/2], with the even column in the low nibble.
+        scales: NVFP4's E4M3 [E, N, K/16] or MXFP4's UE8M0 [E, N, K/32], as uint8 or their float8 dtype.
+        global_scale: NVFP4 only. It multiplies the weights: a tensor [E], or one number for all.
+    """
+
+    def __init__(
+        self,
+        format: str,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        global_scale: torch.Tensor | float | None = None,
+    ) -> None:
+        block, scale_dtype = _checks.choice("format", format, _BLOCKS)
+        _checks.dtype("codes", _checks.tensor("codes", codes), (torch.uint8, torch.float4_e2m1fn_x2))
+        _checks.dtype("scales", _checks.tensor("scales", scales), (torch.uint8, scale_dtype))
+        _checks.device("scales", scales.device, codes.device)
+        if codes.dim() not in (2, 3) or codes.numel() == 0:
+            raise Error(f"codes must be [E, N, K/2] or [N, K/2] and not empty, not {list(codes.shape)}")
+        columns = 2 * codes.shape[-1]
+        if columns % block:
+            raise Error(
+                f"codes has {columns} columns, but {format} needs a multiple of its block size, {block}"
+            )
+        _checks.shape("scales", scales.shape, (*codes.shape[:-1], columns // block))
+        self._format = format
+        self._codes = codes.detach().view(torch.uint8)
+        self._scales = scales.detach().view(torch.uint8)
+        self._global_scales = _global_scales(format, global_scale, len(codes) if codes.dim() == 3 else 1)
+
+    @property
+    def format(self) -> str:
+        return self._format
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the weights that the codes stand for: (E, N, K) or (N, K)."""
+        return (*self._codes.shape[:-1], 2 * self._codes.shape[-1])
+
+    @property
+    def device(self) -> torch.device:
+        return self._codes.device
+
+    def __repr__(self) -> str:
+        return f"QuantizedWeight({self.format!r}, shape={self.shape}, device='{self.device}')"
+
+
+def _global_scales(format: str, value: object, experts: int) -> list[float]:
+    if format == "mxfp4":
+        if value is not None:
+            raise Error("mxfp4 has no global_scale")
+        return [1.0] * experts
+    if value is None:
+        raise Error("nvfp4 needs a global_scale")
+    if not isinstance(value, torch.Tensor):
+        return [_arguments.number("global_scale", value)] * experts
+    per_expert = value.expand(experts) if value.dim() == 0 else value
+    return _checks.host_floats("global_scale", per_expert, (experts,)).tolist()
+
+
+def check_weight(name: str, value: object, *dimensions: str) -> QuantizedWeight:
+    if not isinstance(value, QuantizedWeight):
+        raise Error(f"{name} must be a QuantizedWeight, not {type(value).__name__}")
+    if len(value.shape) != len(dimensions):
+        raise Error(f"{name} must have shape [{', '.join(dimensions)}], not {list(value.shape)}")
+    return value
+
+
+class HostWeights:
+    """Describes weights to the core, and keeps alive the host memory that the descriptions point to."""
+
+    def __init__(self) -> None:
+        self._tensors: list[torch.Tensor] = []
+
+    def stack(
+        self,
+        routed: Mapping[str, QuantizedWeight],
+        biases: Mapping[str, torch.Tensor | None],
+        shared: Mapping[str, QuantizedWeight],
+    ) -> _core.WeightStack:
+        """One projection, or gate and up, by argument name. The shared expert, if any, comes last."""
+        experts = [*self._by_expert(routed), *self._by_expert(shared)]
+        first = next(iter(routed.values()))
+        bias = _stack_biases(biases, first.shape[:-1])
+        if bias and shared:
+            bias += [0.0] * (len(routed) * first.shape[-2])
+        matrices = [matrix for expert in experts for matrix in expert]
+        return _core.WeightStack(matrices, first.format, len(experts), len(routed) == 2, bias)
+
+    def _by_expert(self, weights: Mapping[str, QuantizedWeight]) -> list[tuple[_core.WeightMatrix, ...]]:
+        return list(zip(*(self._matrices(name, weight) for name, weight in weights.items()), strict=True))
+
+    def _matrices(self, name: str, weight: QuantizedWeight) -> list[_core.WeightMatrix]:
+        rows, columns = weight.shape[-2:]
+        codes, scales = (
+            part.cpu().contiguous().view(-1, rows, part.shape[-1]) for part in (weight._codes, weight._scales)
+        )
+        self._tensors += [codes, scales]
+        return [
+            _core.WeightMatrix(
+                f"{name}[{expert}]" if len(weight.shape) == 3 else name,
+                weight.format,
+                rows,
+                columns,
+                codes[expert].data_ptr(),
+                scales[expert].data_ptr(),
+                global_scale,
+            )
+            for expert, global_scale in enumerate(weight._global_scales)
+        ]
+
+
+def _stack_biases(biases: Mapping[str, torch.Tensor | None], shape: tuple[int, ...]) -> list[float]:
+    if all(bias is None for bias in biases.values()):
+        return []
+    zeros = torch.zeros(shape, dtype=torch.float32, device="cpu")
+    parts = [
+        zeros if bias is None else _checks.host_floats(name, bias, shape) for name, bias in biases.items()
+    ]
+    return torch.cat(parts, dim=-1).flatten().tolist()

@@ -1,0 +1,121 @@
+import copy
+
+import pytest
+import torch
+
+from nybble import Error
+from nybble.torch import Linear, MoE, QuantizedWeight
+from torch_layers import EXPERTS, HIDDEN, TOP_K, WIDTH, Experts, inputs, on_cuda, on_each_device
+
+
+@pytest.fixture(scope="module")
+def experts():
+    return Experts()
+
+
+def zeros(*shape):
+    return torch.zeros(shape, dtype=torch.uint8)
+
+
+def refused(message, function, *arguments, **keywords):
+    with pytest.raises(Error, match=message):
+        function(*arguments, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format": "fp8"}, "format must be 'nvfp4' or 'mxfp4'"),
+        ({"codes": [1]}, "codes must be a tensor"),
+        ({"codes": zeros(2, 4, 16).int()}, "codes must be torch.uint8"),
+        ({"codes": zeros(16)}, r"codes must be \[E, N, K/2\]"),
+        ({"codes": zeros(2, 4, 116)}, "codes has 232 columns.*16"),
+        ({"codes": zeros(2, 4, 16).to("meta")}, "codes must be on the CPU or a CUDA device"),
+        ({"scales": zeros(2, 4, 1)}, r"scales must have shape \[2, 4, 2\]"),
+        ({"scales": zeros(2, 4, 2).view(torch.float8_e8m0fnu)}, "scales must be .*e4m3"),
+        ({"global_scale": None}, "nvfp4 needs a global_scale"),
+        ({"global_scale": torch.ones(3)}, r"global_scale must have shape \[2\]"),
+        ({"format": "mxfp4", "scales": zeros(2, 4, 1)}, "mxfp4 has no global_scale"),
+    ],
+)
+def test_a_wrong_part_of_a_weight_is_named(changes, message):
+    parts = {"format": "nvfp4", "codes": zeros(2, 4, 16), "scales": zeros(2, 4, 2), "global_scale": 1.0}
+    refused(message, QuantizedWeight, **parts | changes)
+
+
+def test_a_wrong_argument_of_a_layer_is_named(experts):
+    gate, up, down = experts.on("cpu")
+    nan_scales = experts.up.scales.clone()
+    nan_scales[5, 2, 0] = 0x7F
+    for changes, message in [
+        ({"gate": experts.gate.values}, "gate must be a QuantizedWeight"),
+        ({"gate": experts.gate.on("cpu", 0)}, r"gate must have shape \[experts, width, hidden\]"),
+        ({"down": up}, rf"down must have shape \[{EXPERTS}, {HIDDEN}, {WIDTH}\]"),
+        ({"up": Experts("mxfp4").up.on("cpu")}, r"up\[0\] is mxfp4"),
+        ({"up": QuantizedWeight("nvfp4", experts.up.codes, nan_scales, 1)}, r"up\[5\] has a NaN block scale"),
+        (
+            {"up": QuantizedWeight("nvfp4", experts.up.codes, experts.up.scales, torch.inf)},
+            r"scale of up\[0\]",
+        ),
+        ({"top_k": 0}, "top_k must be from 1 to 8"),
+        ({"top_k": 9}, "top_k must be from 1 to 8"),
+        ({"top_k": 2.5}, "top_k must be an integer"),
+        ({"router": "hash"}, "router must be 'softmax'"),
+        ({"activation": "relu"}, "activation must be 'silu'"),
+        ({"limit": torch.nan}, "limit must be positive"),
+        ({"routing_scale": torch.inf}, "routing_scale must be finite"),
+        ({"up_bias": torch.ones(WIDTH)}, "up_bias must have shape"),
+        ({"selection_bias": torch.ones(EXPERTS)}, "selection_bias needs"),
+        ({"expert_map": [0, 1, 8]}, "expert_map holds 8"),
+        ({"shared_expert": gate}, "shared_expert must be three"),
+        ({"shared_expert": (gate, up, down)}, "shared_expert's gate must have shape"),
+    ]:
+        refused(message, MoE, **{"gate": gate, "up": up, "down": down, "top_k": TOP_K} | changes)
+    refused("weight must have shape", Linear, gate)
+    refused("bias must have shape", Linear, experts.gate.on("cpu", 0), torch.ones(1))
+
+
+@on_each_device
+def test_a_wrong_argument_of_a_call_is_named(device, experts):
+    moe, linear = experts.layer(device), Linear(experts.gate.on(device, 0))
+    x, logits = inputs(4, device)
+    weights, ids = logits.topk(TOP_K)
+    refused("x must be a tensor", moe, None, logits)
+    refused(rf"x must have shape \[tokens, {HIDDEN}\]", moe, x[:, :-8], logits)
+    refused("x must have shape", moe, x[None], logits)
+    refused("x must be torch", moe, x.double(), logits)
+    refused("x must have contiguous rows", moe, x.T.contiguous().T, logits)
+    refused("x must have contiguous rows", moe, x[:1].expand(4, -1), logits)
+    refused(rf"router_logits must have shape \[4, {EXPERTS}\]", moe, x, logits[:3])
+    refused("router_logits must be torch", moe, x, logits.int())
+    refused("router_logits must have contiguous rows", moe, x, logits.T.contiguous().T)
+    refused("router_logits must be on", moe, x, logits.to("meta"))
+    refused("topk_ids must be torch.int32", moe.experts, x, weights, weights)
+    refused(rf"topk_ids must have shape \[4, {TOP_K}\]", moe.experts, x, ids[:, :2], weights)
+    refused("topk_weights must have shape", moe.experts, x, ids, weights[:2])
+    refused("x must have shape", linear, x[:, :-8])
+    refused("x has strides", linear, x.view(2, 2, -1).transpose(0, 1))
+
+
+@on_cuda
+def test_what_only_a_gpu_refuses(device, experts):
+    moe = experts.layer(device)
+    x, logits = inputs(4, device)
+    refused("x must be torch.bfloat16 on a GPU", moe, x.half(), logits)
+    refused("x must be on device cuda", moe, x.cpu(), logits)
+    refused("router_logits must be on device cuda", moe, x, logits.cpu())
+    refused("x must have an offset and row stride", moe, torch.cat([x, x], 1)[:, 1 : HIDDEN + 1], logits)
+    refused("down must be on device cuda", MoE, *experts.on(device)[:2], experts.down.on("cpu"), TOP_K)
+    refused("cannot be moved", moe.cpu(), x.cpu(), logits.cpu())
+
+
+def test_a_layer_whose_memory_moved_refuses_to_run(experts):
+    moe = experts.layer("cpu")
+    refused("cannot be moved or copied", copy.deepcopy(moe), *inputs(1, "cpu"))
+    refused("cannot be moved or copied", moe.share_memory(), *inputs(1, "cpu"))
+
+
+def test_compiled_code_raises_the_same_error(experts):
+    x, logits = inputs(4, "cpu")
+    compiled = torch.compile(experts.layer("cpu"), backend="aot_eager", fullgraph=True)
+    refused("router_logits must have shape", compiled, x, logits[:3])

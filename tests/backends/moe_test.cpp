@@ -13,6 +13,14 @@ TEST_P(Moe, EveryTokenCount) {
   }
 }
 
+// Every token uses both experts, so the counts reach each width that a kernel may have code for.
+TEST_P(Moe, LargeSweepOfTokensPerExpert) {
+  std::vector<int64_t> counts;
+  for (int64_t tokens = 5; tokens < 140; tokens += 8) counts.push_back(tokens);
+  for (const WeightFormat format : kResidentFormats)
+    expect_agreement(random_moe({2, 2, 768, 320}, format), counts);
+}
+
 TEST_P(Moe, MoreTokensThanOnePassTakes) {
   expect_agreement(random_moe({8, 2, 128, 64}, WeightFormat::kNvfp4), {513, 1100});
 }

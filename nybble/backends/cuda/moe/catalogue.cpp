@@ -74,8 +74,8 @@ Assessment assess_pipelined(const MoeOp& op, int64_t tokens, const DeviceDescrip
   const double token_tiles =
       static_cast<double>(op.experts()) * expected_tiles_per_expert(op, tokens, kItemTokens);
   const double mean_tokens = static_cast<double>(tokens * op.top_k) / token_tiles;
-  // Routing and combine; and on average a block idles for half of the last item.
-  assessment.microseconds = 2 * kLaunchMicroseconds + pipeline_item_microseconds(op.down, mean_tokens) / 2;
+  // Routing and combine, less the launch that the two products share.
+  assessment.microseconds = kLaunchMicroseconds;
   for (const WeightShape& shape : {op.gate_up, op.down}) {
     const double bytes = op.expected_experts(tokens) * static_cast<double>(shape.bytes_per_expert());
     assessment.microseconds += pipeline_microseconds(shape, mean_tokens, token_tiles, bytes, device);

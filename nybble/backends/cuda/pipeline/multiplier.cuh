@@ -6,6 +6,18 @@
 
 namespace nybble::cuda::pipeline {
 
+// A bf16 tile read one step at a time. Read whole, it would be carried round the loop in the very registers
+// that wgmma takes, and the assembler lets the next tile overwrite those while products still read them.
+struct SteppedBf16Tile {
+  const uint4* own;
+
+  SteppedBf16Tile() = default;
+  __device__ explicit SteppedBf16Tile(const std::byte* tile)
+      : own(reinterpret_cast<const uint4*>(tile) + lane_index()) {}
+
+  __device__ uint4 step(int index, const WeightView&) const { return own[index * 32]; }
+};
+
 template <class Tile>
 class Multiplier {
  public:
@@ -38,6 +50,8 @@ class Multiplier {
   }
 
  private:
+  using TileReader = std::conditional_t<std::is_same_v<Tile, Bf16Tile>, SteppedBf16Tile, Tile>;
+
   // wgmma's width is part of the instruction, so there is code for each width: fewer for the rarer tiles.
   static constexpr int kTokenStep = kIsCommonFp4<Tile> ? 8 : 32;
 
@@ -59,7 +73,7 @@ class Multiplier {
   // width.
   template <int kTokens>
   __device__ __forceinline__ void multiply(const WeightView& weight, WarpSums& sums) {
-    Tile tiles[kWarpStrips];
+    TileReader tiles[kWarpStrips];
     Step first_step = start_stage(tiles, weight);
 #pragma unroll 1
     for (int remaining = weight.geometry.tiles;;) {
@@ -87,16 +101,16 @@ class Multiplier {
     uint4 strips[kWarpStrips];
   };
 
-  __device__ __forceinline__ static Step expand(const Tile (&tiles)[kWarpStrips], int index,
+  __device__ __forceinline__ static Step expand(const TileReader (&tiles)[kWarpStrips], int index,
                                                 const WeightView& weight) {
     return {ptx::pinned(tiles[0].step(index, weight)), ptx::pinned(tiles[1].step(index, weight))};
   }
 
-  __device__ __forceinline__ Step start_stage(Tile (&tiles)[kWarpStrips], const WeightView& weight) {
+  __device__ __forceinline__ Step start_stage(TileReader (&tiles)[kWarpStrips], const WeightView& weight) {
     shared_.stage_ring.wait_until_filled(stage_);
 #pragma unroll
     for (int strip = 0; strip < kWarpStrips; ++strip) {
-      tiles[strip] = Tile(shared_.stages[stage_.slot].weights[warp_ * kWarpStrips + strip]);
+      tiles[strip] = TileReader(shared_.stages[stage_.slot].weights[warp_ * kWarpStrips + strip]);
     }
     return expand(tiles, 0, weight);
   }

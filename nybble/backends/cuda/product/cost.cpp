@@ -25,6 +25,14 @@ double at_least_memory_time(double cycles, double distinct_bytes, const DeviceDe
   return kLaunchMicroseconds + std::max(memory, arithmetic) + 0.1 * std::min(memory, arithmetic);
 }
 
+// One item's time in the pipeline, when memory keeps up.
+double pipeline_item_microseconds(const WeightShape& shape, double tokens) {
+  constexpr double kCyclesPerToken = 10;
+  const double least_cycles = is_fp4(shape.format) ? 450 : 800;  // to expand, or just to fetch, a stage
+  return 1 + StripGeometry::of(shape).tiles * std::max(least_cycles, kCyclesPerToken * tokens) /
+                 kCyclesPerMicrosecond;
+}
+
 }  // namespace
 
 double strip_product_microseconds(const WeightShape& shape, double blocks, double distinct_bytes,
@@ -43,13 +51,6 @@ double tiled_product_microseconds(const WeightShape& shape, int tile_tokens, dou
   return at_least_memory_time(
       blocks_in_turn * strips * geometry.tiles * tile_cycles(shape, tile_tokens, device), distinct_bytes,
       device);
-}
-
-double pipeline_item_microseconds(const WeightShape& shape, double tokens) {
-  constexpr double kCyclesPerToken = 10;
-  const double least_cycles = is_fp4(shape.format) ? 550 : 800;  // to expand, or just to fetch, a stage
-  return 1 + StripGeometry::of(shape).tiles * std::max(least_cycles, kCyclesPerToken * tokens) /
-                 kCyclesPerMicrosecond;
 }
 
 double pipeline_microseconds(const WeightShape& shape, double mean_tokens, double token_tiles,

@@ -19,9 +19,6 @@ double tiled_product_microseconds(const WeightShape& shape, int tile_tokens, dou
 double pipeline_microseconds(const WeightShape& shape, double mean_tokens, double token_tiles,
                              double distinct_bytes, const DeviceDescription& device);
 
-// One item's time in the pipeline, when memory keeps up.
-double pipeline_item_microseconds(const WeightShape& shape, double tokens);
-
 struct DensePipelinePlan {
   int tile_tokens = 0;
   double microseconds = 0;

@@ -38,6 +38,7 @@ __device__ inline void clear(float (&sums)[kGroups][4]) {
     asm volatile("mov.b32 %0, 0;" : "=f"(sums[index / 4][index % 4]));
 }
 
+// Makes the compiler finish an A operand here, before the fence, instead of between two products.
 __device__ inline uint4 pinned(uint4 operand) {
   asm volatile("" : "+r"(operand.x), "+r"(operand.y), "+r"(operand.z), "+r"(operand.w)::"memory");
   return operand;

@@ -145,7 +145,9 @@ class MoeBench {
       for (int64_t call = 0; call < calls.count; ++call) {
         const MoeWeightSet& set = weights_[set_of(call)];
         operation.run({input_.view().slice_rows(0, tokens),
-                       calls.router_logits.view().slice_rows(call * tokens, tokens), set.gate_up, set.down,
+                       {calls.router_logits.view().slice_rows(call * tokens, tokens)},
+                       set.gate_up,
+                       set.down,
                        output.view()},
                       workspace.context());
       }

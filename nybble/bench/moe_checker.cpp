@@ -33,7 +33,7 @@ std::vector<float> MoeChecker::expected(std::span<const float> input, std::span<
   inputs.upload(input);
   logits.upload(router_logits);
   const Workspace workspace(*device_, operation_.plan());
-  operation_.run({inputs.view(), logits.view(), weights_[0].gate_up, weights_[0].down, outputs.view()},
+  operation_.run({inputs.view(), {logits.view()}, weights_[0].gate_up, weights_[0].down, outputs.view()},
                  workspace.context());
   return outputs.download(sample_rows(rows));
 }

@@ -59,12 +59,13 @@ void Moe::load(Arena& arena, const PackObserver& observer) {
 
 void Moe::run(const MatrixView& input, const MatrixView& router_logits, const MatrixView& output,
               const LaunchContext& context) const {
-  launch(input, router_logits, output, context);
+  launch(input, {router_logits}, output, context);
 }
 
 void Moe::run_experts(const MatrixView& input, const int32_t* expert_ids, const MatrixView& expert_weights,
                       const MatrixView& output, const LaunchContext& context) const {
-  launch(input, RouterInput::chosen(expert_ids, expert_weights), output, context);
+  launch(input, {.values = expert_weights, .chosen_by_caller = true, .expert_ids = expert_ids}, output,
+         context);
 }
 
 void Moe::launch(const MatrixView& input, RouterInput router, const MatrixView& output,

@@ -29,8 +29,8 @@ struct MoeOp {
   bool shared_expert = false;   // every token also takes the weights' last expert, with weight 1
 
   struct Arguments {
-    MatrixView input;           // [tokens, hidden]
-    RouterInput router_logits;  // [tokens, router experts], float32
+    MatrixView input;  // [tokens, hidden]
+    RouterInput router;
     PackedWeight gate_up;
     PackedWeight down;
     MatrixView output;  // [tokens, hidden]

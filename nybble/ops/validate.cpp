@@ -74,10 +74,10 @@ void check_router(const MoeOp& op, const RouterInput& router, int64_t tokens, co
   require(router.selection_bias == nullptr || op.score != RouterScore::kSoftmax,
           "moe: selection_bias needs sigmoid or square-root-softplus scores");
   if (router.chosen_by_caller) {
-    check.matrix("expert_weights", router, tokens, op.top_k, DType::kFloat32);
+    check.matrix("expert_weights", router.values, tokens, op.top_k, DType::kFloat32);
     if (tokens > 0) check.pointer("expert_ids", router.expert_ids);
   } else {
-    check.matrix("router_logits", router, tokens, op.router_experts(), DType::kFloat32);
+    check.matrix("router_logits", router.values, tokens, op.router_experts(), DType::kFloat32);
   }
 }
 
@@ -105,7 +105,7 @@ void MoeOp::validate(const Arguments& arguments, const DeviceDescription& device
   validate_settings();
   const Checker check(kName, device);
   check.activations("input", arguments.input, arguments.tokens(), hidden());
-  check_router(*this, arguments.router_logits, arguments.tokens(), check);
+  check_router(*this, arguments.router, arguments.tokens(), check);
   check.weight("gate_up", arguments.gate_up, gate_up);
   check.weight("down", arguments.down, down);
   check.activations("output", arguments.output, arguments.tokens(), hidden());

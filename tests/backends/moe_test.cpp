@@ -153,11 +153,11 @@ TEST_P(Moe, LargeBatchWhoseOffsetsPass2To31) {
   };
   const MoeRunner runner(target(), problem);
   const MoeOp::Arguments arguments =
-      runner.arguments(take(DType::kBFloat16, op.hidden()), take(DType::kFloat32, op.experts()),
+      runner.arguments(take(DType::kBFloat16, op.hidden()), {take(DType::kFloat32, op.experts())},
                        take(DType::kBFloat16, op.hidden()));
   const MoeInputs pattern = MoeInputs::random(op, kPeriod);
   upload_repeated(device, arguments.input, pattern.input);
-  upload_repeated(device, arguments.router_logits, pattern.logits);
+  upload_repeated(device, arguments.router.values, pattern.logits);
   const GuardedWorkspace workspace(device, workspace_bytes);
   target().kernel->launch(op, arguments, workspace.context());
   workspace.expect_intact_guards();

@@ -41,9 +41,8 @@ HostMatrix MoeRunner::run(const MoeInputs& inputs, const RunOptions& options) co
   const MatrixView input = rig.input("input", inputs.input, rig.activation_dtype(), options.spacing);
   const MatrixView logits =
       rig.input("router_logits", inputs.logits, DType::kFloat32, loosen(options.spacing));
-  RouterInput router = logits;
-  if (!inputs.expert_ids.empty())
-    router = RouterInput::chosen(rig.input("expert_ids", inputs.expert_ids), logits);
+  RouterInput router{logits};
+  if (!inputs.expert_ids.empty()) router = {logits, true, rig.input("expert_ids", inputs.expert_ids)};
   router.selection_bias = rig.input("selection_bias", selection_bias_);
   router.expert_map = rig.input("expert_map", expert_map_);
   const MatrixView output = rig.output("output", input.rows, op_.hidden(), input.dtype, options.spacing);

@@ -88,7 +88,7 @@ void launch(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchCont
   for (int64_t first = 0; first < arguments.tokens(); first += kTokensPerPass) {
     const int64_t tokens = std::min(kTokensPerPass, arguments.tokens() - first);
     const Workspace workspace(op, tokens, context.workspace);
-    route(op, arguments.router_logits, first, tokens, workspace.choices);
+    route(op, arguments.router, first, tokens, workspace.choices);
     const std::span<const Panel> panels = sort_by_expert(op, tokens, workspace);
     if (panels.empty()) {
       for (int64_t row = first; row < first + tokens; ++row)

@@ -58,7 +58,7 @@ void route_token(const MoeOp& op, const float* logits, ExpertChoice* choices, co
 }
 
 void fill_slots(const MoeOp& op, const RouterInput& router, int64_t token, ExpertChoice* slots) {
-  const float* row = router.row<float>(token);
+  const float* row = router.values.row<float>(token);
   if (!router.chosen_by_caller) route_token(op, row, slots, router.selection_bias);
   for (int slot = 0; slot < op.top_k; ++slot) {
     if (router.chosen_by_caller) slots[slot] = {router.expert_ids[token * op.top_k + slot], row[slot]};

@@ -61,7 +61,7 @@ struct Visit {
 std::vector<std::vector<Visit>> route(const MoeOp& op, const RouterInput& router) {
   std::vector<std::vector<Visit>> visits(op.experts());
   std::vector<host::ExpertChoice> choices(op.slots());
-  for (int64_t token = 0; token < router.rows; ++token) {
+  for (int64_t token = 0; token < router.values.rows; ++token) {
     host::fill_slots(op, router, token, choices.data());
     for (const host::ExpertChoice& choice : choices) {
       if (choice.expert != host::kNoExpert) visits[choice.expert].push_back({token, choice.weight});
@@ -90,7 +90,7 @@ void run(const LinearOp& op, const LinearOp::Arguments& arguments) {
 }
 
 void run(const MoeOp& op, const MoeOp::Arguments& arguments) {
-  const auto visits = route(op, arguments.router_logits);
+  const auto visits = route(op, arguments.router);
   Rows sums(arguments.tokens(), Row(op.hidden()));
   for (int64_t expert = 0; expert < op.experts(); ++expert) {
     if (visits[expert].empty()) continue;

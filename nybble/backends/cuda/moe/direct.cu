@@ -134,7 +134,7 @@ void launch_products(const MoeOp& op, const Router& router, const MoeOp::Argumen
 }  // namespace
 
 void launch_direct_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context) {
-  with_router(op, arguments.router_logits,
+  with_router(op, arguments.router,
               [&](const auto& router) { launch_products(op, router, arguments, context); });
 }
 

@@ -71,7 +71,7 @@ void launch_product(const MoeOp& op, const PackedWeight& packed, const MatrixVie
 template <int kTokens>
 void launch_grouped_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context) {
   const GroupedWorkspace workspace(op, arguments.tokens(), kTokens, context.workspace);
-  launch_routing(op, arguments.router_logits, kTokens, workspace, context);
+  launch_routing(op, arguments.router, kTokens, workspace, context);
   launch_product<kTokens>(op, arguments.gate_up, arguments.input, workspace.activated, workspace, context);
   launch_product<kTokens>(op, arguments.down, workspace.activated, workspace.expert_outputs, workspace,
                           context);

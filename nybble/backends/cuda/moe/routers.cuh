@@ -139,8 +139,8 @@ __device__ inline bool is_empty_slot(int expert) {
 // Calls `use` with the simpler router that can do the work.
 template <class Use>
 void with_router(const MoeOp& op, const RouterInput& input, const Use& use) {
-  const SoftmaxRouter plain{input.row<float>(0), input.row_stride, static_cast<int>(op.router_experts()),
-                            op.top_k, op.renormalize};
+  const SoftmaxRouter plain{input.values.row<float>(0), input.values.row_stride,
+                            static_cast<int>(op.router_experts()), op.top_k, op.renormalize};
   if (op.score == RouterScore::kSoftmax && op.routing_scale == 1 && !op.shared_expert &&
       !input.chosen_by_caller && input.expert_map == nullptr) {
     return use(plain);

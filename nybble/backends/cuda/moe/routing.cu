@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kMostExperts) place_kernel(const __grid_consta
 
 void launch_routing(const MoeOp& op, const RouterInput& router_input, int tile_tokens,
                     const GroupedWorkspace& workspace, const LaunchContext& context) {
-  const auto tokens = static_cast<int>(router_input.rows);
+  const auto tokens = static_cast<int>(router_input.values.rows);
   const Parameters parameters{workspace, tokens, tile_tokens, op.slots(), static_cast<int>(op.experts())};
   const int blocks = routing_blocks(tokens);
   const int warps = std::clamp(ceil_div(tokens, blocks), ceil_div(parameters.experts, 32), 32);

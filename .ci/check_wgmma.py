@@ -1,7 +1,7 @@
 """Usage: check_wgmma.py BUILD_FOLDER. Reads the pipeline kernels' machine code for two silent faults.
 
-The assembler may serialise wgmma instructions, which only costs speed. It may also let an instruction overwrite
-an operand that an unfinished wgmma still reads, which gives wrong sums now and then. Neither needs a GPU to find.
+The assembler may serialise wgmma instructions, which only costs speed. It may also let an instruction
+overwrite an operand that an unfinished wgmma still reads, which gives wrong sums now and then.
 """
 
 import importlib.metadata

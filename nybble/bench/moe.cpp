@@ -116,12 +116,12 @@ class MoeBench {
   [[nodiscard]] const MeasuredLimits& limits() const { return limits_; }
   [[nodiscard]] int64_t weight_sets() const { return weights_.size(); }
 
-  Calls prepare(int64_t tokens) {
+  Calls prepare(int64_t tokens, double skew) {
     const int64_t count = rounds(tokens) * weights_.size();
     Calls calls{tokens, count, DeviceMatrix(device_, DType::kFloat32, count * tokens, op_.experts())};
     std::vector<RoutingRotation> rotations;
     for (int64_t set = 0; set < weights_.size(); ++set) {
-      rotations.emplace_back(op_, random_bits(tokens, set));
+      rotations.emplace_back(op_, random_bits(tokens, set), skew);
     }
     for (int64_t call = 0; call < count; ++call) {
       const auto routing = rotations[set_of(call)].next(tokens);
@@ -197,6 +197,7 @@ class MoeBench {
 }  // namespace
 
 MoeResult benchmark_moe(const MoeOptions& options, const Progress& progress) {
+  require(options.skew >= 0 && options.skew <= 2, "skew must be from 0 to 2, not ", options.skew);
   const MoeOp op = make_moe_op(options.shape);
   const std::unique_ptr<Device> device = open_device(options.device);
   std::vector<std::vector<Cell>> table = plan_table(op, device->description(), options);
@@ -207,7 +208,7 @@ MoeResult benchmark_moe(const MoeOptions& options, const Progress& progress) {
   MoeResult result{device->description(), bench.limits(), bench.weight_sets(),
                    bench.weight_sets() * layer_bytes(op)};
   for (std::vector<Cell>& row : table) {
-    const Calls calls = bench.prepare(row.front().timing.tokens);
+    const Calls calls = bench.prepare(row.front().timing.tokens, options.skew);
     for (Cell& cell : row) {
       if (cell.operation) bench.measure(*cell.operation, calls, cell.timing);
       result.timings.push_back(std::move(cell.timing));

@@ -16,6 +16,7 @@ struct MoeOptions {
   std::string device = "auto";
   // Each is timed on the same weights and routings. "auto", or an empty list, is the planner's choice.
   std::vector<std::string> kernels = {};
+  double skew = 0;  // the exponent of a power law over the experts' popularity; 0 is uniform
 };
 
 struct MoeTiming {

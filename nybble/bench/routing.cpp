@@ -1,6 +1,7 @@
 #include "nybble/bench/routing.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "nybble/backends/host/routing.h"
@@ -8,6 +9,15 @@
 #include "nybble/core/random.h"
 
 namespace nybble::bench {
+namespace {
+
+// The top k of log-probabilities plus Gumbel noise are k draws without replacement.
+float random_logit(float unit, int64_t popularity_rank, float skew) {
+  if (skew == 0) return 4 * unit - 2;
+  return -std::log(-std::log(unit)) - skew * std::log(static_cast<float>(popularity_rank + 1));
+}
+
+}  // namespace
 
 std::vector<bool> touched_experts(const MoeOp& op, std::span<const float> logits) {
   std::vector<bool> touched(op.experts());
@@ -23,8 +33,8 @@ std::vector<bool> touched_experts(const MoeOp& op, std::span<const float> logits
   return touched;
 }
 
-RoutingRotation::RoutingRotation(const MoeOp& op, uint64_t seed)
-    : op_(op), seed_(seed), queue_(op.experts()) {
+RoutingRotation::RoutingRotation(const MoeOp& op, uint64_t seed, double skew)
+    : op_(op), seed_(seed), skew_(static_cast<float>(skew)), queue_(op.experts()) {
   std::iota(queue_.begin(), queue_.end(), 0);
   std::ranges::sort(queue_, {}, [&](int64_t expert) { return random_bits(~seed, expert); });
 }
@@ -38,7 +48,7 @@ RoutingRotation::Routing RoutingRotation::next(int64_t tokens) {
       for (int64_t token = begin; token < end; ++token) {
         for (int64_t expert = 0; expert < experts; ++expert) {
           routing.logits[token * experts + names[expert]] =
-              4 * random_unit(seed, token * experts + expert) - 2;
+              random_logit(random_unit(seed, token * experts + expert), expert, skew_);
         }
       }
     });

@@ -12,12 +12,13 @@ namespace nybble::bench {
 // For each expert, whether it is among the top_k of some row of the row-major [tokens, experts] logits.
 std::vector<bool> touched_experts(const MoeOp& op, std::span<const float> logits);
 
-// Routings for successive calls on one set of weights. Each is uniformly random, but its experts are
+// Routings for successive calls on one set of weights. Each is random, but its experts are
 // renamed so that it touches the ones that have gone unused for longest. Independent routings would reuse an
 // expert at once now and then, and avoiding that with more sets of weights would take tens of gigabytes.
 class RoutingRotation {
  public:
-  RoutingRotation(const MoeOp& op, uint64_t seed);
+  // With a `skew` above 0, the r-th most popular expert is drawn in proportion to r^-skew.
+  RoutingRotation(const MoeOp& op, uint64_t seed, double skew = 0);
 
   struct Routing {
     std::vector<float> logits;  // [tokens, experts]
@@ -29,6 +30,7 @@ class RoutingRotation {
  private:
   MoeOp op_;
   uint64_t seed_;
+  float skew_;
   uint64_t calls_ = 0;
   std::vector<int64_t> queue_;  // every expert, the least recently used first
 };

@@ -206,6 +206,7 @@ class MoeTiming(TypedDict):
 class MoeBenchmark(TypedDict):
     device: DeviceReport
     shape: MoeShape
+    skew: float
     measured_bytes_per_second: float
     measured_flops_per_second: float
     weight_sets: int
@@ -220,6 +221,7 @@ def bench_moe(
     kernels: Sequence[
         str
     ] = (),  # each is timed on the same weights; "auto", or none, is the planner's choice
+    skew: float = 0.0,  # the exponent of a power law over the experts' popularity
     progress: _Progress | None = None,  # counts timings
 ) -> MoeBenchmark: ...
 

@@ -28,6 +28,21 @@ TEST(Checker, SamplesBothEndsAndNeverPassesNan) {
   EXPECT_TRUE(std::isnan(relative_error(std::vector<float>{3, INFINITY}, expected)));
 }
 
+TEST(Routing, SkewFollowsThePowerLaw) {
+  MoeOp op = make_moe_op(kSmallShape);
+  op.top_k = 1;
+  constexpr int kTokens = 20000;
+  const std::vector<float> logits = RoutingRotation(op, 1, 1.2).next(kTokens).logits;
+  std::vector<double> uses(op.experts());
+  for (int64_t token = 0; token < kTokens; ++token) {
+    const auto row = std::span(logits).subspan(token * op.experts(), op.experts());
+    ++uses[std::ranges::max_element(row) - row.begin()];
+  }
+  std::ranges::sort(uses, std::greater{});
+  EXPECT_NEAR(uses[0] / uses[1], std::pow(2, 1.2), 0.15);
+  EXPECT_NEAR(uses[0] / uses[3], std::pow(4, 1.2), 0.5);
+}
+
 TEST(Routing, RotationIsUniformAndUsesEveryExpertBeforeAnyAgain) {
   const MoeOp op = make_moe_op(kSmallShape);
   for (const int64_t tokens : {1, 3, 8}) {

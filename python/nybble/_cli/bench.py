@@ -37,6 +37,9 @@ def moe(
         int | None, typer.Option(metavar="N", help="Instead of its number of experts.")
     ] = None,
     top_k: Annotated[int | None, typer.Option(metavar="N", help="Instead of its experts per token.")] = None,
+    skew: Annotated[
+        float, typer.Option(metavar="X", help="Draw the r-th most popular expert in proportion to r^-X.")
+    ] = 0,
     device: options.Device = "auto",
     kernels: Annotated[
         list[str] | None,
@@ -50,7 +53,7 @@ def moe(
     counts = _token_counts(tokens, device)
     with progress_bar("Timing") as progress:
         report = _core.bench_moe(
-            shape, counts, device=device, kernels=_moe_kernels(kernels), progress=progress
+            shape, counts, device=device, kernels=_moe_kernels(kernels), skew=skew, progress=progress
         )
     timings = [timing for timing in report["timings"] if not timing["refusal"]]
     _warn_if_below_floor((timing["microseconds"], timing["floor_microseconds"]) for timing in timings)

@@ -27,14 +27,13 @@ include(cmake/library.cmake)
 
 # Each layer uses only those before it.
 foreach(layer core formats ops plan backends layers checkpoint models engine bench)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/nybble/${layer}/CMakeLists.txt)
-    add_subdirectory(nybble/${layer})
-  endif()
+  add_subdirectory(nybble/${layer})
 endforeach()
 
 if(SKBUILD)
   add_subdirectory(python/bindings)
 endif()
+include(cmake/install.cmake)
 if(NYBBLE_TESTS)
   enable_testing()
   add_subdirectory(tests)

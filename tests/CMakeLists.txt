@@ -12,7 +12,5 @@ function(nybble_test name)
 endfunction()
 
 foreach(layer core formats plan backends layers checkpoint models engine bench)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${layer}/CMakeLists.txt)
-    add_subdirectory(${layer})
-  endif()
+  add_subdirectory(${layer})
 endforeach()

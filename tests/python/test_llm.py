@@ -20,7 +20,8 @@ def llm(chat_model):
 
 
 def test_the_public_names():
-    assert [name for name in dir(nybble) if not name.startswith("_")] == ["Completion", "Error", "LLM"]
+    names = {name for name in dir(nybble) if not name.startswith("_")}
+    assert names - {"torch"} == {"Completion", "Error", "LLM"}  # a submodule shows once it is imported
     methods = [name for name in dir(nybble.LLM) if not name.startswith("_")]
     assert methods == ["chat", "generate", "logits", "stream", "stream_chat"]
 

@@ -7,10 +7,13 @@
 namespace nybble {
 
 // Element types of activations and of the KV cache.
-enum class DType : uint8_t { kFloat32, kBFloat16 };
+enum class DType : uint8_t { kFloat32, kBFloat16, kFloat16 };
 
 constexpr int64_t size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
-constexpr std::string_view name_of(DType dtype) { return dtype == DType::kFloat32 ? "float32" : "bf16"; }
+constexpr std::string_view name_of(DType dtype) {
+  if (dtype == DType::kFloat32) return "float32";
+  return dtype == DType::kBFloat16 ? "bf16" : "fp16";
+}
 
 // A [rows, columns] matrix in a device's memory, which the view does not own.
 struct MatrixView {

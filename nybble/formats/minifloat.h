@@ -125,6 +125,11 @@ struct Float16 {
     if ((code & 0x7FFF) < 0x7C00) return detail::FiniteCodes<5, 10, 0x7BFF>::decode(code);
     return bit_cast<float>((code & 0x8000U) << 16 | detail::kFloatInfinity | (code & 0x3FFU) << 13);
   }
+  // Overflows to infinity, as BFloat16 does.
+  NYBBLE_HOST_DEVICE static uint16_t encode(float value) {
+    return static_cast<uint16_t>(detail::is_nan(value) ? 0x7FFF
+                                                       : detail::FiniteCodes<5, 10, 0x7C00>::encode(value));
+  }
 };
 
 }  // namespace nybble

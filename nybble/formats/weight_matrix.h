@@ -56,6 +56,7 @@ struct ExponentRange {
   uint8_t greatest = 0;
 
   void include(ExponentRange other);
+  [[nodiscard]] int span() const { return greatest - least; }  // negative if every block is zero
 };
 
 // Refuses a width that is not a whole number of `format`'s blocks, naming the tensor and the rule.

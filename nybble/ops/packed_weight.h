@@ -10,6 +10,17 @@
 
 namespace nybble {
 
+// What a weight is packed to be multiplied by.
+enum class Activations : uint8_t {
+  kAsGiven,
+  kFp8,  // by the rule of formats/fp8_activations.h, at the token counts where the plan says so
+};
+
+// GPU kernels fold MXFP4 scales into the weights, which must then fit the type of the products exactly.
+// These are the most that a tensor's UE8M0 bytes may differ by.
+constexpr int kWidestFloat16Span = 24;
+constexpr int kWidestFp8Span = 26;
+
 // [experts, rows out, columns in]. A dense layer has one expert.
 struct WeightShape {
   WeightFormat format = WeightFormat::kBFloat16;  // nvfp4, mxfp4 or bf16
@@ -17,6 +28,7 @@ struct WeightShape {
   int64_t rows = 0;
   int64_t columns = 0;
   bool gated = false;  // the first half of the rows is a gate projection, the second half its up projection
+  Activations activations = Activations::kAsGiven;
 
   [[nodiscard]] int64_t outputs() const { return gated ? rows / 2 : rows; }
   [[nodiscard]] int64_t bytes_per_expert() const { return stored_bytes(format, rows * columns); }

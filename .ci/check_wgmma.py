@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?(\S+)\s*(.*?)\s*;")
 _REGISTER = re.compile(r"R(\d+)")
+_PRODUCT = re.compile(r"[HQ]GMMA")  # 16-bit and FP8 wgmma
 
 
 class Instruction(NamedTuple):
@@ -46,7 +47,7 @@ def _kernels(object_file: Path) -> dict[str, list[Instruction]]:
             for address, predicate, operation, operands in _INSTRUCTION.findall(function)
         ]
         for function in listing.split("Function :")[1:]
-        if "HGMMA" in function
+        if _PRODUCT.search(function)
     }
 
 
@@ -62,7 +63,7 @@ def _written(instruction: Instruction) -> frozenset[int]:
 
 
 def _after(instruction: Instruction, state: State) -> State:
-    if instruction.operation.startswith("HGMMA"):
+    if _PRODUCT.match(instruction.operation):
         operands = state.uncommitted | _registers(instruction.operands[1], 4)
         if instruction.operands[-1] == "gsb0":
             return State(state.place, (*state.committed, operands))

@@ -29,6 +29,7 @@ target_sources(nybble_cuda PRIVATE
   moe/grouped.cu
   moe/pipelined.cpp
   moe/routing.cu
+  pipeline/fp8_quantizer.cu
   pipeline/kernel.cu
   rowwise/add_norm.cu
   rowwise/embedding.cu

@@ -54,8 +54,8 @@ __global__ void __launch_bounds__(kThreads) product_kernel(float* sink) {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      ptx::wgmma<kProductTokens>(sums, weights[step],
-                                 ptx::input_descriptor(ptx::shared_address(input)) + 2 * step);
+      ptx::Wgmma<kProductTokens>::add<Bf16>(sums, weights[step],
+                                            ptx::input_descriptor(ptx::shared_address(input)) + 2 * step);
     }
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();

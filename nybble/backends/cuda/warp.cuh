@@ -1,16 +1,21 @@
-// Small warp-level and bf16 helpers that every kernel uses.
+// Small warp-level and 16-bit helpers that every kernel uses.
 #pragma once
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "nybble/core/portable.h"
 
 namespace nybble::cuda {
 
 using Bf16 = __nv_bfloat16;
+using Fp16 = __half;
+using Bits16 = uint16_t;  // either, in code that only moves values
+enum class Fp8 : uint8_t {};
 
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
@@ -51,15 +56,29 @@ __device__ inline float2 unpack_bf16(uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
 }
 
-__device__ inline float4 unpack_bf16(uint32_t low_pair, uint32_t high_pair) {
-  const float2 low = unpack_bf16(low_pair);
-  const float2 high = unpack_bf16(high_pair);
+// The same for an Element of Bf16 or Fp16.
+template <class Element>
+__device__ inline uint32_t pack(float low, float high) {
+  if constexpr (std::is_same_v<Element, Fp16>) return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+  return pack_bf16(low, high);
+}
+
+template <class Element>
+__device__ inline float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<Element, Fp16>) return __half22float2(bit_cast<__half2>(pair));
+  return unpack_bf16(pair);
+}
+
+template <class Element>
+__device__ inline float4 unpack(uint32_t low_pair, uint32_t high_pair) {
+  const float2 low = unpack<Element>(low_pair);
+  const float2 high = unpack<Element>(high_pair);
   return {low.x, low.y, high.x, high.y};
 }
 
 __device__ inline float4 load_4_bf16(const Bf16* source) {
   const uint2 pairs = *reinterpret_cast<const uint2*>(source);
-  return unpack_bf16(pairs.x, pairs.y);
+  return unpack<Bf16>(pairs.x, pairs.y);
 }
 
 __device__ inline void store_4_bf16(Bf16* target, float4 values) {

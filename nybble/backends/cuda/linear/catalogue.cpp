@@ -32,7 +32,7 @@ Assessment assess_tiled(const LinearOp& op, int64_t tokens, const DeviceDescript
 
 Assessment assess_pipelined(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
   Assessment assessment{.microseconds = plan_dense_pipeline(op.weight, tokens, device).microseconds,
-                        .shared_memory_bytes = pipeline_shared_bytes(op.weight.format)};
+                        .shared_memory_bytes = PipelineShape{op.weight.format}.shared_bytes()};
   assess_product(op.weight, assessment);
   return assessment;
 }

@@ -26,7 +26,7 @@ strip_linear_kernel(const __grid_constant__ Parameters parameters) {
   ptx::let_next_kernel_start();
   StripProduct<Tile, kTokens> product(weight, 0, strip, warp_index(), blockDim.x / 32);
   product.prefetch_weights();
-  const RowPairWriter writer(weight, 0, strip);
+  const RowPairWriter<typename Tile::Element> writer(weight, 0, strip);
   ptx::wait_for_previous_kernel();
 
   float sums[1][4] = {};
@@ -42,13 +42,13 @@ void launch_strip_linear(const LinearOp& op, const LinearOp::Arguments& argument
                          const LaunchContext& context) {
   const auto tokens = static_cast<int>(arguments.tokens());
   const Parameters parameters{WeightView::of(arguments.weight),
-                              {arguments.input.row<Bf16>(0), arguments.input.row_stride, tokens},
+                              {arguments.input.row<Bits16>(0), arguments.input.row_stride, tokens},
                               OutputView::of(arguments.output),
                               op.activation,
                               ceil_div(tokens, kTokens)};
   const int64_t blocks = int64_t{parameters.weight.geometry.strips} * parameters.token_groups;
   const int warps = warps_per_strip(op.weight, blocks, kTokens, *context.device);
-  with_tile_type(arguments.weight, [&]<class Tile>(Tile) {
+  with_tile_type(arguments.weight, arguments.input.dtype, [&]<class Tile>(Tile) {
     launch(strip_linear_kernel<Tile, kTokens>,
            {dim3(blocks), warps * 32, warps * strip_ring_bytes(Tile::kFormat, kTokens)}, context, parameters);
   });

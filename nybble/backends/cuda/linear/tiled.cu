@@ -9,7 +9,7 @@ namespace {
 
 struct Parameters {
   WeightView weight;
-  const Bf16* input;
+  const Bits16* input;
   int64_t input_stride;
   OutputView output;
   GatedActivation activation;
@@ -42,14 +42,14 @@ void launch_tiled_linear(const LinearOp& op, const LinearOp::Arguments& argument
   const Tiling tiling = Tiling::of(op.weight.format, kTokens);
   const WeightView weight = WeightView::of(arguments.weight);
   const Parameters parameters{weight,
-                              arguments.input.row<Bf16>(0),
+                              arguments.input.row<Bits16>(0),
                               arguments.input.row_stride,
                               OutputView::of(arguments.output),
                               op.activation,
                               static_cast<int>(arguments.tokens()),
                               ceil_div(weight.geometry.strips, tiling.strips())};
   const dim3 blocks(parameters.strip_groups * ceil_div(arguments.tokens(), kTokens));
-  with_tile_type(arguments.weight, [&]<class Tile>(Tile) {
+  with_tile_type(arguments.weight, arguments.input.dtype, [&]<class Tile>(Tile) {
     launch(tiled_linear_kernel<Tile, kTokens>,
            {blocks, Tiling::kWarps * 32, tiling.shared_bytes(Tile::kFormat)}, context, parameters);
   });

@@ -9,7 +9,7 @@
 namespace nybble::cuda {
 namespace {
 
-Assessment assess_common(const MoeOp& op) {
+Assessment assess_common(const MoeOp& op, const DeviceDescription& device) {
   Assessment assessment;
   assess_product(op.gate_up, assessment);
   assess_product(op.down, assessment);
@@ -18,11 +18,14 @@ Assessment assess_common(const MoeOp& op) {
                            experts);
   assessment.reject_unless(op.slots() <= kMostTopK, "takes at most top-", kMostTopK, ", not top-", op.slots(),
                            op.shared_expert ? " with the shared expert" : "");
+  // Where no token count would get FP8 products, the option is refused and not dropped.
+  assessment.reject_unless(!op.allows_fp8() || device.has(Feature::kWarpgroupMma), "FP8 activations need ",
+                           name_of(Feature::kWarpgroupMma), ", which ", device.name, " lacks");
   return assessment;
 }
 
 Assessment assess_direct(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
-  Assessment assessment = assess_common(op);
+  Assessment assessment = assess_common(op, device);
   assessment.reject_unless(op.slots() <= kMostStripWarps, "has a warp for each of at most ", kMostStripWarps,
                            " chosen experts, not ", op.slots());
   const int64_t assignments = tokens * op.slots();
@@ -56,7 +59,7 @@ double expected_tiles_per_expert(const MoeOp& op, int64_t tokens, int tile_token
 
 template <int kTokens>
 Assessment assess_grouped(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
-  Assessment assessment = assess_common(op);
+  Assessment assessment = assess_common(op, device);
   const double token_tiles =
       static_cast<double>(op.experts()) * expected_tiles_per_expert(op, tokens, kTokens);
   assessment.microseconds = 2 * kLaunchMicroseconds;  // routing and combine
@@ -70,20 +73,25 @@ Assessment assess_grouped(const MoeOp& op, int64_t tokens, const DeviceDescripti
   return assessment;
 }
 
+template <bool kFp8>
 Assessment assess_pipelined(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
-  Assessment assessment = assess_common(op);
+  Assessment assessment = assess_common(op, device);
+  assessment.reject_unless(op.allows_fp8() == kFp8, kFp8 ? "runs only when FP8 activations are asked for"
+                                                         : "cannot read weights packed for FP8 activations");
   assessment.reject_unless(op.gate_up.format == op.down.format,
                            "needs the gate, up and down weights in one format");
   const double token_tiles =
       static_cast<double>(op.experts()) * expected_tiles_per_expert(op, tokens, kItemTokens);
   const double mean_tokens = static_cast<double>(tokens) * op.expected_slots() / token_tiles;
-  // Routing and combine, less the launch that the two products share.
-  assessment.microseconds = kLaunchMicroseconds;
+  // Routing, combine and any quantiser, less the launch that the two products share.
+  assessment.microseconds = (kFp8 ? 2 : 1) * kLaunchMicroseconds;
   for (const WeightShape& shape : {op.gate_up, op.down}) {
     const double bytes = op.expected_experts(tokens) * static_cast<double>(shape.bytes_per_expert());
     assessment.microseconds += pipeline_microseconds(shape, mean_tokens, token_tiles, bytes, device);
   }
-  assessment.shared_memory_bytes = pipeline_shared_bytes(op.gate_up.format);
+  assessment.shared_memory_bytes = PipelineShape{op.gate_up.format, kFp8}.shared_bytes();
+  if (kFp8) assessment.precision = "fp8 x fp8 (E4M3 activations, exact weights), sums of about 14 bits";
+  assessment.quantizes_to_fp8 = kFp8;
   assessment.workspace_bytes = GroupedWorkspace(op, tokens, kItemTokens, nullptr).bytes;
   return assessment;
 }
@@ -99,11 +107,12 @@ void add_moe_kernels(Catalogue& catalogue) {
   add("cuda_moe_grouped_16", assess_grouped<16>, NYBBLE_LAUNCHER(launch_grouped_moe<16>));
   add("cuda_moe_grouped_32", assess_grouped<32>, NYBBLE_LAUNCHER(launch_grouped_moe<32>));
   add("cuda_moe_grouped_64", assess_grouped<64>, NYBBLE_LAUNCHER(launch_grouped_moe<64>));
-  catalogue.add<MoeOp>({"cuda_moe_pipelined",
-                        Backend::kCuda,
-                        {Feature::kWarpgroupMma},
-                        assess_pipelined,
-                        NYBBLE_LAUNCHER(launch_pipelined_moe)});
+  const auto add_pipelined = [&](std::string_view name, auto assess) {
+    catalogue.add<MoeOp>(
+        {name, Backend::kCuda, {Feature::kWarpgroupMma}, assess, NYBBLE_LAUNCHER(launch_pipelined_moe)});
+  };
+  add_pipelined("cuda_moe_pipelined", assess_pipelined<false>);
+  add_pipelined("cuda_moe_pipelined_fp8", assess_pipelined<true>);
 }
 
 }  // namespace nybble::cuda

@@ -11,6 +11,7 @@ constexpr int kThreads = 128;
 constexpr int kThreadColumns = 8;
 
 // The product before this lets it start only once routing is complete, so it reads that before it waits.
+template <class Element>
 __global__ void __launch_bounds__(kThreads)
     combine_kernel(const GroupedWorkspace workspace, int slots, MatrixView output) {
   const int row_blocks = ceil_div(static_cast<int>(output.columns), kThreads * kThreadColumns);
@@ -23,7 +24,7 @@ __global__ void __launch_bounds__(kThreads)
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
 
-  const Bf16* rows = static_cast<const Bf16*>(workspace.expert_outputs.data) + (inside ? column : 0);
+  const Element* rows = static_cast<const Element*>(workspace.expert_outputs.data) + (inside ? column : 0);
   float4 sums[2] = {};
   for (int first_slot = 0; first_slot < slots; first_slot += 4) {
     uint4 values[4] = {};  // loaded together, to keep memory busy
@@ -36,22 +37,23 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
       const float weight = __shfl_sync(kAllLanes, own_weight, first_slot + index);
-      add_scaled(sums[0], weight, unpack_bf16(values[index].x, values[index].y));
-      add_scaled(sums[1], weight, unpack_bf16(values[index].z, values[index].w));
+      add_scaled(sums[0], weight, unpack<Element>(values[index].x, values[index].y));
+      add_scaled(sums[1], weight, unpack<Element>(values[index].z, values[index].w));
     }
   }
   if (!inside) return;
-  *reinterpret_cast<uint4*>(static_cast<Bf16*>(output.data) + token * output.row_stride + column) = {
-      pack_bf16(sums[0].x, sums[0].y), pack_bf16(sums[0].z, sums[0].w), pack_bf16(sums[1].x, sums[1].y),
-      pack_bf16(sums[1].z, sums[1].w)};
+  *reinterpret_cast<uint4*>(static_cast<Element*>(output.data) + token * output.row_stride + column) = {
+      pack<Element>(sums[0].x, sums[0].y), pack<Element>(sums[0].z, sums[0].w),
+      pack<Element>(sums[1].x, sums[1].y), pack<Element>(sums[1].z, sums[1].w)};
 }
 
 }  // namespace
 
 void launch_combine(const MoeOp& op, const MatrixView& output, const GroupedWorkspace& workspace,
                     const LaunchContext& context) {
-  launch(combine_kernel, {dim3(output.rows * ceil_div(op.hidden(), kThreads * kThreadColumns)), kThreads},
-         context, workspace, op.slots(), output);
+  launch(output.dtype == DType::kFloat16 ? combine_kernel<Fp16> : combine_kernel<Bf16>,
+         {dim3(output.rows * ceil_div(op.hidden(), kThreads * kThreadColumns)), kThreads}, context, workspace,
+         op.slots(), output);
 }
 
 }  // namespace nybble::cuda

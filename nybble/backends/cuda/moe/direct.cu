@@ -13,7 +13,7 @@ template <class Router>
 struct Parameters {
   Router router;
   WeightView weight;
-  const Bf16* input;
+  const Bits16* input;
   int64_t input_stride;
   OutputView output;
   GatedActivation activation;
@@ -39,7 +39,7 @@ direct_gate_up_kernel(const __grid_constant__ Parameters<Router> parameters) {
   if (is_empty_slot<Router>(block_expert)) return;
 
   StripProduct<Tile, 1> product(weight, block_expert, strip, warp_index(), blockDim.x / 32);
-  const RowPairWriter writer(weight, block_expert, strip);
+  const RowPairWriter<typename Tile::Element> writer(weight, block_expert, strip);
   float sums[4] = {};
   product.multiply({parameters.input + token * parameters.input_stride, 0, 1}, sums);
   product.add_across_warps(sums);
@@ -97,24 +97,24 @@ direct_down_kernel(const __grid_constant__ Parameters<Router> parameters) {
   const int half = lane_index() % 4;
   const int column = weight.geometry.output_of({strip, half, lane_index() / 4});
   if (threadIdx.x < 32 && half < 2 && column < weight.geometry.outputs) {
-    parameters.output.store(token, column, half == 0 ? sums[0] : sums[2]);
+    parameters.output.template store<typename Tile::Element>(token, column, half == 0 ? sums[0] : sums[2]);
   }
 }
 
 template <class Router>
 void launch_products(const MoeOp& op, const Router& router, const MoeOp::Arguments& arguments,
                      const LaunchContext& context) {
-  auto* activated = reinterpret_cast<Bf16*>(context.workspace);
+  auto* activated = reinterpret_cast<Bits16*>(context.workspace);
 
   const Parameters<Router> gate_up{router,
                                    WeightView::of(arguments.gate_up),
-                                   arguments.input.row<Bf16>(0),
+                                   arguments.input.row<Bits16>(0),
                                    arguments.input.row_stride,
                                    {activated, op.width(), false},
                                    op.activation};
   const int64_t strips = gate_up.weight.geometry.strips * arguments.tokens();
   const int warps = warps_per_strip(op.gate_up, strips * op.slots(), 1, *context.device);
-  with_tile_type(arguments.gate_up, [&]<class Tile>(Tile) {
+  with_expert_tile_type(arguments.gate_up, arguments.input.dtype, [&]<class Tile>(Tile) {
     launch(direct_gate_up_kernel<Tile, Router>,
            {dim3(strips, op.slots()), warps * 32, warps * strip_ring_bytes(Tile::kFormat, 1)}, context,
            gate_up);
@@ -123,7 +123,7 @@ void launch_products(const MoeOp& op, const Router& router, const MoeOp::Argumen
   const Parameters<Router> down{router,     WeightView::of(arguments.down),   activated,
                                 op.width(), OutputView::of(arguments.output), {}};
   const int down_warps = op.slots() * direct_down_parts(op);
-  with_tile_type(arguments.down, [&]<class Tile>(Tile) {
+  with_expert_tile_type(arguments.down, arguments.input.dtype, [&]<class Tile>(Tile) {
     launch(direct_down_kernel<Tile, Router>,
            {dim3(down.weight.geometry.strips * arguments.tokens()), down_warps * 32,
             down_warps * strip_ring_bytes(Tile::kFormat, 1)},

@@ -11,7 +11,7 @@ namespace {
 // One kernel serves both products. Both write rows in expert order; the gated one gathers its input by token.
 struct Parameters {
   WeightView weight;
-  const Bf16* input;
+  const Bits16* input;
   int64_t input_stride;
   OutputView output;
   GatedActivation activation;
@@ -51,7 +51,7 @@ void launch_product(const MoeOp& op, const PackedWeight& packed, const MatrixVie
   const Tiling tiling = Tiling::of(packed.shape.format, kTokens);
   const WeightView weight = WeightView::of(packed);
   const Parameters parameters{weight,
-                              input.row<Bf16>(0),
+                              input.row<Bits16>(0),
                               input.row_stride,
                               OutputView::of(output),
                               op.activation,
@@ -60,7 +60,7 @@ void launch_product(const MoeOp& op, const PackedWeight& packed, const MatrixVie
                               workspace.source_rows,
                               ceil_div(weight.geometry.strips, tiling.strips())};
   const dim3 blocks(workspace.most_tiles * parameters.strip_groups);
-  with_tile_type(packed, [&]<class Tile>(Tile) {
+  with_expert_tile_type(packed, input.dtype, [&]<class Tile>(Tile) {
     launch(grouped_product_kernel<Tile, kTokens>,
            {blocks, Tiling::kWarps * 32, tiling.shared_bytes(Tile::kFormat)}, context, parameters);
   });
@@ -70,7 +70,7 @@ void launch_product(const MoeOp& op, const PackedWeight& packed, const MatrixVie
 
 template <int kTokens>
 void launch_grouped_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context) {
-  const GroupedWorkspace workspace(op, arguments.tokens(), kTokens, context.workspace);
+  const GroupedWorkspace workspace(op, arguments.tokens(), kTokens, context.workspace, arguments.input.dtype);
   launch_routing(op, arguments.router, kTokens, workspace, context);
   launch_product<kTokens>(op, arguments.gate_up, arguments.input, workspace.activated, workspace, context);
   launch_product<kTokens>(op, arguments.down, workspace.activated, workspace.expert_outputs, workspace,

@@ -5,12 +5,19 @@
 namespace nybble::cuda {
 
 void launch_pipelined_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context) {
-  const GroupedWorkspace workspace(op, arguments.tokens(), kItemTokens, context.workspace);
+  const GroupedWorkspace workspace(op, arguments.tokens(), kItemTokens, context.workspace,
+                                   arguments.input.dtype);
+  const PipelineProduct gate_up{arguments.gate_up, arguments.input, workspace.activated};
+  const PipelineProduct down{arguments.down, workspace.activated, workspace.expert_outputs};
+  const GroupedTokens tokens{workspace.tiles, workspace.tile_count, workspace.source_rows,
+                             workspace.counters};
+  if (op.allows_fp8()) launch_fp8_quantizer(arguments.input, workspace.fp8, context);
   launch_routing(op, arguments.router, kItemTokens, workspace, context);
-  launch_grouped_pipeline({arguments.gate_up, arguments.input, workspace.activated},
-                          {arguments.down, workspace.activated, workspace.expert_outputs}, op.activation,
-                          {workspace.tiles, workspace.tile_count, workspace.source_rows, workspace.counters},
-                          context);
+  if (op.allows_fp8()) {
+    launch_fp8_pipeline(gate_up, down, op.activation, tokens, workspace.fp8, context);
+  } else {
+    launch_grouped_pipeline(gate_up, down, op.activation, tokens, context);
+  }
   launch_combine(op, arguments.output, workspace, context);
 }
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "nybble/backends/cuda/product/shapes.h"
+#include "nybble/backends/cuda/pipeline/launchers.h"
 #include "nybble/ops/moe.h"
 
 namespace nybble::cuda {
@@ -16,8 +16,8 @@ inline int routing_blocks(int64_t tokens) {
 // expert, numbered token · slots + slot. Its position is its row once assignments are in expert order. An
 // empty slot has expert and position -1, and weight 0.
 struct GroupedWorkspace {
-  MatrixView activated;       // bf16 [positions, width]
-  MatrixView expert_outputs;  // bf16 [positions, hidden]
+  MatrixView activated;       // [positions, width]
+  MatrixView expert_outputs;  // [positions, hidden]
   int32_t* experts;           // [assignments]
   float* routing_weights;     // [assignments]
   int32_t* positions;         // [assignments]
@@ -25,12 +25,14 @@ struct GroupedWorkspace {
   int32_t* block_counts;      // [routing blocks, experts]
   TokenTile* tiles;           // [most_tiles]
   int32_t* tile_count;
-  int32_t* counters;  // [1 + most_tiles], which routing clears for the pipeline
+  int32_t* counters;    // [1 + most_tiles], which routing clears for the pipeline
+  Fp8Buffers fp8 = {};  // for a layer that allows FP8 activations
   int64_t most_tiles;
   int64_t bytes = 0;
 
-  // With null `memory`, it only works out `bytes`.
-  GroupedWorkspace(const MoeOp& op, int64_t tokens, int tile_tokens, std::byte* memory) {
+  // With null `memory`, it only works out `bytes`. `dtype` is that of the input.
+  GroupedWorkspace(const MoeOp& op, int64_t tokens, int tile_tokens, std::byte* memory,
+                   DType dtype = DType::kBFloat16) {
     const int64_t assignments = tokens * op.slots();
     const int64_t partial_tiles = std::min(assignments, op.experts());
     most_tiles = partial_tiles + (assignments - partial_tiles) / tile_tokens;
@@ -41,7 +43,7 @@ struct GroupedWorkspace {
     const auto take_matrix = [&](int64_t columns) {
       uint16_t* values = nullptr;
       take(values, assignments * columns);
-      return MatrixView::dense(values, DType::kBFloat16, assignments, columns);
+      return MatrixView::dense(values, dtype, assignments, columns);
     };
     activated = take_matrix(op.width());
     expert_outputs = take_matrix(op.hidden());
@@ -53,6 +55,11 @@ struct GroupedWorkspace {
     take(tiles, most_tiles);
     take(tile_count, 1);
     take(counters, 1 + most_tiles);
+    if (!op.allows_fp8()) return;
+    take(fp8.input, tokens * op.hidden());
+    take(fp8.input_scales, tokens);
+    fp8.activated = static_cast<std::byte*>(activated.data);  // which no kernel then uses for 16-bit values
+    take(fp8.block_scales, most_tiles * ceil_div(op.width(), kFp8BlockColumns) * kItemTokens);
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <cuda/atomic>
 
+#include "nybble/backends/cuda/pipeline/fp8_scales.cuh"
 #include "nybble/backends/cuda/pipeline/state.cuh"
 #include "nybble/backends/cuda/ptx/mma.cuh"
 
@@ -40,7 +41,7 @@ __device__ inline Item next_grouped_item(const Parameters& parameters) {
 // One thread.
 template <class Tile>
 __device__ void schedule_and_copy_weights(const Parameters& parameters, SharedState<Tile>& shared) {
-  constexpr int kTileBytes = SharedState<Tile>::kTileBytes;
+  constexpr int kStripBytes = SharedState<Tile>::kStripBytes;
   typename SharedState<Tile>::StageCursor stage;
   ItemCursor slot;
   for (int index = blockIdx.x;; index += gridDim.x, slot.advance()) {
@@ -52,17 +53,17 @@ __device__ void schedule_and_copy_weights(const Parameters& parameters, SharedSt
     if (item.tile.count == 0) return;
 
     const Product& product = parameters.products[item.product];
-    for (int tile = 0; tile < product.weight.geometry.tiles; ++tile, stage.advance()) {
+    for (int step = 0; step < product.stages; ++step, stage.advance()) {
       shared.stage_ring.wait_until_emptied(stage);
       ptx::Barrier& filled = shared.stage_ring.filled[stage.slot];
-      filled.arrive_expecting(kItemStrips * kTileBytes);
+      filled.arrive_expecting(kItemStrips * kStripBytes);
       ptx::copy_box(ptx::shared_address(shared.stages[stage.slot].weights), &product.tile_map,
-                    {tile * (kTileBytes / 8), item.first_strip, item.tile.expert}, filled);
+                    {step * (kStripBytes / 8), item.first_strip, item.tile.expert}, filled);
     }
   }
 }
 
-// `thread` counts over the gatherer warps. Eight threads copy a token's 64 columns, eight tokens a pass.
+// `thread` counts over the gatherer warps. Eight threads copy a token's 128 bytes, eight tokens a pass.
 template <class Tile>
 __device__ void gather_input(const Parameters& parameters, SharedState<Tile>& shared, int thread) {
   static_assert(kGathererWarps * 32 == 8 * 8);
@@ -90,34 +91,41 @@ __device__ void gather_input(const Parameters& parameters, SharedState<Tile>& sh
       }
     }
 
-    const auto row_bytes = static_cast<uint32_t>(product.input_stride * sizeof(Bf16));
-    const StripGeometry geometry = product.weight.geometry;
-    for (int tile = 0; tile < geometry.tiles; ++tile, stage.advance()) {
-      const int column = tile * kTileColumns + chunk * 8;
-      const auto* source = reinterpret_cast<const std::byte*>(product.input + column);
+    const uint32_t stride = product.input_stride_bytes;
+    const int row_bytes = product.input_row_bytes;
+    const int stages = product.stages;
+    ScaleGatherer scales;
+    if constexpr (kIsFp8<Tile>) scales.start(parameters, item, thread);
+    for (int step = 0; step < stages; ++step, stage.advance()) {
+      const int offset = step * kInputTileBytes + chunk * 16;
+      const std::byte* source = product.input + offset;
       const ptx::SharedAddress target = ptx::shared_address(shared.stages[stage.slot].input) +
                                         ptx::swizzled<kInputTileBytes>(first_token, chunk);
       shared.stage_ring.wait_until_emptied(stage);
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         if (pass >= passes) continue;  // stale rows only reach sums that are never stored
-        ptx::copy_16_or_zero(target + pass * 8 * kInputTileBytes, source + uint64_t{rows[pass]} * row_bytes,
-                             column < geometry.columns);
+        ptx::copy_16_or_zero(target + pass * 8 * kInputTileBytes, source + uint64_t{rows[pass]} * stride,
+                             offset < row_bytes);
       }
+      if constexpr (kIsFp8<Tile>) scales.copy(parameters, step, stages, shared.fp8.scales[stage.slot]);
       shared.stage_ring.filled[stage.slot].arrive_after_copies();
     }
   }
 }
 
-// One thread. A release at device scope waits for the item's stores, and the multipliers should not.
+// One warp. A release at device scope waits for the item's stores, and the multipliers should not.
 template <class Tile>
 __device__ void publish_items(const Parameters& parameters, SharedState<Tile>& shared) {
   for (ItemCursor slot;; slot.advance()) {
     const Item item = shared.read_item(slot);
     if (item.tile.count == 0) return;
     shared.item_stored[slot.slot].wait(slot.lap);
-    shared.item_ring.emptied[slot.slot].arrive();
-    if (parameters.grouped.tiles != nullptr && item.product == 0) {
+    if constexpr (kIsFp8<Tile>) {
+      if (item.product == 0) quantize_item(parameters, item, shared.fp8.activated);
+    }
+    arrive_as_warp(shared.item_ring.emptied[slot.slot]);
+    if (lane_index() == 0 && parameters.grouped.tiles != nullptr && item.product == 0) {
       finished_items(parameters, item).fetch_add(1, ::cuda::memory_order_release);
     }
   }

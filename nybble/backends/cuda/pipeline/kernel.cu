@@ -14,7 +14,7 @@ using namespace pipeline;
 template <class Tile>
 __global__ void __launch_bounds__(kThreads, 1)
     pipeline_kernel(const __grid_constant__ Parameters parameters) {
-  static_assert(sizeof(SharedState<Tile>) <= pipeline_shared_bytes(Tile::kFormat));
+  static_assert(sizeof(SharedState<Tile>) <= kShape<Tile>.shared_bytes());
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   auto& shared = *reinterpret_cast<SharedState<Tile>*>(dynamic_shared_memory());
   const int warp = warp_index();
@@ -34,10 +34,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     ptx::shrink_registers<72>();
     if (warp < kMultiplierWarps + kGathererWarps) {
       gather_input(parameters, shared, threadIdx.x - kMultiplierWarps * 32);
-    } else if (lane_index() == 0 && warp == kMultiplierWarps + kGathererWarps) {
-      schedule_and_copy_weights(parameters, shared);
-    } else if (lane_index() == 0) {
+    } else if (warp > kMultiplierWarps + kGathererWarps) {
       publish_items(parameters, shared);
+    } else if (lane_index() == 0) {
+      schedule_and_copy_weights(parameters, shared);
     }
   }
 #endif
@@ -57,16 +57,15 @@ PFN_cuTensorMapEncodeTiled_v12000 find_map_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-// In 8-byte elements, because a box may be only 256 elements wide. A box is one tile of each of an item's
-// strips.
-CUtensorMap map_tiles(const PackedWeight& weight) {
+// In 8-byte elements, because a box may be only 256 elements wide. A box is one stage of an item's strips.
+CUtensorMap map_tiles(const PackedWeight& weight, PipelineShape shape) {
   static const auto kEncode = find_map_encoder();
   const StripGeometry geometry = StripGeometry::of(weight.shape);
   const auto strip_bytes = static_cast<cuuint64_t>(geometry.strip_bytes);
   const cuuint64_t sizes[] = {strip_bytes / 8, static_cast<cuuint64_t>(geometry.strips),
                               static_cast<cuuint64_t>(weight.shape.experts)};
   const cuuint64_t strides[] = {strip_bytes, strip_bytes * geometry.strips};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(tile_bytes(weight.shape.format) / 8), kItemStrips, 1};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(shape.strip_bytes() / 8), kItemStrips, 1};
   const cuuint32_t steps[] = {1, 1, 1};
   CUtensorMap map;
   const CUresult status = kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 3, weight.data, sizes, strides, box,
@@ -76,33 +75,41 @@ CUtensorMap map_tiles(const PackedWeight& weight) {
   return map;
 }
 
-Product describe(const PipelineProduct& product) {
+// Reads `fp8_input`, if there is one, in place of the product's own.
+Product describe(const PipelineProduct& product, const std::byte* fp8_input = nullptr) {
+  const PipelineShape shape{product.weight.shape.format, fp8_input != nullptr};
   const WeightView weight = WeightView::of(product.weight);
+  const int row_bytes = weight.geometry.columns * (shape.fp8 ? 1 : 2);
   const MatrixView& output = product.output;
-  const bool wide_stores = output.dtype == DType::kBFloat16 && output.columns % 8 == 0 &&
-                           output.row_stride % 8 == 0 && reinterpret_cast<uintptr_t>(output.data) % 16 == 0;
-  return {map_tiles(product.weight),
-          weight,
-          product.input.row<Bf16>(0),
-          product.input.row_stride,
-          OutputView::of(output),
-          ceil_div(weight.geometry.strips, kItemStrips),
-          wide_stores};
+  return {.tile_map = map_tiles(product.weight, shape),
+          .weight = weight,
+          .input = shape.fp8 ? fp8_input : static_cast<const std::byte*>(product.input.data),
+          .input_stride_bytes = static_cast<uint32_t>(shape.fp8 ? row_bytes : product.input.row_stride * 2),
+          .input_row_bytes = row_bytes,
+          .output = OutputView::of(output),
+          .strip_groups = ceil_div(weight.geometry.strips, kItemStrips),
+          .stages = ceil_div(weight.geometry.tiles, shape.stage_tiles()),
+          .wide_stores = output.dtype != DType::kFloat32 && output.columns % 8 == 0 &&
+                         output.row_stride % 8 == 0 && reinterpret_cast<uintptr_t>(output.data) % 16 == 0};
 }
 
-void launch_pipeline(const PackedWeight& weight, const Parameters& parameters, const LaunchContext& context) {
-  with_tile_type(weight, [&]<class Tile>(Tile) {
-    launch(pipeline_kernel<Tile>,
-           {dim3(context.device->processors), kThreads, pipeline_shared_bytes(Tile::kFormat)}, context,
-           parameters);
-  });
+template <class Tile>
+void launch_kernel(const Parameters& parameters, const LaunchContext& context) {
+  launch(pipeline_kernel<Tile>, {dim3(context.device->processors), kThreads, kShape<Tile>.shared_bytes()},
+         context, parameters);
+}
+
+void launch_pipeline(const PipelineProduct& first, const Parameters& parameters,
+                     const LaunchContext& context) {
+  with_tile_type(first.weight, first.input.dtype,
+                 [&]<class Tile>(Tile) { launch_kernel<Tile>(parameters, context); });
 }
 
 }  // namespace
 
 void launch_dense_pipeline(const PipelineProduct& product, GatedActivation activation, int tile_tokens,
                            const LaunchContext& context) {
-  launch_pipeline(product.weight,
+  launch_pipeline(product,
                   {{describe(product)}, activation, {}, static_cast<int>(product.input.rows), tile_tokens},
                   context);
 }
@@ -113,7 +120,17 @@ void launch_grouped_pipeline(PipelineProduct gate_up, PipelineProduct down, Gate
   if (has_wide_exponents(gate_up.weight) || has_wide_exponents(down.weight)) {
     gate_up.weight.exponents = down.weight.exponents = {0, 254};
   }
-  launch_pipeline(gate_up.weight, {{describe(gate_up), describe(down)}, activation, tokens}, context);
+  launch_pipeline(gate_up, {{describe(gate_up), describe(down)}, activation, tokens}, context);
+}
+
+void launch_fp8_pipeline(const PipelineProduct& gate_up, const PipelineProduct& down,
+                         GatedActivation activation, const GroupedTokens& tokens, const Fp8Buffers& fp8,
+                         const LaunchContext& context) {
+  launch_kernel<Fp8Tiles>({.products = {describe(gate_up, fp8.input), describe(down, fp8.activated)},
+                           .activation = activation,
+                           .grouped = tokens,
+                           .fp8 = fp8},
+                          context);
 }
 
 }  // namespace nybble::cuda

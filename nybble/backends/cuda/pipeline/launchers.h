@@ -3,6 +3,7 @@
 #pragma once
 
 #include "nybble/backends/cuda/product/shapes.h"
+#include "nybble/formats/fp8_activations.h"
 #include "nybble/ops/activation.h"
 
 namespace nybble::cuda {
@@ -12,18 +13,25 @@ constexpr int kItemStrips = 16;
 constexpr int kItemTokens = 128;
 constexpr int kItemInputBytes = kItemTokens * kInputTileBytes;
 
-NYBBLE_HOST_DEVICE constexpr int pipeline_stages(WeightFormat format) { return is_fp4(format) ? 8 : 4; }
+// A stage holds 128 bytes of each token's input: one weight tile's columns in 16 bits, or two tiles' in FP8.
+struct PipelineShape {
+  WeightFormat format;
+  bool fp8 = false;
 
-// wgmma's swizzle repeats every 1024 bytes, so stages start on such boundaries.
-NYBBLE_HOST_DEVICE constexpr int pipeline_stage_bytes(WeightFormat format) {
-  return round_up(kItemInputBytes + kItemStrips * tile_bytes(format), 1024);
-}
+  [[nodiscard]] NYBBLE_HOST_DEVICE constexpr int stage_tiles() const { return fp8 ? 2 : 1; }
+  [[nodiscard]] NYBBLE_HOST_DEVICE constexpr int strip_bytes() const {
+    return stage_tiles() * tile_bytes(format);
+  }
+  [[nodiscard]] NYBBLE_HOST_DEVICE constexpr int stages() const { return is_fp4(format) && !fp8 ? 8 : 4; }
 
-constexpr int kPipelineControlBytes = 9 * 1024;  // barriers, items, and room to transpose results
-
-constexpr int pipeline_shared_bytes(WeightFormat format) {
-  return pipeline_stages(format) * pipeline_stage_bytes(format) + kPipelineControlBytes;
-}
+  [[nodiscard]] NYBBLE_HOST_DEVICE constexpr int shared_bytes() const {
+    constexpr int kControlBytes = 9 * 1024;  // barriers, items, and room to transpose results
+    constexpr int kFp8StateBytes = kItemTokens * (kFp8BlockColumns + 8) * 4;  // results, and scales
+    // wgmma's swizzle repeats every 1024 bytes, so stages start on such boundaries.
+    const int stage_bytes = round_up(kItemInputBytes + kItemStrips * strip_bytes(), 1024);
+    return stages() * stage_bytes + kControlBytes + (fp8 ? kFp8StateBytes : 0);
+  }
+};
 
 struct PipelineProduct {
   PackedWeight weight;
@@ -39,6 +47,14 @@ struct GroupedTokens {
   int32_t* counters = nullptr;           // [1 + tiles], zeroed: items taken, then each tile's finished items
 };
 
+// Device memory for quantised activations, whose columns are in the order of fp8_place().
+struct Fp8Buffers {
+  std::byte* input = nullptr;      // E4M3 [tokens, hidden]
+  float* input_scales = nullptr;   // [tokens]
+  std::byte* activated = nullptr;  // E4M3 [grouped rows, width]
+  float* block_scales = nullptr;   // [token tiles, blocks of the width, kItemTokens]
+};
+
 // One product of all the input's rows, in tiles of `tile_tokens`.
 void launch_dense_pipeline(const PipelineProduct& product, GatedActivation activation, int tile_tokens,
                            const LaunchContext& context);
@@ -47,5 +63,13 @@ void launch_dense_pipeline(const PipelineProduct& product, GatedActivation activ
 // writes.
 void launch_grouped_pipeline(PipelineProduct gate_up, PipelineProduct down, GatedActivation activation,
                              const GroupedTokens& tokens, const LaunchContext& context);
+
+// The same on FP8 products, for weights packed for them. Inputs, and the gated output, are those of `fp8`.
+void launch_fp8_pipeline(const PipelineProduct& gate_up, const PipelineProduct& down,
+                         GatedActivation activation, const GroupedTokens& tokens, const Fp8Buffers& fp8,
+                         const LaunchContext& context);
+
+// Fills fp8.input and fp8.input_scales from a bf16 matrix.
+void launch_fp8_quantizer(const MatrixView& input, const Fp8Buffers& fp8, const LaunchContext& context);
 
 }  // namespace nybble::cuda

@@ -2,6 +2,7 @@
 // are still in the tensor cores. Tokens are its N, so an item costs in proportion to the tokens that it has.
 #pragma once
 
+#include "nybble/backends/cuda/pipeline/fp8_scales.cuh"
 #include "nybble/backends/cuda/pipeline/results.cuh"
 
 namespace nybble::cuda::pipeline {
@@ -33,38 +34,53 @@ class Multiplier {
       const int first_strip = __shfl_sync(kAllLanes, item.first_strip, 0) + warp_ * kWarpStrips;
 
       if (first_strip - warp_ % 4 * kWarpStrips < product.weight.geometry.strips) {
-        const ResultWriter writer(product, {item.tile.expert, item.tile.first, tokens}, first_strip,
-                                  parameters.activation);
+        const Writer writer(product, {item.tile.expert, item.tile.first, tokens}, first_strip,
+                            parameters.activation);
         WarpSums sums;
         ptx::clear(sums[0]);
         ptx::clear(sums[1]);
-        multiply_at_least<1, kItemTokens / kTokenStep>(tokens, product.weight, sums);
+        multiply_at_least<1, kItemTokens / kTokenStep>(tokens, product, sums);
         ptx::pin(sums[0]);
         ptx::pin(sums[1]);
-        writer.store(sums, shared_.transposed[warp_]);
+        finish(writer, product, sums, tokens, slot);
       } else {
-        skip(product.weight.geometry.tiles);  // the weight ends before this warpgroup's strips
+        skip(product.stages);  // the weight ends before this warpgroup's strips
       }
       arrive_as_warp(shared_.item_stored[slot.slot]);
     }
   }
 
  private:
+  using Element = typename Tile::Element;
+  using Writer = ResultWriter<std::conditional_t<kIsFp8<Tile>, Bf16, Element>>;
   using TileReader = std::conditional_t<std::is_same_v<Tile, Bf16Tile>, SteppedBf16Tile, Tile>;
 
   // wgmma's width is part of the instruction, so there is code for each width: fewer for the rarer tiles.
-  static constexpr int kTokenStep = kIsCommonFp4<Tile> ? 8 : 32;
+  static constexpr int kTokenStep = !kIsCommonFp4<Tile> ? 32 : std::is_same_v<Element, Fp16> ? 16 : 8;
+
+  __device__ __forceinline__ void finish(const Writer& writer, const Product& product, const WarpSums& sums,
+                                         int tokens, ItemCursor slot) {
+    if constexpr (!kIsFp8<Tile>) {
+      writer.store(sums, shared_.transposed[warp_]);
+    } else if (product.weight.geometry.gated) {
+      shared_.item_ring.wait_until_emptied(
+          slot.previous_again());  // the publisher has left that item's results
+      hold_activated(writer, sums, tokens, warp_, shared_.fp8.activated);
+    } else {
+      writer.store_plain(sums, shared_.transposed[warp_]);
+    }
+  }
 
   // Takes the least width, from kLeast to kMost steps, that holds `tokens`.
   template <int kLeast, int kMost>
-  __device__ __forceinline__ void multiply_at_least(int tokens, const WeightView& weight, WarpSums& sums) {
+  __device__ __forceinline__ void multiply_at_least(int tokens, const Product& product, WarpSums& sums) {
     constexpr int kMiddle = (kLeast + kMost) / 2;
     if constexpr (kLeast == kMost) {
-      multiply<kMost * kTokenStep>(weight, sums);
+      multiply<kMost * kTokenStep>(product, sums);
     } else if (tokens <= kMiddle * kTokenStep) {
-      multiply_at_least<kLeast, kMiddle>(tokens, weight, sums);
+      multiply_at_least<kLeast, kMiddle>(tokens, product, sums);
     } else {
-      multiply_at_least<kMiddle + 1, kMost>(tokens, weight, sums);
+      multiply_at_least<kMiddle + 1, kMost>(tokens, product, sums);
     }
   }
 
@@ -72,31 +88,43 @@ class Multiplier {
   // With any in flight round the loop, the assembler reserves their registers throughout the kernel, for each
   // width.
   template <int kTokens>
-  __device__ __forceinline__ void multiply(const WeightView& weight, WarpSums& sums) {
+  __device__ __forceinline__ void multiply(const Product& product, WarpSums& sums) {
+    const WeightView& weight = product.weight;
     TileReader tiles[kWarpStrips];
     Step first_step = start_stage(tiles, weight);
 #pragma unroll 1
-    for (int remaining = weight.geometry.tiles;;) {
+    for (int remaining = product.stages;;) {
       const int slot = stage_.slot;
       const uint64_t input = ptx::input_descriptor(ptx::shared_address(shared_.stages[slot].input));
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
         const Step step = index == 0 ? first_step : expand(tiles, index, weight);
         ptx::wgmma_fence();
-        ptx::wgmma<kTokens>(sums[0], step.strips[0], input + 2 * index);
-        ptx::wgmma<kTokens>(sums[1], step.strips[1], input + 2 * index);
+        ptx::Wgmma<kTokens>::template add<Element>(sums[0], step.strips[0], input + 2 * index);
+        ptx::Wgmma<kTokens>::template add<Element>(sums[1], step.strips[1], input + 2 * index);
         ptx::wgmma_commit();
         if (index >= 2) ptx::wgmma_wait<2>();  // frees the registers of an earlier step
       }
       stage_.advance();
       if (--remaining > 0) first_step = start_stage(tiles, weight);
-      ptx::wgmma_wait<0>();
+      drain<kTokens>(sums, slot, weight.geometry.gated, remaining == 0);
       release(slot);
       if (remaining == 0) return;
     }
   }
 
-  // 16 columns of this warp's strips, as A operands.
+  template <int kTokens>
+  __device__ __forceinline__ void drain(WarpSums& sums, int slot, bool gated, bool last) {
+    if constexpr (kIsFp8<Tile>) {
+      const Rescaler<kTokens> rescaler(shared_.fp8.scales[slot], last);
+      ptx::wgmma_wait<0>();
+      if (last || !gated) rescaler.apply(sums);
+    } else {
+      ptx::wgmma_wait<0>();
+    }
+  }
+
+  // A quarter of a stage of this warp's strips, as A operands.
   struct Step {
     uint4 strips[kWarpStrips];
   };
@@ -115,8 +143,8 @@ class Multiplier {
     return expand(tiles, 0, weight);
   }
 
-  __device__ __forceinline__ void skip(int tiles) {
-    for (int tile = 0; tile < tiles; ++tile, stage_.advance()) {
+  __device__ __forceinline__ void skip(int stages) {
+    for (int step = 0; step < stages; ++step, stage_.advance()) {
       shared_.stage_ring.wait_until_filled(stage_);
       release(stage_.slot);
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nybble/backends/cuda/pipeline/state.cuh"
+#include "nybble/backends/cuda/ptx/mma.cuh"
 #include "nybble/backends/cuda/ptx/wgmma.cuh"
 
 namespace nybble::cuda::pipeline {
@@ -9,6 +10,7 @@ namespace nybble::cuda::pipeline {
 constexpr int kGroups = kItemTokens / 8;
 using WarpSums = float[kWarpStrips][kGroups][4];
 
+template <class Element>
 class ResultWriter {
  public:
   // Construct it before the product: it starts the loads of the rows' factors and biases.
@@ -24,15 +26,24 @@ class ResultWriter {
   __device__ __forceinline__ void store(const WarpSums& sums, uint4 (&scratch)[2][32]) const {
     if (!product_.wide_stores) return store_singly(sums);
     if (product_.weight.geometry.gated) return store_gated(sums, scratch);
+    store_plain(sums, scratch);
+  }
+
+  __device__ __forceinline__ void store_plain(const WarpSums& sums, uint4 (&scratch)[2][32]) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       if (group * 8 >= tile_.count) break;
       const auto pair = [&](int strip, int half) {
         const RowFinish finish = rows_[strip].finish(half);
-        return pack_bf16(finish(sums[strip][group][2 * half]), finish(sums[strip][group][2 * half + 1]));
+        return pack<Element>(finish(sums[strip][group][2 * half]), finish(sums[strip][group][2 * half + 1]));
       };
       store_transposed<4>({pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1)}, group * 8, scratch[group % 2]);
     }
+  }
+
+  // The gated result for one of the two tokens that this lane has in a group.
+  __device__ __forceinline__ float activated(const WarpSums& sums, int strip, int group, int token) const {
+    return rows_[strip].activate(activation_, sums[strip][group][token], sums[strip][group][2 + token]);
   }
 
  private:
@@ -45,10 +56,8 @@ class ResultWriter {
   }
 
   __device__ __forceinline__ void store_gated(const WarpSums& sums, uint4 (&scratch)[2][32]) const {
-    const auto pair = [&](int strip, int group) -> uint32_t {
-      const float(&own)[4] = sums[strip][group];
-      return pack_bf16(rows_[strip].activate(activation_, own[0], own[2]),
-                       rows_[strip].activate(activation_, own[1], own[3]));
+    const auto pair = [&](int strip, int group) {
+      return pack<Element>(activated(sums, strip, group, 0), activated(sums, strip, group, 1));
     };
 #pragma unroll
     for (int group = 0; group < kGroups; group += 2) {
@@ -73,7 +82,8 @@ class ResultWriter {
     const uint4 columns = scratch[place(token / 8 * kAcross + across, token % 8)];
     const int column = first_column_ + across * 8;
     if (first_token + token >= tile_.count || column >= product_.weight.geometry.outputs) return;
-    Bf16* row = static_cast<Bf16*>(product_.output.data) + (tile_.first + token) * product_.output.row_stride;
+    Element* row =
+        static_cast<Element*>(product_.output.data) + (tile_.first + token) * product_.output.row_stride;
     *reinterpret_cast<uint4*>(row + column + first_token * product_.output.row_stride) = columns;
   }
 
@@ -81,7 +91,7 @@ class ResultWriter {
   GatedActivation activation_;
   TokenTile tile_;
   int first_column_;
-  RowPairWriter rows_[kWarpStrips];
+  RowPairWriter<Element> rows_[kWarpStrips];
 };
 
 }  // namespace nybble::cuda::pipeline

@@ -3,11 +3,13 @@
 //   scheduler (1 warp)   takes the next item, announces it, and copies its weights    ─┐
 //   gatherers (2 warps)  copy its input rows                                          ─┴─▶ ring of stages
 //   multipliers (8)      expand two strips each, multiply, and store the results      ◀─── ring of stages
-//   publisher (1 warp)   tells other blocks that a gated item is in memory
+//   publisher (1 warp)   tells other blocks that a gated item is in memory; with FP8, it first quantises the
+//   item
 #pragma once
 
 #include <cuda.h>
 
+#include "nybble/backends/cuda/pipeline/fp8_operands.cuh"
 #include "nybble/backends/cuda/pipeline/launchers.h"
 #include "nybble/backends/cuda/ptx/barrier.cuh"
 #include "nybble/backends/cuda/weights/tile.cuh"
@@ -22,11 +24,13 @@ constexpr int kWarpStrips = kItemStrips / kMultiplierWarps;
 struct Product {
   CUtensorMap tile_map;  // the packed weight as [experts][strips][bytes of a strip]
   WeightView weight;
-  const Bf16* input;
-  int64_t input_stride;
+  const std::byte* input;
+  uint32_t input_stride_bytes;
+  int input_row_bytes;
   OutputView output;
   int strip_groups;
-  bool wide_stores;  // the output is bf16, and can be written 16 bytes at a time
+  int stages;        // of one item
+  bool wide_stores;  // the output is of 16 bits, and can be written 16 bytes at a time
 };
 
 struct Parameters {
@@ -35,6 +39,7 @@ struct Parameters {
   GroupedTokens grouped;  // all null for a dense product
   int dense_tokens;
   int dense_tile_tokens;
+  Fp8Buffers fp8;
 };
 
 struct alignas(16) Item {
@@ -54,6 +59,11 @@ struct Cursor {
     if (++slot < kSlots) return;
     slot = 0;
     lap ^= 1;
+  }
+
+  // The slot before this one, on the next lap.
+  __device__ Cursor previous_again() const {
+    return slot == 0 ? Cursor{kSlots - 1, lap} : Cursor{slot - 1, lap ^ 1};
   }
 };
 
@@ -83,15 +93,35 @@ constexpr int kItemSlots = 4;
 using ItemCursor = Cursor<kItemSlots>;
 
 template <class Tile>
+constexpr bool kIsFp8 = std::is_same_v<typename Tile::Element, Fp8>;
+
+template <class Tile>
+constexpr PipelineShape kShape{Tile::kFormat, kIsFp8<Tile>};
+
+// Of each token's input in a stage, and in the stage after it.
+struct StageScales {
+  float own[kItemTokens];
+  float next[kItemTokens];
+};
+
+template <int kStages, bool kUsed>
+struct Fp8State {};
+
+template <int kStages>
+struct Fp8State<kStages, true> {
+  alignas(128) std::byte activated[kItemTokens * kFp8BlockColumns * sizeof(float)];  // a gated item's results
+  StageScales scales[kStages];
+};
+
+template <class Tile>
 struct SharedState {
-  static constexpr int kStages = pipeline_stages(Tile::kFormat);
-  static constexpr int kTileBytes = tile_bytes(Tile::kFormat);
+  static constexpr int kStages = kShape<Tile>.stages();
+  static constexpr int kStripBytes = kShape<Tile>.strip_bytes();
   using StageCursor = Cursor<kStages>;
 
-  // 64 columns of an item.
   struct alignas(1024) Stage {
     std::byte input[kItemInputBytes];
-    std::byte weights[kItemStrips][kTileBytes];
+    std::byte weights[kItemStrips][kStripBytes];
   };
 
   Stage stages[kStages];
@@ -100,6 +130,7 @@ struct SharedState {
   RingBarriers<kStages> stage_ring;
   RingBarriers<kItemSlots> item_ring;
   ptx::Barrier item_stored[kItemSlots];
+  Fp8State<kStages, kIsFp8<Tile>> fp8;
 
   __device__ void initialize() {
     stage_ring.initialize(1 + kGathererWarps * 32, kMultiplierWarps);

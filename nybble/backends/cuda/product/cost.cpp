@@ -14,6 +14,7 @@ double tile_cycles(const WeightShape& shape, int tokens, const DeviceDescription
   const double flops_per_cycle = device.flops_per_second / device.processors / (kCyclesPerMicrosecond * 1e6);
   constexpr double kShareOfPeak = 0.55;  // that mma.sync reaches
   const double multiply = 2.0 * kStripRows * kTileColumns * tokens / (kShareOfPeak * flops_per_cycle);
+  if (shape.activations == Activations::kFp8) return 32 + multiply;  // lookup words take longer to expand
   return (is_fp4(shape.format) ? 24 : 44) + multiply;
 }
 
@@ -29,7 +30,8 @@ double at_least_memory_time(double cycles, double distinct_bytes, const DeviceDe
 double pipeline_item_microseconds(const WeightShape& shape, double tokens) {
   constexpr double kCyclesPerToken = 10;
   const double least_cycles = is_fp4(shape.format) ? 450 : 800;  // to expand, or just to fetch, a stage
-  return 1 + StripGeometry::of(shape).tiles * std::max(least_cycles, kCyclesPerToken * tokens) /
+  const double fp8_share = shape.activations == Activations::kFp8 ? 0.6 : 1;
+  return 1 + StripGeometry::of(shape).tiles * fp8_share * std::max(least_cycles, kCyclesPerToken * tokens) /
                  kCyclesPerMicrosecond;
 }
 

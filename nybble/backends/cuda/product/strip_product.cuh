@@ -15,9 +15,9 @@ namespace nybble::cuda {
 // on one multiprocessor. The other tiles would spill.
 #define NYBBLE_STRIP_KERNEL(Tile) __global__ void __launch_bounds__(640, kIsCommonFp4<Tile> ? 2 : 1)
 
-// [tokens, columns] of bf16.
+// [tokens, columns] of 16-bit values.
 struct InputRows {
-  const Bf16* data;
+  const Bits16* data;
   int64_t row_stride;
   int tokens;
 };
@@ -74,10 +74,10 @@ class StripProduct {
         copy_next_input(input.tokens, stage);
       }
       ptx::commit_copies();
-      ptx::mma(sums, weights.step(0, weight_), left.x, left.y);
-      ptx::mma(odd_sums, weights.step(1, weight_), left.z, left.w);
-      ptx::mma(sums, weights.step(2, weight_), right.x, right.y);
-      ptx::mma(odd_sums, weights.step(3, weight_), right.z, right.w);
+      ptx::mma<typename Tile::Element>(sums, weights.step(0, weight_), left.x, left.y);
+      ptx::mma<typename Tile::Element>(odd_sums, weights.step(1, weight_), left.z, left.w);
+      ptx::mma<typename Tile::Element>(sums, weights.step(2, weight_), right.x, right.y);
+      ptx::mma<typename Tile::Element>(odd_sums, weights.step(3, weight_), right.z, right.w);
       stage = stage + kStageBytes == kRingBytes ? 0 : stage + kStageBytes;
     }
 #pragma unroll
@@ -141,7 +141,7 @@ class StripProduct {
   int tiles_;
   // What this lane copies next.
   const std::byte* next_weights_;
-  const Bf16* next_input_[kCopyPasses];
+  const Bits16* next_input_[kCopyPasses];
   int column_;
   bool weights_prefetched_ = false;
 };

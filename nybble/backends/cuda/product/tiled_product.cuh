@@ -41,7 +41,7 @@ class TiledProduct {
     }
   }
 
-  // input_row(token) points to the bf16 input of a token of the tile.
+  // input_row(token) points to the input of a token of the tile.
   template <class InputRow>
   __device__ void multiply(InputRow input_row) {
 #pragma unroll
@@ -75,7 +75,7 @@ class TiledProduct {
   __device__ void store(GatedActivation activation, const OutputView& output, int first_row) const {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      RowPairWriter(weight_, expert_, first_strip_ + strip)
+      RowPairWriter<typename Tile::Element>(weight_, expert_, first_strip_ + strip)
           .store_tokens(weight_.geometry, activation, output, first_row, tokens_, sums_[strip]);
     }
   }
@@ -132,8 +132,8 @@ class TiledProduct {
         const uint4 input = ptx::load_matrices(first_input + group * 8 * kInputTileBytes);
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
-          ptx::mma(sums_[strip][group], weights[strip][0], input.x, input.y);
-          ptx::mma(sums_[strip][group], weights[strip][1], input.z, input.w);
+          ptx::mma<typename Tile::Element>(sums_[strip][group], weights[strip][0], input.x, input.y);
+          ptx::mma<typename Tile::Element>(sums_[strip][group], weights[strip][1], input.z, input.w);
         }
       }
     }
@@ -145,7 +145,7 @@ class TiledProduct {
   int tokens_;
   int weights_offset_;
   const std::byte* sources_[kStrips];
-  const Bf16* inputs_[kCopyPasses];
+  const Bits16* inputs_[kCopyPasses];
   float sums_[kStrips][kTokens / 8][4] = {};
 };
 

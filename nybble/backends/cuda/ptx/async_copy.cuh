@@ -18,6 +18,10 @@ __device__ inline void copy_16(SharedAddress target, const void* source) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
+__device__ inline void copy_4(SharedAddress target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+}
+
 // Writes zeros, and leaves `source` unread, unless `valid`.
 __device__ inline void copy_16_or_zero(SharedAddress target, const void* source, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid ? 16 : 0)

@@ -7,14 +7,24 @@
 #pragma once
 
 #include "nybble/backends/cuda/ptx/async_copy.cuh"
+#include "nybble/backends/cuda/warp.cuh"
 
 namespace nybble::cuda::ptx {
 
+template <class Element = Bf16>
 __device__ inline void mma(float (&sums)[4], const uint4& a, uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%0,%1,%2,%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#define NYBBLE_MMA(types)                                          \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types               \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "               \
+      "{%0,%1,%2,%3};"                                             \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<Element, Fp16>) {
+    NYBBLE_MMA("f16.f16");
+  } else {
+    NYBBLE_MMA("bf16.bf16");
+  }
+#undef NYBBLE_MMA
 }
 
 // Four 8×8 matrices. Lane 8·m + r gives the address of row r of matrix m.

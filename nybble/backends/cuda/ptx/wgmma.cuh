@@ -2,11 +2,12 @@
 #pragma once
 
 #include "nybble/backends/cuda/ptx/async_copy.cuh"
+#include "nybble/backends/cuda/warp.cuh"
 
 namespace nybble::cuda::ptx {
 
-// Describes a B operand in shared memory: a row of 64 bf16 values for each token, swizzled as swizzled<128>()
-// does, starting on a 1024-byte boundary. Add 2 to move on by a step of 16 columns.
+// Describes a B operand in shared memory: a row of 128 bytes for each token, swizzled as swizzled<128>()
+// does, starting on a 1024-byte boundary. Add 2 to move on by a step of 32 bytes.
 __device__ inline uint64_t input_descriptor(SharedAddress rows) {
   constexpr uint64_t kSwizzle128 = 1ULL << 62;
   constexpr uint64_t kEightRowStride = uint64_t{1024 / 16} << 32;
@@ -23,11 +24,11 @@ __device__ inline void wgmma_wait() {
 }
 
 // Keeps the compiler from moving uses of `sums` across the waits above, of which it knows nothing.
-template <int kGroups>
-__device__ inline void pin(float (&sums)[kGroups][4]) {
+template <int kGroups = 16>
+__device__ inline void pin(float (&sums)[16][4]) {
 #pragma unroll
-  for (auto& group : sums)
-    asm volatile("" : "+f"(group[0]), "+f"(group[1]), "+f"(group[2]), "+f"(group[3])::"memory");
+  for (int index = 0; index < 4 * kGroups; ++index)
+    asm volatile("" : "+f"(sums[index / 4][index % 4])::"memory");
 }
 
 // Opaque zeros. Plain ones are shared between branches and then copied, which serialises the products.
@@ -63,20 +64,32 @@ __device__ inline void store_matrices_transposed(SharedAddress row, const uint4&
 }
 
 // 64 rows by kTokens tokens, into the first kTokens / 8 groups of `sums`. Each of the four warps gives 16
-// rows of A, and gets their sums, in the layouts of mma().
+// rows of A, and gets their sums, in the layouts of mma(). With an Element of Fp8, A is E5M2, B is E4M3, and
+// four neighbouring elements take the place of each pair.
 template <int kTokens>
-__device__ void wgmma(float (&sums)[16][4], const uint4& a, uint64_t b);
+struct Wgmma;
 
 // PTX wants every register spelled out. Each width's lists are those of the width before, and one more group.
 // clang-format off
 #define NYBBLE_GROUP(g) "+f"(sums[g][0]), "+f"(sums[g][1]), "+f"(sums[g][2]), "+f"(sums[g][3])
-#define NYBBLE_WGMMA(tokens, inputs)                                                       \
-  template <>                                                                              \
-  __device__ inline void wgmma<tokens>(float (&sums)[16][4], const uint4& a, uint64_t b) { \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32.bf16.bf16 "          \
-                 "{" NYBBLE_NAMES_##tokens "}, " inputs ", 1, 1, 1, 0;"                    \
-                 : NYBBLE_SUMS_##tokens : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b)); \
-  }
+#define NYBBLE_PRODUCT(tokens, types, inputs, flags)                                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens types                              \
+               " {" NYBBLE_NAMES_##tokens "}, " inputs ", " flags ";"                         \
+               : NYBBLE_SUMS_##tokens : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+#define NYBBLE_WGMMA(tokens, inputs)                                                          \
+  template <>                                                                                 \
+  struct Wgmma<tokens> {                                                                      \
+    template <class Element>                                                                  \
+    __device__ static void add(float (&sums)[16][4], const uint4& a, uint64_t b) {            \
+      if constexpr (std::is_same_v<Element, Fp8>) {                                           \
+        NYBBLE_PRODUCT(tokens, "k32.f32.e5m2.e4m3", inputs, "1, 1, 1");                       \
+      } else if constexpr (std::is_same_v<Element, Fp16>) {                                   \
+        NYBBLE_PRODUCT(tokens, "k16.f32.f16.f16", inputs, "1, 1, 1, 0");                      \
+      } else {                                                                                \
+        NYBBLE_PRODUCT(tokens, "k16.f32.bf16.bf16", inputs, "1, 1, 1, 0");                    \
+      }                                                                                       \
+    }                                                                                         \
+  };
 #define NYBBLE_NAMES_8 "%0,%1,%2,%3"
 #define NYBBLE_NAMES_16 NYBBLE_NAMES_8 ",%4,%5,%6,%7"
 #define NYBBLE_NAMES_24 NYBBLE_NAMES_16 ",%8,%9,%10,%11"

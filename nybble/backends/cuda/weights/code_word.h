@@ -32,9 +32,15 @@ NYBBLE_HOST_DEVICE constexpr uint32_t decode_pair(uint32_t word, int index) {
   return (index < 3 ? rotate_right(word, 3 * index) : (word & kLeftoverBits) * kLeftoverSpread) & kPairBits;
 }
 
+// The same as two fp16 values, each 2^-14 times its code's value: the magnitudes move up three bits.
+NYBBLE_HOST_DEVICE constexpr uint32_t decode_fp16_pair(uint32_t word, int index) {
+  return decode_pair(word, index) * (1U | 1U << 3) & 0x8E008E00;
+}
+
 // NVFP4 block scales are stored as bits 4 to 11 of the bf16 value scale · 2^119, whose other bits are
 // constant. That is exact for every positive E4M3 value, subnormals too. A zero or negative scale goes into
-// the codes. An expanded weight is then 2^-7 times its value, which the row factor undoes.
+// the codes. An expanded weight is then 2^-7 times its value, which the row factor undoes. As bits 7 to 14 of
+// an fp16 value, the same byte is scale · 2^7, which gives the same expanded weight.
 constexpr uint32_t kScaleHighBits = 0x70007000;
 constexpr float kNvfp4Correction = 0x1p7F;
 

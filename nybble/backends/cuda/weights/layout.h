@@ -8,6 +8,8 @@
 //   FP4 tile:  512 bytes of codes, [lane][half][32 columns]; then the scales, [g][half][block]
 //   bf16 tile: [step][lane][8 columns][half], in pairs of values
 //
+// A word of codes is that of code_word.h, or of lookup_word.h in a weight packed for FP8 activations.
+//
 // In a gated weight, half 0 of a strip is 8 gate rows and half 1 their up rows, so the lane that finishes a
 // gate sum also has its up sum. NVFP4 weights end with a float32 factor for each row, which lets every
 // projection keep its own global scale.

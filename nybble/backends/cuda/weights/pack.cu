@@ -2,6 +2,7 @@
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/weights/code_word.h"
 #include "nybble/backends/cuda/weights/layout.h"
+#include "nybble/backends/cuda/weights/lookup_word.h"
 #include "nybble/backends/cuda/weights/pack.h"
 
 namespace nybble::cuda {
@@ -38,11 +39,12 @@ struct Target {
   float* row_factors;
   int64_t expert;
   int first_row;
+  bool lookup_words;
 };
 
 // Lane t's share of 32 columns of one row.
 __device__ void pack_fp4_run(const Source& source, int64_t row, int run, int t, RowPlace place,
-                             std::byte* tile) {
+                             std::byte* tile, bool lookup_words) {
   const bool nvfp4 = source.format == WeightFormat::kNvfp4;
   uint32_t word = 0;
   for (int index = 0; index < 4; ++index) {
@@ -50,7 +52,8 @@ __device__ void pack_fp4_run(const Source& source, int64_t row, int run, int t, 
     if (column >= source.columns) break;
     const uint8_t scale = source.scale(row, column);
     const auto codes = source.pair<uint8_t>(row, column);
-    word |= encode_pair(nvfp4 ? fold_scale_into_codes(codes, scale) : codes, index);
+    word |= lookup_words ? encode_lookup_pair(codes, index)
+                         : encode_pair(nvfp4 ? fold_scale_into_codes(codes, scale) : codes, index);
     if (column % block_size(source.format) == 0) {
       const int block = column % kTileColumns / block_size(source.format);
       tile[scale_offset(source.format, place, block)] = std::byte{nvfp4 ? encode_nvfp4_scale(scale) : scale};
@@ -75,7 +78,7 @@ __global__ void pack_kernel(Source source, Target target) {
   for (int run = threadIdx.x / 4; run * 32 < source.columns; run += blockDim.x / 4) {
     std::byte* tile = strip + run / 2 * tile_bytes(source.format);
     if (is_fp4(source.format)) {
-      pack_fp4_run(source, row, run, threadIdx.x % 4, place, tile);
+      pack_fp4_run(source, row, run, threadIdx.x % 4, place, tile, target.lookup_words);
     } else {
       pack_bf16_run(source, row, run, threadIdx.x % 4, place, tile);
     }
@@ -93,9 +96,12 @@ void pack_rows(const WeightMatrix& source, const PackedWeight& target, int64_t e
   require(source.columns % 2 == 0, source.name, ": the GPU cannot hold an odd number of input columns");
   const Source rows{source.format, source.columns,      reinterpret_cast<const uint8_t*>(source.values),
                     source.scales, source.global_scale, source.recipe.value_or(WeightRecipe{})};
-  const Target place{StripGeometry::of(target.shape), target.data,
-                     reinterpret_cast<float*>(target.data + row_factors_offset(target.shape)), expert,
-                     static_cast<int>(first_row)};
+  const Target place{StripGeometry::of(target.shape),
+                     target.data,
+                     reinterpret_cast<float*>(target.data + row_factors_offset(target.shape)),
+                     expert,
+                     static_cast<int>(first_row),
+                     target.shape.activations == Activations::kFp8};
   pack_kernel<<<static_cast<unsigned>(source.rows), 128, 0, static_cast<cudaStream_t>(stream)>>>(rows, place);
   check(cudaGetLastError(), "pack weights");
 }

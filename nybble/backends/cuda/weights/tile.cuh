@@ -1,34 +1,43 @@
 // One lane's part of a weight tile, for each format. Constructing a tile reads it from shared memory;
-// step(s) expands columns [16·s, 16·s + 16) exactly into a bf16 A operand.
+// step(s) expands columns [16·s, 16·s + 16) exactly into an A operand of the tile's Element.
 #pragma once
 
 #include "nybble/backends/cuda/ptx/async_copy.cuh"
 #include "nybble/backends/cuda/weights/code_word.h"
+#include "nybble/backends/cuda/weights/lookup_word.h"
 #include "nybble/backends/cuda/weights/weight_view.cuh"
 
 namespace nybble::cuda {
 namespace detail {
 
 // Both values of `pair` times half `which` of `scales`. The hardware picks the half for free.
+template <class Element>
 __device__ inline uint32_t scale_pair(uint32_t pair, uint32_t scales, int which) {
-  const auto both = bit_cast<__nv_bfloat162>(scales);
-  const __nv_bfloat162 scale = which == 0 ? __low2bfloat162(both) : __high2bfloat162(both);
-  return bit_cast<uint32_t>(__hmul2(bit_cast<__nv_bfloat162>(pair), scale));
+  if constexpr (std::is_same_v<Element, Fp16>) {
+    const auto both = bit_cast<__half2>(scales);
+    return bit_cast<uint32_t>(
+        __hmul2(bit_cast<__half2>(pair), which == 0 ? __low2half2(both) : __high2half2(both)));
+  } else {
+    const auto both = bit_cast<__nv_bfloat162>(scales);
+    const __nv_bfloat162 scale = which == 0 ? __low2bfloat162(both) : __high2bfloat162(both);
+    return bit_cast<uint32_t>(__hmul2(bit_cast<__nv_bfloat162>(pair), scale));
+  }
 }
 
-// `scaled(pair, half)` applies this step's block scale for rows g (half 0) or g + 8.
-template <class Scaled>
-__device__ inline uint4 expand_step(const uint4& codes, int step, Scaled scaled) {
+// `expand(word, pair, half)` gives one pair of a word of rows g (half 0) or g + 8, with its block scale.
+template <class Expand>
+__device__ inline uint4 expand_step(const uint4& codes, int step, Expand expand) {
   const uint32_t low = step < 2 ? codes.x : codes.y;
   const uint32_t high = step < 2 ? codes.z : codes.w;
   const int pair = step % 2 * 2;
-  return {scaled(decode_pair(low, pair), 0), scaled(decode_pair(high, pair), 1),
-          scaled(decode_pair(low, pair + 1), 0), scaled(decode_pair(high, pair + 1), 1)};
+  return {expand(low, pair, 0), expand(high, pair, 1), expand(low, pair + 1, 0), expand(high, pair + 1, 1)};
 }
 
 }  // namespace detail
 
+template <class Expanded>
 struct Nvfp4Tile {
+  using Element = Expanded;
   static constexpr WeightFormat kFormat = WeightFormat::kNvfp4;
   uint4 codes;
   uint2 scales;  // four blocks for each half
@@ -39,43 +48,86 @@ struct Nvfp4Tile {
         scales(reinterpret_cast<const uint2*>(tile + kTileCodeBytes)[lane_index() / 4]) {}
 
   __device__ uint4 step(int index, const WeightView&) const {
-    return detail::expand_step(codes, index, [&](uint32_t pair, int half) {
+    return detail::expand_step(codes, index, [&](uint32_t word, int pair, int half) {
       const uint32_t bytes = half == 0 ? scales.x : scales.y;
-      // Bytes 0 and 2, or 1 and 3. In one instruction, which the compiler would split for its two constants.
-      uint32_t two_scales;
-      asm("lop3.b32 %0, %1, 0x0FF00FF0, %2, 0xEA;"
-          : "=r"(two_scales)
-          : "r"(index % 2 == 0 ? bytes << 4 : bytes >> 4), "r"(kScaleHighBits));
-      return detail::scale_pair(pair, two_scales, index / 2);
+      uint32_t two_scales;  // bytes 0 and 2, or 1 and 3
+      if constexpr (std::is_same_v<Element, Fp16>) {
+        two_scales = (index % 2 == 0 ? bytes << 7 : bytes >> 1) & 0x7F807F80;
+        return detail::scale_pair<Fp16>(decode_fp16_pair(word, pair), two_scales, index / 2);
+      } else {
+        // In one instruction, which the compiler would split for its two constants.
+        asm("lop3.b32 %0, %1, 0x0FF00FF0, %2, 0xEA;"
+            : "=r"(two_scales)
+            : "r"(index % 2 == 0 ? bytes << 4 : bytes >> 4), "r"(kScaleHighBits));
+        return detail::scale_pair<Bf16>(decode_pair(word, pair), two_scales, index / 2);
+      }
     });
   }
 };
 
-// kWide takes scales of any span, for a second multiplication.
-template <bool kWide>
-struct Mxfp4Tile {
+// What the MXFP4 tiles read.
+struct Mxfp4Codes {
   static constexpr WeightFormat kFormat = WeightFormat::kMxfp4;
   uint4 codes;
   uint32_t scales;  // two blocks for each half
 
-  Mxfp4Tile() = default;
-  __device__ explicit Mxfp4Tile(const std::byte* tile)
+  Mxfp4Codes() = default;
+  __device__ explicit Mxfp4Codes(const std::byte* tile)
       : codes(reinterpret_cast<const uint4*>(tile)[lane_index()]),
         scales(reinterpret_cast<const uint32_t*>(tile + kTileCodeBytes)[lane_index() / 4]) {}
 
+  // A step's UE8M0 bytes for the two halves, in 16 bits each.
+  __device__ uint32_t exponents(int step) const { return __byte_perm(scales, 0, step < 2 ? 0x4240 : 0x4341); }
+};
+
+// kLookupWords reads a weight that was packed for FP8 activations.
+template <bool kLookupWords>
+struct Mxfp4Tile : Mxfp4Codes {
+  using Element = Bf16;
+  using Mxfp4Codes::Mxfp4Codes;
+
   __device__ uint4 step(int index, const WeightView& weight) const {
-    const uint32_t exponents = __byte_perm(scales, 0, index < 2 ? 0x4240 : 0x4341) << 7;
-    return detail::expand_step(codes, index, [&](uint32_t pair, int half) {
-      if constexpr (!kWide) return detail::scale_pair(pair, exponents + weight.exponent_shift, half);
-      constexpr uint32_t kTwoTo126 = 0x7E80;
-      constexpr uint32_t kTwoToMinus127 = 0x00400040;  // what byte 0 means; it is subnormal in bf16
-      return detail::scale_pair(detail::scale_pair(pair, kTwoTo126, 0), __vmaxu2(exponents, kTwoToMinus127),
-                                half);
+    const uint32_t two_scales = (exponents(index) << 7) + weight.exponent_shift;
+    return detail::expand_step(codes, index, [&](uint32_t word, int pair, int half) {
+      return detail::scale_pair<Bf16>(kLookupWords ? decode_lookup_pair(word, pair) : decode_pair(word, pair),
+                                      two_scales, half);
+    });
+  }
+};
+
+// Takes scales of any span, for a second multiplication.
+struct WideMxfp4Tile : Mxfp4Codes {
+  using Element = Bf16;
+  using Mxfp4Codes::Mxfp4Codes;
+
+  __device__ uint4 step(int index, const WeightView&) const {
+    constexpr uint32_t kTwoTo126 = 0x7E80;
+    constexpr uint32_t kTwoToMinus127 = 0x00400040;  // what byte 0 means; it is subnormal in bf16
+    const uint32_t two_scales = __vmaxu2(exponents(index) << 7, kTwoToMinus127);
+    return detail::expand_step(codes, index, [&](uint32_t word, int pair, int half) {
+      return detail::scale_pair<Bf16>(detail::scale_pair<Bf16>(decode_pair(word, pair), kTwoTo126, 0),
+                                      two_scales, half);
+    });
+  }
+};
+
+// The greatest scale becomes 2^15, which gives the same expanded weights as in bf16.
+struct Mxfp4Fp16Tile : Mxfp4Codes {
+  using Element = Fp16;
+  using Mxfp4Codes::Mxfp4Codes;
+
+  __device__ uint4 step(int index, const WeightView& weight) const {
+    const uint32_t shift = __byte_perm(30 - weight.greatest_exponent, 0, 0x1010);
+    // Blocks of zeros may have any lower scale.
+    const uint32_t two_scales = __viaddmax_s16x2(exponents(index), shift, 0) << 10;
+    return detail::expand_step(codes, index, [&](uint32_t word, int pair, int half) {
+      return detail::scale_pair<Fp16>(decode_fp16_pair(word, pair), two_scales, half);
     });
   }
 };
 
 struct Bf16Tile {
+  using Element = Bf16;
   static constexpr WeightFormat kFormat = WeightFormat::kBFloat16;
   uint4 steps[4];
 
@@ -92,15 +144,25 @@ struct Bf16Tile {
 
 // The tiles that speed is tuned for.
 template <class Tile>
-constexpr bool kIsCommonFp4 = std::is_same_v<Tile, Nvfp4Tile> || std::is_same_v<Tile, Mxfp4Tile<false>>;
+constexpr bool kIsCommonFp4 =
+    Tile::kFormat != WeightFormat::kBFloat16 && !std::is_same_v<Tile, WideMxfp4Tile>;
 
-// Calls `use` with a value of the tile type that reads `weight`.
+// Calls `use` with a value of the tile type that reads `weight` for an input of `dtype`.
 template <class Use>
-void with_tile_type(const PackedWeight& weight, Use use) {
-  if (weight.shape.format == WeightFormat::kNvfp4) return use(Nvfp4Tile{});
+void with_tile_type(const PackedWeight& weight, DType dtype, Use use) {
+  const bool nvfp4 = weight.shape.format == WeightFormat::kNvfp4;
+  if (dtype == DType::kFloat16) return nvfp4 ? use(Nvfp4Tile<Fp16>{}) : use(Mxfp4Fp16Tile{});
+  if (nvfp4) return use(Nvfp4Tile<Bf16>{});
   if (weight.shape.format == WeightFormat::kBFloat16) return use(Bf16Tile{});
-  if (has_wide_exponents(weight)) return use(Mxfp4Tile<true>{});
+  if (has_wide_exponents(weight)) return use(WideMxfp4Tile{});
   use(Mxfp4Tile<false>{});
+}
+
+// The same for kernels that also take weights packed for FP8 activations.
+template <class Use>
+void with_expert_tile_type(const PackedWeight& weight, DType dtype, Use use) {
+  if (weight.shape.activations == Activations::kFp8) return use(Mxfp4Tile<true>{});
+  with_tile_type(weight, dtype, use);
 }
 
 // A warp starts the copy of one tile. Both addresses already include the lane's 16-byte offset.

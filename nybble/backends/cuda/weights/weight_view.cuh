@@ -14,7 +14,7 @@ namespace nybble::cuda {
 // scale and undoes the 2^-126 of code_word.h. Far smaller scales would then underflow.
 inline bool has_wide_exponents(const PackedWeight& weight) {
   constexpr int kWidestShiftedSpan = 64;
-  return weight.exponents.greatest - weight.exponents.least > kWidestShiftedSpan;
+  return weight.exponents.span() > kWidestShiftedSpan;
 }
 
 // value = sum · factor + bias
@@ -31,6 +31,7 @@ struct WeightView {
   const float* row_factors = nullptr;  // NVFP4 only; other formats use `factor`
   const float* bias = nullptr;
   float factor = 1;
+  int greatest_exponent = 0;    // MXFP4 only: its greatest UE8M0 byte
   uint32_t exponent_shift = 0;  // MXFP4 only: added to a pair of bf16 scales
 
   static WeightView of(const PackedWeight& weight) {
@@ -38,6 +39,7 @@ struct WeightView {
     if (weight.shape.format == WeightFormat::kNvfp4) {
       view.row_factors = reinterpret_cast<const float*>(weight.data + row_factors_offset(weight.shape));
     } else if (weight.shape.format == WeightFormat::kMxfp4 && !has_wide_exponents(weight)) {
+      view.greatest_exponent = weight.exponents.greatest;
       view.exponent_shift = (254U - weight.exponents.greatest) * 0x00800080U;
       view.factor = std::ldexp(1.0F, weight.exponents.greatest - 128);
     }
@@ -59,7 +61,7 @@ struct WeightView {
   }
 };
 
-// Where a product's results go: row `token` of a bf16 or float32 matrix.
+// Where a product's results go: row `token` of a matrix of float32, or of the type of its input.
 struct OutputView {
   void* data;
   int64_t row_stride;
@@ -69,17 +71,19 @@ struct OutputView {
     return {matrix.data, matrix.row_stride, matrix.dtype == DType::kFloat32};
   }
 
+  template <class Element>
   __device__ void store(int64_t token, int column, float value) const {
     if (is_float32) {
       static_cast<float*>(data)[token * row_stride + column] = value;
     } else {
-      static_cast<Bf16*>(data)[token * row_stride + column] = __float2bfloat16(value);
+      static_cast<Element*>(data)[token * row_stride + column] = Element(value);
     }
   }
 };
 
 // Finishes and stores the two rows of a strip that one lane holds. Construct it early: it starts the loads of
 // the rows' factors and biases.
+template <class Element>
 class RowPairWriter {
  public:
   __device__ RowPairWriter(const WeightView& weight, int expert, int strip)
@@ -98,8 +102,10 @@ class RowPairWriter {
   __device__ void store(const StripGeometry& geometry, GatedActivation activation, const OutputView& output,
                         int64_t token, float low_sum, float high_sum) const {
     if (column_ >= geometry.outputs) return;
-    output.store(token, column_, geometry.gated ? activate(activation, low_sum, high_sum) : low_(low_sum));
-    if (!geometry.gated && column_ + 8 < geometry.outputs) output.store(token, column_ + 8, high_(high_sum));
+    output.store<Element>(token, column_,
+                          geometry.gated ? activate(activation, low_sum, high_sum) : low_(low_sum));
+    if (!geometry.gated && column_ + 8 < geometry.outputs)
+      output.store<Element>(token, column_ + 8, high_(high_sum));
   }
 
   // The first `tokens` columns of a row of C operands, to output rows from `first_row` on.

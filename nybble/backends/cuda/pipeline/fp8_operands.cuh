@@ -1,0 +1,44 @@
+// The two operands of the pipeline's FP8 products: E5M2 weights, and E4M3 activations.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "nybble/backends/cuda/weights/tile.cuh"
+
+namespace nybble::cuda::pipeline {
+
+constexpr int kRunColumns = 32;
+
+// Four values times `inverse_scale`, in one word.
+__device__ inline uint32_t to_e4m3(float4 values, float inverse_scale) {
+  const auto two = [&](float low, float high) -> uint32_t {
+    return __nv_cvt_float2_to_fp8x2({low * inverse_scale, high * inverse_scale}, __NV_SATFINITE, __NV_E4M3);
+  };
+  return two(values.x, values.y) | two(values.z, values.w) << 16;
+}
+
+// Two neighbouring MXFP4 tiles of lookup words. step(s) expands columns [32·s, 32·s + 32) exactly into an A
+// operand, in the order of fp8_place().
+struct Fp8Tiles {
+  using Element = Fp8;
+  static constexpr WeightFormat kFormat = WeightFormat::kMxfp4;
+  Mxfp4Codes tiles[2];
+
+  Fp8Tiles() = default;
+  __device__ explicit Fp8Tiles(const std::byte* first)
+      : tiles{Mxfp4Codes(first), Mxfp4Codes(first + tile_bytes(kFormat))} {}
+
+  __device__ uint4 step(int index, const WeightView& weight) const {
+    const Mxfp4Codes& tile = tiles[index / 2];
+    const int run = index % 2;
+    const auto expand = [&](uint32_t word, int half) {
+      return decode_lookup_word(word, __byte_perm(tile.scales, 0, 0x4440 + 2 * half + run),
+                                weight.greatest_exponent);
+    };
+    const Fp8Codes low = expand(run == 0 ? tile.codes.x : tile.codes.y, 0);
+    const Fp8Codes high = expand(run == 0 ? tile.codes.z : tile.codes.w, 1);
+    return {low.first, high.first, low.second, high.second};
+  }
+};
+
+}  // namespace nybble::cuda::pipeline

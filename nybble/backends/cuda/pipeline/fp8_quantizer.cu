@@ -1,0 +1,70 @@
+// Quantises an MoE layer's input, once for all of a token's experts. A warp takes one token.
+#include "nybble/backends/cuda/launch.cuh"
+#include "nybble/backends/cuda/pipeline/fp8_operands.cuh"
+#include "nybble/backends/cuda/pipeline/launchers.h"
+#include "nybble/backends/cuda/ptx/dependent_launch.cuh"
+
+namespace nybble::cuda {
+namespace {
+
+using namespace pipeline;
+
+constexpr int kWarps = 4;
+
+// 32 neighbouring bf16 values of one token.
+struct alignas(16) Run {
+  uint32_t pairs[kRunColumns / 2];
+
+  // Ignores NaN.
+  __device__ float greatest_magnitude() const {
+    auto greatest = bit_cast<__nv_bfloat162>(0U);
+#pragma unroll
+    for (const uint32_t pair : pairs) greatest = __hmax2(greatest, __habs2(bit_cast<__nv_bfloat162>(pair)));
+    return fmaxf(__low2float(greatest), __high2float(greatest));
+  }
+
+  __device__ void store_fp8(float inverse_scale, uint4* target) const {
+    float values[kRunColumns];
+#pragma unroll
+    for (int pair = 0; pair < kRunColumns / 2; ++pair) {
+      values[fp8_place(2 * pair)] = unpack_bf16(pairs[pair]).x;
+      values[fp8_place(2 * pair + 1)] = unpack_bf16(pairs[pair]).y;
+    }
+    const auto word = [&](int first) {
+      return to_e4m3({values[first], values[first + 1], values[first + 2], values[first + 3]}, inverse_scale);
+    };
+    target[0] = {word(0), word(4), word(8), word(12)};
+    target[1] = {word(16), word(20), word(24), word(28)};
+  }
+};
+
+__global__ void __launch_bounds__(kWarps * 32)
+    quantize_input_kernel(const MatrixView input, const Fp8Buffers fp8) {
+  const int64_t token = int64_t{blockIdx.x} * kWarps + warp_index();
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+  if (token >= input.rows) return;
+
+  const auto* row =
+      reinterpret_cast<const Run*>(static_cast<const Bf16*>(input.data) + token * input.row_stride);
+  const auto runs = static_cast<int>(input.columns / kRunColumns);
+  float greatest = 0;
+#pragma unroll 2
+  for (int run = lane_index(); run < runs; run += 32)
+    greatest = fmaxf(greatest, Run(row[run]).greatest_magnitude());
+  const float scale = fp8_activation_scale(warp_max(greatest));
+  if (lane_index() == 0) fp8.input_scales[token] = scale;
+  const float inverse_scale = 1 / scale;
+  auto* target = reinterpret_cast<uint4*>(fp8.input + token * input.columns);
+#pragma unroll 1
+  for (int run = lane_index(); run < runs; run += 32)
+    Run(row[run]).store_fp8(inverse_scale, target + 2 * run);
+}
+
+}  // namespace
+
+void launch_fp8_quantizer(const MatrixView& input, const Fp8Buffers& fp8, const LaunchContext& context) {
+  launch(quantize_input_kernel, {dim3(ceil_div(input.rows, kWarps)), kWarps * 32}, context, input, fp8);
+}
+
+}  // namespace nybble::cuda

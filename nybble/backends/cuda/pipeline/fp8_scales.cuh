@@ -1,0 +1,146 @@
+// The way that activations and their scales take through the FP8 pipeline.
+//
+// A gated item's 128 columns are one block. Multipliers leave it in shared memory, the publisher quantises
+// it, and it becomes one stage of the down product. There are no registers for a second set of sums, so sums
+// are kept in units of the current stage's scale, and multiplied between stages by the ratio of the two
+// scales.
+#pragma once
+
+#include "nybble/backends/cuda/pipeline/results.cuh"
+
+namespace nybble::cuda::pipeline {
+
+static_assert(kItemStrips * kStripRows / 2 == kFp8BlockColumns && kInputTileBytes == kFp8BlockColumns);
+
+__device__ inline float* block_scales(const Parameters& parameters, const Item& item, int block) {
+  return parameters.fp8.block_scales +
+         (int64_t{item.tile_index} * parameters.products[1].stages + block) * kItemTokens;
+}
+
+// Byte offset of a token's value at `place` in Fp8State::activated.
+__device__ inline int held_offset(int token, int place) {
+  return ptx::swizzled<kFp8BlockColumns * sizeof(float)>(token, place / 4) + place % 4 * sizeof(float);
+}
+
+// A multiplier leaves its part of a gated item. A lane's columns in the two strips have neighbouring places.
+template <class Writer>
+__device__ __forceinline__ void hold_activated(const Writer& writer, const WarpSums& sums, int tokens,
+                                               int warp, std::byte* activated) {
+  const int place = fp8_place(warp * kWarpStrips * 8 + lane_index() / 4);
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    if (group * 8 >= tokens) break;
+#pragma unroll
+    for (int token = 0; token < 2; ++token) {
+      const int offset = held_offset(lane_index() % 4 * 2 + token, place) + group * held_offset(8, 0);
+      *reinterpret_cast<float2*>(activated + offset) = {writer.activated(sums, 0, group, token),
+                                                        writer.activated(sums, 1, group, token)};
+    }
+  }
+}
+
+// The publisher's warp. Eight lanes take a token, each four places of every run.
+__device__ inline void quantize_item(const Parameters& parameters, const Item& item,
+                                     const std::byte* activated) {
+  constexpr int kRuns = kFp8BlockColumns / kRunColumns;
+  const int block = item.first_strip / kItemStrips;
+  const int width = parameters.products[1].input_row_bytes;
+  const int runs = (width - block * kFp8BlockColumns) / kRunColumns;  // the last block may have fewer
+  const int own_place = lane_index() % 8 * 4;
+  float* scales = block_scales(parameters, item, block);
+  std::byte* rows = parameters.fp8.activated + int64_t{item.tile.first} * width + block * kFp8BlockColumns;
+#pragma unroll 1
+  for (int first_token = 0; first_token < item.tile.count; first_token += 4) {
+    const int token = first_token + lane_index() / 8;
+    float4 values[kRuns] = {};
+    float greatest = 0;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      float4& own = values[run];
+      if (run < runs)
+        own = *reinterpret_cast<const float4*>(activated + held_offset(token, run * kRunColumns + own_place));
+      greatest = fmaxf(greatest, fmaxf(fmaxf(fabsf(own.x), fabsf(own.y)), fmaxf(fabsf(own.z), fabsf(own.w))));
+    }
+    const float scale = fp8_activation_scale(warp_max<8>(greatest));
+    if (own_place == 0) scales[token] = scale;
+    auto* target = reinterpret_cast<uint32_t*>(rows + token * width + own_place);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const uint32_t word = to_e4m3(values[run], fast_reciprocal(scale));
+      if (token < item.tile.count && run < runs) target[run * kRunColumns / 4] = word;
+    }
+  }
+}
+
+// One gatherer thread's part in bringing an item's scales to its stages.
+class ScaleGatherer {
+ public:
+  __device__ void start(const Parameters& parameters, const Item& item, int thread) {
+    thread_ = thread;
+    blocks_ = item.product == 1 ? block_scales(parameters, item, 0) + thread * 4 : nullptr;
+    if (item.product == 1) return;
+#pragma unroll
+    for (int index = 0; index < 2; ++index) {
+      rows_[index] =
+          parameters.grouped.source_rows[item.tile.first + min(2 * thread + index, item.tile.count - 1)];
+    }
+  }
+
+  __device__ void copy(const Parameters& parameters, int step, int stages, StageScales& scales) const {
+    const bool last = step == stages - 1;
+    if (blocks_ != nullptr) {
+      if (!last || thread_ * 4 < kItemTokens) {
+        ptx::copy_16(ptx::shared_address(&scales) + thread_ * 16, blocks_ + step * kItemTokens);
+      }
+    } else if (last) {  // the layer's input has one scale a token, so earlier stages need none
+#pragma unroll
+      for (int index = 0; index < 2; ++index) {
+        ptx::copy_4(ptx::shared_address(&scales.own[2 * thread_ + index]),
+                    parameters.fp8.input_scales + rows_[index]);
+      }
+    }
+  }
+
+ private:
+  static_assert(2 * kGathererWarps * 32 == kItemTokens);
+  int thread_;
+  const float* blocks_;
+  int32_t rows_[2] = {};
+};
+
+// Takes a multiplier's sums from one stage's units to the next stage's, or after the last stage to the units
+// that WeightView::factor expects. Each lane works out the ratios of every 32nd token.
+template <int kTokens>
+class Rescaler {
+ public:
+  __device__ __forceinline__ Rescaler(const StageScales& scales, bool last) {
+    constexpr float kFinalUnits = 1 << (kFp8GreatestExponent - 1);
+#pragma unroll
+    for (int index = 0; index < ceil_div(kTokens, 32); ++index) {
+      const int token = index * 32 + lane_index();
+      ratios_[index] = scales.own[token] * fast_reciprocal(last ? kFinalUnits : scales.next[token]);
+    }
+  }
+
+  __device__ __forceinline__ void apply(WarpSums& sums) const {
+    for (auto& strip : sums) ptx::pin<kTokens / 8>(strip);
+#pragma unroll
+    for (int group = 0; group < kTokens / 8; ++group) {
+#pragma unroll
+      for (int token = 0; token < 2; ++token) {
+        const float ratio =
+            __shfl_sync(kAllLanes, ratios_[group / 4], group % 4 * 8 + lane_index() % 4 * 2 + token);
+        for (auto& strip : sums) {
+          strip[group][token] *= ratio;
+          strip[group][2 + token] *= ratio;
+        }
+      }
+    }
+    for (auto& strip : sums) ptx::pin<kTokens / 8>(strip);
+  }
+
+ private:
+  float ratios_[ceil_div(kTokens, 32)];
+};
+
+}  // namespace nybble::cuda::pipeline

@@ -22,6 +22,7 @@ target_sources(nybble_cuda PRIVATE
   discovery.cu
   limits.cu
   linear/pipelined.cpp
+  linear/split.cu
   linear/strip.cu
   linear/tiled.cu
   moe/combine.cu

@@ -37,6 +37,13 @@ Assessment assess_pipelined(const LinearOp& op, int64_t tokens, const DeviceDesc
   return assessment;
 }
 
+Assessment assess_split(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment = assess_pipelined(op, tokens, device);
+  assessment.microseconds = plan_split_pipeline(op.weight, tokens, device).microseconds;
+  assessment.workspace_bytes = split_workspace_bytes(op.weight, tokens);
+  return assessment;
+}
+
 }  // namespace
 
 void add_linear_kernels(Catalogue& catalogue) {
@@ -52,6 +59,11 @@ void add_linear_kernels(Catalogue& catalogue) {
                            {Feature::kWarpgroupMma},
                            assess_pipelined,
                            NYBBLE_LAUNCHER(launch_pipelined_linear)});
+  catalogue.add<LinearOp>({"cuda_linear_split",
+                           Backend::kCuda,
+                           {Feature::kWarpgroupMma},
+                           assess_split,
+                           NYBBLE_LAUNCHER(launch_split_linear)});
 }
 
 }  // namespace nybble::cuda

@@ -18,4 +18,7 @@ void launch_tiled_linear(const LinearOp& op, const LinearOp::Arguments& argument
 void launch_pipelined_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
                              const LaunchContext& context);
 
+void launch_split_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
+                         const LaunchContext& context);
+
 }  // namespace nybble::cuda

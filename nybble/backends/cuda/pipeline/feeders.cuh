@@ -16,12 +16,15 @@ __device__ inline auto finished_items(const Parameters& parameters, const Item& 
 }
 
 __device__ inline Item dense_item(const Parameters& parameters, int index) {
-  const int tile_tokens = parameters.dense_tile_tokens;
-  const int tiles = ceil_div(parameters.dense_tokens, tile_tokens);
-  if (index >= tiles * parameters.products[0].strip_groups) return {};
-  const auto [tile, strip_group] = place_in_band(index, tiles, parameters.products[0].strip_groups);
+  const auto [tokens, tile_tokens, parts] = parameters.dense;
+  const int tiles = ceil_div(tokens, tile_tokens);
+  const int part_items = tiles * parameters.products[0].strip_groups;
+  if (index >= parts * part_items) return {};
+  const auto [tile, strip_group] =
+      place_in_band(index % part_items, tiles, parameters.products[0].strip_groups);
   const int first = tile * tile_tokens;
-  return {{0, first, min(tile_tokens, parameters.dense_tokens - first)}, tile, 0, strip_group * kItemStrips};
+  return {
+      {0, first, min(tile_tokens, tokens - first)}, tile, 0, strip_group * kItemStrips, index / part_items};
 }
 
 // All gated items come before all down items, and blocks take them in order from one counter. So whatever a
@@ -57,8 +60,10 @@ __device__ void schedule_and_copy_weights(const Parameters& parameters, SharedSt
       shared.stage_ring.wait_until_emptied(stage);
       ptx::Barrier& filled = shared.stage_ring.filled[stage.slot];
       filled.arrive_expecting(kItemStrips * kStripBytes);
-      ptx::copy_box(ptx::shared_address(shared.stages[stage.slot].weights), &product.tile_map,
-                    {step * (kStripBytes / 8), item.first_strip, item.tile.expert}, filled);
+      ptx::copy_box(
+          ptx::shared_address(shared.stages[stage.slot].weights), &product.tile_map,
+          {(item.part * product.stages + step) * (kStripBytes / 8), item.first_strip, item.tile.expert},
+          filled);
     }
   }
 }
@@ -97,7 +102,7 @@ __device__ void gather_input(const Parameters& parameters, SharedState<Tile>& sh
     ScaleGatherer scales;
     if constexpr (kIsFp8<Tile>) scales.start(parameters, item, thread);
     for (int step = 0; step < stages; ++step, stage.advance()) {
-      const int offset = step * kInputTileBytes + chunk * 16;
+      const int offset = (item.part * stages + step) * kInputTileBytes + chunk * 16;
       const std::byte* source = product.input + offset;
       const ptx::SharedAddress target = ptx::shared_address(shared.stages[stage.slot].input) +
                                         ptx::swizzled<kInputTileBytes>(first_token, chunk);

@@ -109,9 +109,23 @@ void launch_pipeline(const PipelineProduct& first, const Parameters& parameters,
 
 void launch_dense_pipeline(const PipelineProduct& product, GatedActivation activation, int tile_tokens,
                            const LaunchContext& context) {
-  launch_pipeline(product,
-                  {{describe(product)}, activation, {}, static_cast<int>(product.input.rows), tile_tokens},
-                  context);
+  launch_pipeline(
+      product, {{describe(product)}, activation, {}, {static_cast<int>(product.input.rows), tile_tokens, 1}},
+      context);
+}
+
+void launch_split_pipeline(const PackedWeight& weight, const MatrixView& input, float* partial_sums,
+                           int tile_tokens, int parts, const LaunchContext& context) {
+  const int rows = StripGeometry::of(weight.shape).strips * kStripRows;
+  const PipelineProduct whole{weight, input,
+                              MatrixView::dense(partial_sums, DType::kFloat32, parts * input.rows, rows)};
+  Product part = describe(whole);
+  part.stages = ceil_div(part.stages, parts);  // what lies past the last column is read as zeros
+  part.weight.geometry.gated = false;
+  part.weight.geometry.outputs = rows;
+  part.weight.row_factors = part.weight.bias = nullptr;
+  part.weight.factor = 1;
+  launch_pipeline(whole, {{part}, {}, {}, {static_cast<int>(input.rows), tile_tokens, parts}}, context);
 }
 
 void launch_grouped_pipeline(PipelineProduct gate_up, PipelineProduct down, GatedActivation activation,

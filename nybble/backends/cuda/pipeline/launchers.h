@@ -59,6 +59,10 @@ struct Fp8Buffers {
 void launch_dense_pipeline(const PipelineProduct& product, GatedActivation activation, int tile_tokens,
                            const LaunchContext& context);
 
+// The same in `parts` of the columns. Leaves bare sums as [parts, tokens, the weight's rows in strip order].
+void launch_split_pipeline(const PackedWeight& weight, const MatrixView& input, float* partial_sums,
+                           int tile_tokens, int parts, const LaunchContext& context);
+
 // Both products of an MoE layer in one launch. Their weights have one format, and `down` reads what `gate_up`
 // writes.
 void launch_grouped_pipeline(PipelineProduct gate_up, PipelineProduct down, GatedActivation activation,

@@ -34,7 +34,8 @@ class Multiplier {
       const int first_strip = __shfl_sync(kAllLanes, item.first_strip, 0) + warp_ * kWarpStrips;
 
       if (first_strip - warp_ % 4 * kWarpStrips < product.weight.geometry.strips) {
-        const Writer writer(product, {item.tile.expert, item.tile.first, tokens}, first_strip,
+        const int first_row = item.tile.first + item.part * parameters.dense.count;
+        const Writer writer(product, {item.tile.expert, first_row, tokens}, first_strip,
                             parameters.activation);
         WarpSums sums;
         ptx::clear(sums[0]);

@@ -33,12 +33,17 @@ struct Product {
   bool wide_stores;  // the output is of 16 bits, and can be written 16 bytes at a time
 };
 
+struct DenseTokens {
+  int count;
+  int tile_tokens;
+  int parts;  // of the columns; each has its own rows of the output
+};
+
 struct Parameters {
   Product products[2];
   GatedActivation activation;
   GroupedTokens grouped;  // all null for a dense product
-  int dense_tokens;
-  int dense_tile_tokens;
+  DenseTokens dense;
   Fp8Buffers fp8;
 };
 
@@ -47,6 +52,7 @@ struct alignas(16) Item {
   int tile_index;
   int product;
   int first_strip;
+  int part;
 };
 
 // One role's place in a ring.

@@ -27,12 +27,33 @@ double at_least_memory_time(double cycles, double distinct_bytes, const DeviceDe
 }
 
 // One item's time in the pipeline, when memory keeps up.
-double pipeline_item_microseconds(const WeightShape& shape, double tokens) {
+double pipeline_item_microseconds(const WeightShape& shape, double tokens, int parts = 1) {
   constexpr double kCyclesPerToken = 10;
   const double least_cycles = is_fp4(shape.format) ? 450 : 800;  // to expand, or just to fetch, a stage
   const double fp8_share = shape.activations == Activations::kFp8 ? 0.6 : 1;
-  return 1 + StripGeometry::of(shape).tiles * fp8_share * std::max(least_cycles, kCyclesPerToken * tokens) /
-                 kCyclesPerMicrosecond;
+  const double tile_cycles = fp8_share * std::max(least_cycles, kCyclesPerToken * tokens);
+  return 1 + ceil_div(StripGeometry::of(shape).tiles, parts) * tile_cycles / kCyclesPerMicrosecond;
+}
+
+DensePipelinePlan best_token_tile(const WeightShape& shape, int64_t tokens, int parts,
+                                  const DeviceDescription& device) {
+  const int strip_groups = ceil_div(StripGeometry::of(shape).strips, kItemStrips);
+  DensePipelinePlan best{.microseconds = INFINITY};
+  for (int tile_tokens = 8; tile_tokens <= kItemTokens; tile_tokens += 8) {
+    const int64_t rounds = ceil_div(ceil_div(tokens, tile_tokens) * strip_groups * parts, device.processors);
+    const double cycles = static_cast<double>(rounds) *
+                          pipeline_item_microseconds(shape, tile_tokens, parts) * kCyclesPerMicrosecond;
+    const double microseconds =
+        at_least_memory_time(cycles, static_cast<double>(shape.bytes_per_expert()), device);
+    if (microseconds < best.microseconds) best = {tile_tokens, parts, microseconds};
+  }
+  return best;
+}
+
+constexpr int kMostParts = 16;
+
+int64_t part_bytes(const WeightShape& shape, int64_t tokens) {
+  return tokens * StripGeometry::of(shape).strips * kStripRows * int64_t{sizeof(float)};
 }
 
 }  // namespace
@@ -65,17 +86,27 @@ double pipeline_microseconds(const WeightShape& shape, double mean_tokens, doubl
 
 DensePipelinePlan plan_dense_pipeline(const WeightShape& shape, int64_t tokens,
                                       const DeviceDescription& device) {
-  const int strip_groups = ceil_div(StripGeometry::of(shape).strips, kItemStrips);
+  return best_token_tile(shape, tokens, 1, device);
+}
+
+DensePipelinePlan plan_split_pipeline(const WeightShape& shape, int64_t tokens,
+                                      const DeviceDescription& device) {
+  const int64_t bytes = part_bytes(shape, tokens);
   DensePipelinePlan best{.microseconds = INFINITY};
-  for (int tile_tokens = 8; tile_tokens <= kItemTokens; tile_tokens += 8) {
-    const int64_t rounds = ceil_div(ceil_div(tokens, tile_tokens) * strip_groups, device.processors);
-    const double cycles =
-        static_cast<double>(rounds) * pipeline_item_microseconds(shape, tile_tokens) * kCyclesPerMicrosecond;
-    const double microseconds =
-        at_least_memory_time(cycles, static_cast<double>(shape.bytes_per_expert()), device);
-    if (microseconds < best.microseconds) best = {tile_tokens, microseconds};
+  for (int parts = 2; parts * bytes <= split_workspace_bytes(shape, tokens); ++parts) {
+    DensePipelinePlan plan = best_token_tile(shape, tokens, parts, device);
+    // The sums go to L2 and come back, each way at about the rate of main memory.
+    plan.microseconds +=
+        kLaunchMicroseconds + roofline_microseconds(device, 2.0 * parts * static_cast<double>(bytes), 0);
+    if (plan.microseconds < best.microseconds) best = plan;
   }
   return best;
+}
+
+int64_t split_workspace_bytes(const WeightShape& shape, int64_t tokens) {
+  constexpr int64_t kStaysInCache = 16 << 20;
+  const int64_t bytes = part_bytes(shape, tokens);
+  return std::clamp(kStaysInCache, 2 * bytes, kMostParts * bytes);
 }
 
 void assess_product(const WeightShape& shape, Assessment& assessment) {

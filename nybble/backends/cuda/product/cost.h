@@ -21,12 +21,20 @@ double pipeline_microseconds(const WeightShape& shape, double mean_tokens, doubl
 
 struct DensePipelinePlan {
   int tile_tokens = 0;
+  int parts = 1;
   double microseconds = 0;
 };
 
 // The best token tile for a dense product: smaller ones can fill the last round of items better.
 DensePipelinePlan plan_dense_pipeline(const WeightShape& shape, int64_t tokens,
                                       const DeviceDescription& device);
+
+// The same with the columns split into parts, whose sums a second kernel adds.
+DensePipelinePlan plan_split_pipeline(const WeightShape& shape, int64_t tokens,
+                                      const DeviceDescription& device);
+
+// Room for the parts' sums, at this token count or any lower.
+int64_t split_workspace_bytes(const WeightShape& shape, int64_t tokens);
 
 // The gate and the precision that all products share.
 void assess_product(const WeightShape& shape, Assessment& assessment);

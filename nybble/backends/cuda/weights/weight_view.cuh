@@ -86,10 +86,10 @@ struct OutputView {
 template <class Element>
 class RowPairWriter {
  public:
-  __device__ RowPairWriter(const WeightView& weight, int expert, int strip)
-      : low_(weight.row_finish(expert, {strip, 0, lane_index() / 4})),
-        high_(weight.row_finish(expert, {strip, 1, lane_index() / 4})),
-        column_(weight.geometry.output_of({strip, 0, lane_index() / 4})) {}
+  __device__ RowPairWriter(const WeightView& weight, int expert, int strip, int group = lane_index() / 4)
+      : low_(weight.row_finish(expert, {strip, 0, group})),
+        high_(weight.row_finish(expert, {strip, 1, group})),
+        column_(weight.geometry.output_of({strip, 0, group})) {}
 
   __device__ RowFinish finish(int half) const { return half == 0 ? low_ : high_; }
 

@@ -68,7 +68,7 @@ Decoder::Decoder(Model& model, const DeviceDescription& device, const PlanOption
   // A tied table is already counted, as the head.
   if (!tied_head_) plan_.weight_bytes += embedding_source_.arena_bytes(device.backend);
   plan_.kv_bytes_per_token = kv_shape_.bytes_per_token();
-  plan_.activation_bytes = Activations::arena_bytes(activation_shape_);
+  plan_.activation_bytes = StepBuffers::arena_bytes(activation_shape_);
 }
 
 std::vector<Decoder::Layer> Decoder::plan_layers(Model& model, const Planning& planning) {
@@ -97,7 +97,7 @@ void Decoder::load(Device& device, int64_t kv_pages, const Progress& progress) {
   Arena weights(device, plan_.weight_bytes, "the weights");
   Arena activations(device, plan_.activation_bytes, "activations");
   memory_ = Memory{std::move(weights), std::move(activations), KvCache(device, kv_shape_, kv_pages)};
-  activations_ = Activations::take(memory_->activations, activation_shape_);
+  activations_ = StepBuffers::take(memory_->activations, activation_shape_);
 
   int64_t done = 0;
   if (progress) progress(done, source_bytes_);
@@ -130,7 +130,7 @@ void Decoder::pack_weights(Arena& arena, const PackObserver& observer) {
 
 void Decoder::forward(const DecoderInput& input, const RoutingObserver& observer) const {
   if (!memory_) fail("the decoder is not loaded");
-  const Activations step = activations_.first(input.tokens);
+  const StepBuffers step = activations_.first(input.tokens);
   embedding_.run({input.token_ids, embedding_table_, step.residual}, step.context);
   for (size_t index = 0; index < layers_.size(); ++index) {
     const Layer& layer = layers_[index];
@@ -142,7 +142,7 @@ void Decoder::forward(const DecoderInput& input, const RoutingObserver& observer
 }
 
 void Decoder::compute_logits(const DecoderInput& input, const int32_t* rows, int64_t count) const {
-  const Activations step = activations_.first(input.tokens);
+  const StepBuffers step = activations_.first(input.tokens);
   final_norm_.run_selected(step, rows, count);
   head_.run(step.normed.slice_rows(0, count), logits(count), step.context);
 }

@@ -89,7 +89,7 @@ class Decoder {
   KvCacheShape kv_shape_;
   std::optional<Memory> memory_;
   PackedWeight embedding_table_;
-  Activations activations_;
+  StepBuffers activations_;
 };
 
 }  // namespace nybble

@@ -31,12 +31,12 @@ Norm::Norm(std::string_view role, std::vector<float> weight, const Model& model,
       operation_(
           planning.operation(role, AddNormOp{model.hidden, model.norm_epsilon, model.residual_multiplier})) {}
 
-void Norm::run(const Activations& step, bool has_update) const {
+void Norm::run(const StepBuffers& step, bool has_update) const {
   operation_.run({step.residual, has_update ? step.update : MatrixView{}, weight_.address(), step.normed},
                  step.context);
 }
 
-void Norm::run_selected(const Activations& step, const int32_t* rows, int64_t count) const {
+void Norm::run_selected(const StepBuffers& step, const int32_t* rows, int64_t count) const {
   operation_.run({step.residual, step.update, weight_.address(), step.normed.slice_rows(0, count), rows},
                  step.context);
 }
@@ -57,7 +57,7 @@ void AttentionBlock::load(Arena& arena, const PackObserver& observer) {
   output_.load(arena, observer);
 }
 
-void AttentionBlock::run(const Activations& step, const RaggedBatch& batch, const KvCacheView& cache,
+void AttentionBlock::run(const StepBuffers& step, const RaggedBatch& batch, const KvCacheView& cache,
                          const float* rope_frequencies) const {
   int64_t column = 0;
   for (const Linear& projection : qkv_) {
@@ -81,7 +81,7 @@ void DenseMlpBlock::load(Arena& arena, const PackObserver& observer) {
   down_.load(arena, observer);
 }
 
-void DenseMlpBlock::run(const Activations& step, const RoutingObserver& /*observer*/) const {
+void DenseMlpBlock::run(const StepBuffers& step, const RoutingObserver& /*observer*/) const {
   const MatrixView hidden = step.mlp_hidden.slice_columns(0, gate_up_.op().weight.outputs());
   gate_up_.run(step.normed, hidden, step.context);
   down_.run(hidden, step.update, step.context);
@@ -105,7 +105,7 @@ void MoeBlock::load(Arena& arena, const PackObserver& observer) {
   experts_.load(arena, observer);
 }
 
-void MoeBlock::run(const Activations& step, const RoutingObserver& observer) const {
+void MoeBlock::run(const StepBuffers& step, const RoutingObserver& observer) const {
   const MatrixView logits = step.router_logits.slice_columns(0, experts_.op().experts());
   router_.run(step.normed, logits, step.context);
   if (observer) observer(experts_.op(), logits);

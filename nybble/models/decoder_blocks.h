@@ -1,5 +1,5 @@
 // The parts of a decoder layer. Like a Linear, each is constructed to plan, then loaded, then run.
-// A block reads Activations::normed and writes Activations::update.
+// A block reads StepBuffers::normed and writes StepBuffers::update.
 #pragma once
 
 #include <functional>
@@ -54,9 +54,9 @@ class Norm {
   Norm(std::string_view role, std::vector<float> weight, const Model& model, const Planning& planning);
 
   void load(Arena& arena) { weight_.load(arena); }
-  void run(const Activations& step, bool has_update = true) const;
-  // Works on `count` rows of the step only, and writes them to the top of Activations::normed.
-  void run_selected(const Activations& step, const int32_t* rows, int64_t count) const;
+  void run(const StepBuffers& step, bool has_update = true) const;
+  // Works on `count` rows of the step only, and writes them to the top of StepBuffers::normed.
+  void run_selected(const StepBuffers& step, const int32_t* rows, int64_t count) const;
 
  private:
   Parameters weight_;
@@ -69,7 +69,7 @@ class AttentionBlock {
   AttentionBlock(LayerWeights& weights, const Model& model, const Planning& planning);
 
   void load(Arena& arena, const PackObserver& observer);
-  void run(const Activations& step, const RaggedBatch& batch, const KvCacheView& cache,
+  void run(const StepBuffers& step, const RaggedBatch& batch, const KvCacheView& cache,
            const float* rope_frequencies) const;
 
   [[nodiscard]] const AttentionOp& op() const { return attention_.op(); }
@@ -89,7 +89,7 @@ class DenseMlpBlock {
   DenseMlpBlock(DenseMlpWeights weights, const Planning& planning);
 
   void load(Arena& arena, const PackObserver& observer);
-  void run(const Activations& step, const RoutingObserver& observer) const;
+  void run(const StepBuffers& step, const RoutingObserver& observer) const;
   void widen(ActivationShape& shape) const;
 
  private:
@@ -102,7 +102,7 @@ class MoeBlock {
   MoeBlock(MoeWeights weights, const Planning& planning);
 
   void load(Arena& arena, const PackObserver& observer);
-  void run(const Activations& step, const RoutingObserver& observer) const;
+  void run(const StepBuffers& step, const RoutingObserver& observer) const;
   void widen(ActivationShape& shape) const;
 
  private:

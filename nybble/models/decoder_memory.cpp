@@ -5,7 +5,7 @@ namespace {
 
 // The one list of buffers, used both to size the arena and to divide it. `take` maps bytes to an address.
 template <class Take>
-Activations lay_out(const ActivationShape& shape, Take take) {
+StepBuffers lay_out(const ActivationShape& shape, Take take) {
   const auto matrix = [&](DType dtype, int64_t rows, int64_t columns) {
     const int64_t row_bytes = round_up(columns * size_of(dtype), 16);
     return MatrixView{take(rows * row_bytes), dtype, rows, columns, row_bytes / size_of(dtype)};
@@ -29,7 +29,7 @@ int64_t tensor_bytes(const KvCacheShape& shape, int64_t pages) {
 
 }  // namespace
 
-int64_t Activations::arena_bytes(const ActivationShape& shape) {
+int64_t StepBuffers::arena_bytes(const ActivationShape& shape) {
   int64_t total = 0;
   lay_out(shape, [&](int64_t bytes) -> std::byte* {
     total += Arena::footprint(bytes);
@@ -38,17 +38,17 @@ int64_t Activations::arena_bytes(const ActivationShape& shape) {
   return total;
 }
 
-Activations Activations::take(Arena& arena, const ActivationShape& shape) {
-  Activations activations = lay_out(shape, [&](int64_t bytes) { return arena.take(bytes); });
+StepBuffers StepBuffers::take(Arena& arena, const ActivationShape& shape) {
+  StepBuffers activations = lay_out(shape, [&](int64_t bytes) { return arena.take(bytes); });
   activations.context.device = &arena.device().description();
   activations.context.stream = arena.device().stream();
   return activations;
 }
 
-Activations Activations::first(int64_t tokens) const {
+StepBuffers StepBuffers::first(int64_t tokens) const {
   require(tokens <= residual.rows, "the decoder was planned for at most ", residual.rows,
           " tokens a step, not ", tokens);
-  Activations step = *this;
+  StepBuffers step = *this;
   for (MatrixView* view : {&step.residual, &step.normed, &step.qkv, &step.attended, &step.update,
                            &step.mlp_hidden, &step.router_logits}) {
     view->rows = tokens;

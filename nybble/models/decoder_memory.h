@@ -22,7 +22,7 @@ struct ActivationShape {
 };
 
 // Buffers that every layer reuses. Each row starts on a 16-byte boundary.
-struct Activations {
+struct StepBuffers {
   MatrixView residual;       // [tokens, hidden], float32
   MatrixView normed;         // [tokens, hidden]
   MatrixView qkv;            // [tokens, query_width + 2 * kv_width]
@@ -34,10 +34,10 @@ struct Activations {
   LaunchContext context;
 
   static int64_t arena_bytes(const ActivationShape& shape);
-  static Activations take(Arena& arena, const ActivationShape& shape);
+  static StepBuffers take(Arena& arena, const ActivationShape& shape);
 
   // The same buffers, cut to a step of `tokens` tokens. The logits keep all their rows.
-  [[nodiscard]] Activations first(int64_t tokens) const;
+  [[nodiscard]] StepBuffers first(int64_t tokens) const;
 };
 
 struct KvCacheShape {

@@ -17,8 +17,11 @@ void DeviceMatrix::upload(std::span<const float> values, int64_t first_row) {
   const int64_t bytes = std::ssize(values) * size_of(view_.dtype);
   if (view_.dtype == DType::kFloat32) return device_->upload(target, values.data(), bytes);
   std::vector<uint16_t> codes(values.size());
+  const bool float16 = view_.dtype == DType::kFloat16;
   parallel_for(std::ssize(values), 1 << 16, [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) codes[index] = BFloat16::encode(values[index]);
+    for (int64_t index = begin; index < end; ++index) {
+      codes[index] = float16 ? Float16::encode(values[index]) : BFloat16::encode(values[index]);
+    }
   });
   device_->upload(target, codes.data(), bytes);
 }
@@ -33,7 +36,8 @@ std::vector<float> DeviceMatrix::download(std::span<const int64_t> rows) const {
       device_->download(target, view_.row<float>(row), row_bytes);
     } else {
       device_->download(codes.data(), view_.row<uint16_t>(row), row_bytes);
-      std::ranges::transform(codes, target, [](uint16_t code) { return BFloat16::decode(code); });
+      std::ranges::transform(codes, target,
+                             view_.dtype == DType::kFloat16 ? Float16::decode : BFloat16::decode);
     }
     target += view_.columns;
   }

@@ -30,6 +30,21 @@ constexpr int64_t kMostWeightSets = 64;
 constexpr int64_t kMostCalls = 1024;
 constexpr int64_t kMostActivations = 1 << 30;
 
+// Of Hopper's tensor cores, against bf16. It is the nominal ratio: only the bf16 rate is measured.
+constexpr double kFp8Speedup = 2;
+
+// The type of the layer's input and output.
+DType parse_dtype(std::string_view activations, const MoeOp& op, const DeviceDescription& device) {
+  if (activations == "auto" || activations == "fp8") return device.activation_dtype();
+  require(activations == "bf16" || activations == "fp16",
+          "activations must be auto, bf16, fp16 or fp8, not '", activations, "'");
+  if (activations == "fp16")
+    require(is_fp4(op.gate_up.format), "fp16 activations need nvfp4 or mxfp4 weights");
+  require(device.backend == Backend::kCuda, activations, " activations need a GPU; those of ", device.name,
+          " are float32");
+  return activations == "fp16" ? DType::kFloat16 : DType::kBFloat16;
+}
+
 // One entry of the table: a plan, or the reason that there is none.
 struct Cell {
   MoeTiming timing;
@@ -44,6 +59,7 @@ Cell plan_cell(const MoeOp& op, const DeviceDescription& device, int64_t tokens,
     const Candidate& chosen = cell.operation.emplace(op, device, options).plan().range_for(tokens).chosen();
     cell.timing.kernel = chosen.kernel;
     cell.timing.precision = chosen.assessment.precision;
+    cell.timing.quantizes_to_fp8 = chosen.assessment.quantizes_to_fp8;
   } catch (const Error& error) {
     cell.timing.refusal = error.what();
   }
@@ -75,9 +91,9 @@ std::vector<std::vector<Cell>> plan_table(const MoeOp& op, const DeviceDescripti
 int64_t layer_bytes(const MoeOp& op) { return op.experts() * op.bytes_per_expert(); }
 
 // Unit variance. Made a block of rows at a time, to keep the host's copy small.
-DeviceMatrix random_input(Device& device, int64_t tokens, int64_t hidden) {
+DeviceMatrix random_input(Device& device, DType dtype, int64_t tokens, int64_t hidden) {
   constexpr int64_t kBlockRows = 1024;
-  DeviceMatrix input(device, device.description().activation_dtype(), tokens, hidden);
+  DeviceMatrix input(device, dtype, tokens, hidden);
   std::vector<float> block;
   for (int64_t first = 0; first < tokens; first += kBlockRows) {
     block.resize(std::min(kBlockRows, tokens - first) * hidden);
@@ -97,12 +113,12 @@ struct Calls {
   int64_t count = 0;
   DeviceMatrix router_logits;  // [count * tokens, experts]
   double experts_touched = 0;
-  std::vector<float> expected = {};  // the sampled rows of the last call's output
+  MoeChecker::Expected expected = {};  // the sampled rows of the last call's output
 };
 
 class MoeBench {
  public:
-  MoeBench(Device& device, const MoeOp& op, bool bias, int64_t most_tokens)
+  MoeBench(Device& device, const MoeOp& op, bool bias, DType dtype, int64_t most_tokens)
       : device_(device),
         op_(op),
         method_(device.description().backend == Backend::kCuda ? kGpuMethod : kHostMethod),
@@ -110,7 +126,7 @@ class MoeBench {
         weights_(device, op, bias,
                  std::min(ceil_div(method_.cold_bytes, layer_bytes(op)) + 1, kMostWeightSets)),
         checker_(op, bias),
-        input_(random_input(device, most_tokens, op.hidden())),
+        input_(random_input(device, dtype, most_tokens, op.hidden())),
         limits_(device.measure_limits()) {}
 
   [[nodiscard]] const MeasuredLimits& limits() const { return limits_; }
@@ -159,17 +175,21 @@ class MoeBench {
     timing.microseconds = quantile(times, 0.5);
     timing.spread = (quantile(times, 1) - quantile(times, 0)) / timing.microseconds;
     timing.experts_touched = calls.experts_touched;
-    timing.floor_microseconds = floor_microseconds(tokens, calls.experts_touched);
-    timing.relative_error = relative_error(output.download(MoeChecker::sample_rows(tokens)), calls.expected);
+    timing.floor_microseconds = floor_microseconds(tokens, calls.experts_touched, timing.quantizes_to_fp8);
+    const std::vector<float> actual = output.download(MoeChecker::sample_rows(tokens));
+    timing.exact_relative_error = relative_error(actual, calls.expected.exact);
+    timing.relative_error = timing.quantizes_to_fp8 ? relative_error(actual, calls.expected.quantized)
+                                                    : timing.exact_relative_error;
   }
 
  private:
   // Counts down, so that the last call uses the set that the checker holds.
   [[nodiscard]] int64_t set_of(int64_t call) const { return weights_.size() - 1 - call % weights_.size(); }
 
-  [[nodiscard]] double floor_microseconds(int64_t tokens, double experts) const {
+  [[nodiscard]] double floor_microseconds(int64_t tokens, double experts, bool in_fp8) const {
     const double bytes = experts * static_cast<double>(op_.bytes_per_expert());
-    return 1e6 * std::max(bytes / limits_.bytes_per_second, op_.flops(tokens) / limits_.flops_per_second);
+    const double flops_per_second = limits_.flops_per_second * (in_fp8 ? kFp8Speedup : 1);
+    return 1e6 * std::max(bytes / limits_.bytes_per_second, op_.flops(tokens) / flops_per_second);
   }
 
   // Calls on each set. They go a whole number of times round its experts, so that a replay starts on the
@@ -177,8 +197,9 @@ class MoeBench {
   [[nodiscard]] int64_t rounds(int64_t tokens) const {
     const double touched = op_.expected_experts(tokens);
     const auto sets = static_cast<double>(weights_.size());
-    const double calls = std::max(static_cast<double>(method_.least_calls),
-                                  kLeastGraphMicroseconds / floor_microseconds(tokens, touched));
+    const double calls =
+        std::max(static_cast<double>(method_.least_calls),
+                 kLeastGraphMicroseconds / floor_microseconds(tokens, touched, op_.allows_fp8()));
     const double rounds_per_lap = static_cast<double>(op_.experts()) / touched;
     const double laps = std::ceil(calls / sets / rounds_per_lap);
     constexpr double kRounding = 1e-6;
@@ -198,15 +219,18 @@ class MoeBench {
 
 MoeResult benchmark_moe(const MoeOptions& options, const Progress& progress) {
   require(options.skew >= 0 && options.skew <= 2, "skew must be from 0 to 2, not ", options.skew);
-  const MoeOp op = make_moe_op(options.shape);
+  const MoeOp op =
+      make_moe_op(options.shape, options.activations == "fp8" ? Activations::kFp8 : Activations::kAsGiven);
   const std::unique_ptr<Device> device = open_device(options.device);
+  const DType dtype = parse_dtype(options.activations, op, device->description());
   std::vector<std::vector<Cell>> table = plan_table(op, device->description(), options);
   const int64_t total = std::ssize(table) * std::ssize(table.front());
   if (progress) progress(0, total);
 
-  MoeBench bench(*device, op, options.shape.bias, std::ranges::max(options.tokens));
+  MoeBench bench(*device, op, options.shape.bias, dtype, std::ranges::max(options.tokens));
   MoeResult result{device->description(), bench.limits(), bench.weight_sets(),
                    bench.weight_sets() * layer_bytes(op)};
+  result.activations = op.allows_fp8() ? "fp8" : name_of(dtype);
   for (std::vector<Cell>& row : table) {
     const Calls calls = bench.prepare(row.front().timing.tokens, options.skew);
     for (Cell& cell : row) {

@@ -17,6 +17,8 @@ struct MoeOptions {
   // Each is timed on the same weights and routings. "auto", or an empty list, is the planner's choice.
   std::vector<std::string> kernels = {};
   double skew = 0;  // the exponent of a power law over the experts' popularity; 0 is uniform
+  // "bf16" or "fp16" on a GPU; "fp8" where the layer allows it; "auto" is the device's own type.
+  std::string activations = "auto";
 };
 
 struct MoeTiming {
@@ -29,6 +31,10 @@ struct MoeTiming {
   double floor_microseconds = 0;            // to read the experts touched, or to do the arithmetic
   double experts_touched = 0;               // the mean over calls
   double relative_error = 0;                // of the timed output against the reference, on sampled rows
+  // Such a kernel's floor assumes twice the measured rate of arithmetic, and its relative_error is against a
+  // reference that quantises alike.
+  bool quantizes_to_fp8 = false;
+  double exact_relative_error = 0;  // against the reference that does not quantise
 };
 
 struct MoeResult {
@@ -37,6 +43,7 @@ struct MoeResult {
   int64_t weight_sets = 0;
   int64_t rotated_bytes = 0;            // of all the sets, whose experts take turns
   std::vector<MoeTiming> timings = {};  // by token count, then by kernel
+  std::string activations = {};         // float32, bf16, fp16 or fp8
 };
 
 // Refuses a kernel that can run none of the token counts. `progress` counts timings.

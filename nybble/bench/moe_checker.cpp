@@ -4,6 +4,7 @@
 
 #include "nybble/bench/device_matrix.h"
 #include "nybble/bench/workspace.h"
+#include "nybble/layers/operation.h"
 
 namespace nybble::bench {
 namespace {
@@ -13,9 +14,7 @@ constexpr int64_t kSampleRows = 6;
 }  // namespace
 
 MoeChecker::MoeChecker(const MoeOp& op, bool bias)
-    : device_(open_device("reference")),
-      operation_(op, device_->description(), {.max_tokens = kSampleRows}),
-      weights_(*device_, op, bias, 1) {}
+    : device_(open_device("reference")), op_(op), weights_(*device_, op, bias, 1) {}
 
 std::vector<int64_t> MoeChecker::sample_rows(int64_t tokens) {
   const int64_t count = std::min(tokens, kSampleRows);
@@ -24,17 +23,31 @@ std::vector<int64_t> MoeChecker::sample_rows(int64_t tokens) {
   return rows;
 }
 
-std::vector<float> MoeChecker::expected(std::span<const float> input, std::span<const float> router_logits) {
-  const MoeOp& op = operation_.op();
+MoeChecker::Expected MoeChecker::expected(std::span<const float> input,
+                                          std::span<const float> router_logits) {
+  return {run(Activations::kAsGiven, input, router_logits),
+          op_.allows_fp8() ? run(Activations::kFp8, input, router_logits) : std::vector<float>{}};
+}
+
+std::vector<float> MoeChecker::run(Activations activations, std::span<const float> input,
+                                   std::span<const float> router_logits) {
+  // The reference has one layout, so one copy of the weights serves both kinds of activations.
+  MoeOp op = op_;
+  op.gate_up.activations = op.down.activations = activations;
+  MoeWeightSet weights = weights_[0];
+  weights.gate_up.shape = op.gate_up;
+  weights.down.shape = op.down;
+  const Operation<MoeOp> operation(op, device_->description(), {.max_tokens = kSampleRows});
+
   const int64_t rows = std::ssize(input) / op.hidden();
   DeviceMatrix inputs(*device_, DType::kFloat32, rows, op.hidden());
   DeviceMatrix logits(*device_, DType::kFloat32, rows, op.experts());
   const DeviceMatrix outputs(*device_, DType::kFloat32, rows, op.hidden());
   inputs.upload(input);
   logits.upload(router_logits);
-  const Workspace workspace(*device_, operation_.plan());
-  operation_.run({inputs.view(), {logits.view()}, weights_[0].gate_up, weights_[0].down, outputs.view()},
-                 workspace.context());
+  const Workspace workspace(*device_, operation.plan());
+  operation.run({inputs.view(), {logits.view()}, weights.gate_up, weights.down, outputs.view()},
+                workspace.context());
   return outputs.download(sample_rows(rows));
 }
 

@@ -5,24 +5,31 @@
 #include <vector>
 
 #include "nybble/bench/moe_shape.h"
-#include "nybble/layers/operation.h"
 
 namespace nybble::bench {
 
 // Computes a few rows of a benchmark's output again, on the reference back end, with weight set 0.
 class MoeChecker {
  public:
+  struct Expected {
+    std::vector<float> exact;
+    std::vector<float> quantized;  // with FP8 activations; empty unless the layer allows them
+  };
+
   MoeChecker(const MoeOp& op, bool bias);
 
   // The rows to check among `tokens`: the first, the last, and some spread between them.
   static std::vector<int64_t> sample_rows(int64_t tokens);
 
   // input [rows, hidden] and router_logits [rows, experts] → [rows, hidden]
-  std::vector<float> expected(std::span<const float> input, std::span<const float> router_logits);
+  Expected expected(std::span<const float> input, std::span<const float> router_logits);
 
  private:
+  std::vector<float> run(Activations activations, std::span<const float> input,
+                         std::span<const float> router_logits);
+
   std::unique_ptr<Device> device_;
-  Operation<MoeOp> operation_;
+  MoeOp op_;
   GeneratedMoeWeights weights_;
 };
 

@@ -66,23 +66,26 @@ std::vector<std::pair<std::string_view, MoeShape>> named_moe_shapes() {
           {"deepseek-v4-flash", {"mxfp4", 4096, 2048, 256, 6, false, "clamped-silu"}}};
 }
 
-MoeOp make_moe_op(const MoeShape& shape) {
+MoeOp make_moe_op(const MoeShape& shape, Activations activations) {
   const WeightFormat format = parse_format(shape.format);
   check_columns("hidden", shape.hidden, format);
   check_columns("width", shape.width, format);
   check_range("experts", shape.experts, kMostExperts);
   check_range("top_k", shape.top_k, shape.experts);
-  return {.gate_up = {format, shape.experts, 2 * shape.width, shape.hidden, true},
-          .down = {format, shape.experts, shape.hidden, shape.width},
-          .top_k = static_cast<int>(shape.top_k),
-          .activation = parse_activation(shape.activation)};
+  const MoeOp op{.gate_up = {format, shape.experts, 2 * shape.width, shape.hidden, true, activations},
+                 .down = {format, shape.experts, shape.hidden, shape.width, false, activations},
+                 .top_k = static_cast<int>(shape.top_k),
+                 .activation = parse_activation(shape.activation)};
+  op.validate_settings();
+  return op;
 }
 
 GeneratedMoeWeights::GeneratedMoeWeights(Device& device, const MoeOp& op, bool bias, int64_t sets)
     : arena_(device, sets * set_bytes(op, bias, device.description().backend), "the benchmark's weights") {
   for (int64_t set = 0; set < sets; ++set) {
-    sets_.push_back({.gate_up = generated_stack(op.gate_up, bias, 2 * set).pack(arena_),
-                     .down = generated_stack(op.down, bias, 2 * set + 1).pack(arena_)});
+    sets_.push_back(
+        {.gate_up = generated_stack(op.gate_up, bias, 2 * set).pack(arena_, {}, op.gate_up.activations),
+         .down = generated_stack(op.down, bias, 2 * set + 1).pack(arena_, {}, op.down.activations)});
   }
 }
 

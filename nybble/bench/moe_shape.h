@@ -25,7 +25,7 @@ struct MoeShape {
 std::vector<std::pair<std::string_view, MoeShape>> named_moe_shapes();
 
 // Refuses a shape that cannot be built, naming the field.
-MoeOp make_moe_op(const MoeShape& shape);
+MoeOp make_moe_op(const MoeShape& shape, Activations activations = Activations::kAsGiven);
 
 struct MoeWeightSet {
   PackedWeight gate_up;

@@ -21,6 +21,8 @@ void check_operation_name(std::string_view name) {
 void check_options(const EngineOptions& options, const Model& model) {
   require(options.kv_cache_dtype == "auto" || options.kv_cache_dtype == "bf16",
           "kv_cache_dtype must be auto or bf16, not '", options.kv_cache_dtype, "'");
+  require(options.activations == "auto" || options.activations == "fp8",
+          "activations must be auto or fp8, not '", options.activations, "'");
   if (const auto length = options.max_model_len) {
     require(*length >= 1 && *length <= model.max_positions, "max_model_len must be from 1 to ",
             model.max_positions, ", the model's limit, not ", *length);
@@ -47,7 +49,8 @@ DecoderOptions decoder_options(const EngineOptions& options, const DeviceDescrip
   constexpr int64_t kFewestLogitRows = 32;
   const StepLimits limits = step_limits(options, device);
   return {.plan = {limits.tokens, options.kernels},
-          .max_logit_rows = std::clamp(kFewestLogitRows, limits.sequences, limits.tokens)};
+          .max_logit_rows = std::clamp(kFewestLogitRows, limits.sequences, limits.tokens),
+          .moe_activations = options.activations == "fp8" ? Activations::kFp8 : Activations::kAsGiven};
 }
 
 }  // namespace nybble

@@ -11,6 +11,7 @@ namespace nybble {
 struct EngineOptions {
   std::string device = "auto";
   std::string kv_cache_dtype = "auto";
+  std::string activations = "auto";  // or "fp8", for the MoE layers
   // The most tokens of one request. By default the model's limit, or less if memory cannot hold that.
   std::optional<int64_t> max_model_len = {};
   std::optional<int64_t> max_num_batched_tokens = {};  // in one step; the default depends on the device

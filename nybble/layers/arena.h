@@ -22,6 +22,12 @@ class Arena {
 
   std::byte* take(int64_t bytes);
 
+  // What store() uses up.
+  template <class Element>
+  static constexpr int64_t stored_footprint(std::span<const Element> values) {
+    return footprint(static_cast<int64_t>(values.size_bytes()));
+  }
+
   // A copy of `values` on the device, or null if there are none.
   template <class Element>
   Element* store(std::span<const Element> values) {

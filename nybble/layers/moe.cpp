@@ -19,10 +19,7 @@ void check_expert_map(const std::vector<int32_t>& map, int64_t held) {
 }
 
 MoeOp make_op(const WeightStack& gate_up, const WeightStack& down, const MoeSettings& settings) {
-  const MoeOp op{
-      gate_up.shape(),       down.shape(),   settings.top_k,         settings.renormalize,
-      settings.activation,   settings.score, settings.routing_scale, std::ssize(settings.expert_map),
-      settings.shared_expert};
+  const MoeOp op = settings.op(gate_up.shape(), down.shape());
   op.validate_settings();
   check_expert_map(settings.expert_map, op.routed_experts());
   const std::vector<float>& bias = settings.selection_bias;
@@ -33,12 +30,13 @@ MoeOp make_op(const WeightStack& gate_up, const WeightStack& down, const MoeSett
   return op;
 }
 
-template <class Element>
-int64_t footprint(const std::vector<Element>& values) {
-  return Arena::footprint(std::ssize(values) * int64_t{sizeof(Element)});
-}
-
 }  // namespace
+
+MoeOp MoeSettings::op(WeightShape gate_up, WeightShape down) const {
+  gate_up.activations = down.activations = activations;
+  return {gate_up,      down, top_k, renormalize, activation, score, routing_scale, std::ssize(expert_map),
+          shared_expert};
+}
 
 Moe::Moe(WeightStack gate_up, WeightStack down, const MoeSettings& settings, const DeviceDescription& device,
          const PlanOptions& options)
@@ -48,13 +46,14 @@ Moe::Moe(WeightStack gate_up, WeightStack down, const MoeSettings& settings, con
       expert_map_(settings.expert_map),
       operation_(make_op(gate_up_, down_, settings), device, options),
       arena_bytes_(gate_up_.arena_bytes(device.backend) + down_.arena_bytes(device.backend) +
-                   footprint(selection_bias_) + footprint(expert_map_)) {}
+                   Arena::stored_footprint<float>(selection_bias_) +
+                   Arena::stored_footprint<int32_t>(expert_map_)) {}
 
 void Moe::load(Arena& arena, const PackObserver& observer) {
   stored_selection_bias_ = arena.store<float>(selection_bias_);
   stored_expert_map_ = arena.store<int32_t>(expert_map_);
-  packed_gate_up_ = std::exchange(gate_up_, {}).pack(arena, observer);
-  packed_down_ = std::exchange(down_, {}).pack(arena, observer);
+  packed_gate_up_ = std::exchange(gate_up_, {}).pack(arena, observer, op().gate_up.activations);
+  packed_down_ = std::exchange(down_, {}).pack(arena, observer, op().down.activations);
 }
 
 void Moe::run(const MatrixView& input, const MatrixView& router_logits, const MatrixView& output,

@@ -20,6 +20,12 @@ struct MoeSettings {
   std::vector<int32_t> expert_map = {};
   // The stacks' last expert is shared. Of a layer's parts, only one should hold it.
   bool shared_expert = false;
+  // kFp8 lets kernels round activations to E4M3, which is faster for many tokens and less exact. It needs
+  // MXFP4 weights and a Hopper GPU.
+  Activations activations = Activations::kAsGiven;
+
+  // The operation on weights of these shapes, unchecked.
+  [[nodiscard]] MoeOp op(WeightShape gate_up, WeightShape down) const;
 };
 
 // A mixture-of-experts layer. Construct it to plan, which needs no device; then load it, and run it.

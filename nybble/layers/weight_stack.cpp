@@ -8,8 +8,8 @@
 namespace nybble {
 namespace {
 
-void pack_matrix(Device& device, const WeightMatrix& matrix, PackedWeight& target, int64_t expert,
-                 int64_t first_row) {
+ExponentRange pack_matrix(Device& device, const WeightMatrix& matrix, const PackedWeight& target,
+                          int64_t expert, int64_t first_row) {
   const WeightFormat format = target.shape.format;
   std::optional<OwnedWeightMatrix> converted;
   WeightMatrix source = matrix;
@@ -18,9 +18,30 @@ void pack_matrix(Device& device, const WeightMatrix& matrix, PackedWeight& targe
   } else if (matrix.format != format || matrix.column_stride != 0) {
     source = converted.emplace(convert(matrix, format)).matrix;
   }
-  target.exponents.include(check_scales(source));
+  const ExponentRange exponents = check_scales(source);
   device.pack(source, target, expert, first_row);
+  return exponents;
 }
+
+// A stack's range of MXFP4 scales, and which tensors hold its two ends.
+struct NamedRange {
+  ExponentRange range;
+  std::string_view least_name;
+  std::string_view greatest_name;
+
+  void include(ExponentRange other, std::string_view name) {
+    if (other.least < range.least) least_name = name;
+    if (other.greatest > range.greatest) greatest_name = name;
+    range.include(other);
+  }
+
+  void require_to_fit_fp8() const {
+    require(range.span() <= kWidestFp8Span, "the block scales of a layer's experts span ", range.span(),
+            " powers of two, from byte ", int{range.least}, " in ", least_name, " to byte ",
+            int{range.greatest}, " in ", greatest_name, ", and FP8 activations allow at most ",
+            kWidestFp8Span, "; load it without FP8 activations");
+  }
+};
 
 }  // namespace
 
@@ -51,22 +72,27 @@ WeightShape WeightStack::shape() const {
 }
 
 int64_t WeightStack::arena_bytes(Backend backend) const {
-  return Arena::footprint(packed_bytes(backend, shape())) +
-         Arena::footprint(static_cast<int64_t>(bias.size() * sizeof(float)));
+  return Arena::footprint(packed_bytes(backend, shape())) + Arena::stored_footprint<float>(bias);
 }
 
-PackedWeight WeightStack::pack(Arena& arena, const PackObserver& observer) const {
+PackedWeight WeightStack::pack(Arena& arena, const PackObserver& observer, Activations activations) const {
   Device& device = arena.device();
   PackedWeight packed{.shape = shape(), .layout = device.description().backend};
+  packed.shape.activations = activations;
   packed.data = arena.take(packed_bytes(packed.layout, packed.shape));
   packed.bias = arena.store<float>(bias);
+  NamedRange exponents;
   int64_t row = 0;
   for (const WeightMatrix& matrix : matrices) {
-    pack_matrix(device, matrix, packed, row / packed.shape.rows, row % packed.shape.rows);
+    exponents.include(pack_matrix(device, matrix, packed, row / packed.shape.rows, row % packed.shape.rows),
+                      matrix.name);
     row += matrix.rows;
     if (observer) observer(matrix);
   }
   device.synchronize();
+  // Only now, so that no packing is left in the queue when the error frees the arena.
+  if (activations == Activations::kFp8) exponents.require_to_fit_fp8();
+  packed.exponents = exponents.range;
   return packed;
 }
 

@@ -25,7 +25,8 @@ struct WeightStack {
   [[nodiscard]] int64_t arena_bytes(Backend backend) const;
 
   // Checks scales, converts and packs one matrix at a time, so the host never holds more than that.
-  PackedWeight pack(Arena& arena, const PackObserver& observer = {}) const;
+  PackedWeight pack(Arena& arena, const PackObserver& observer = {},
+                    Activations activations = Activations::kAsGiven) const;
 };
 
 }  // namespace nybble

@@ -33,10 +33,24 @@ std::variant<detail::DenseMlpBlock, detail::MoeBlock> plan_mlp(LayerWeights& wei
   return detail::DenseMlpBlock(std::move(std::get<DenseMlpWeights>(weights.mlp)), planning);
 }
 
+Model& with_moe_activations(Model& model, Activations activations) {
+  if (activations == Activations::kAsGiven) return model;
+  bool has_experts = false;
+  for (LayerWeights& layer : model.layers) {
+    if (auto* moe = std::get_if<MoeWeights>(&layer.mlp)) {
+      moe->settings.activations = activations;
+      has_experts = true;
+    }
+  }
+  require(has_experts, "FP8 activations are for mxfp4 experts, and this model has no experts");
+  return model;
+}
+
 }  // namespace
 
 Decoder::Decoder(Model model, const DeviceDescription& device, const DecoderOptions& options)
-    : Decoder(model, device, options.plan, {options.max_logit_rows, options.plan.kernels}) {}
+    : Decoder(with_moe_activations(model, options.moe_activations), device, options.plan,
+              {options.max_logit_rows, options.plan.kernels}) {}
 
 Decoder::Decoder(Model& model, const DeviceDescription& device, const PlanOptions& step,
                  const PlanOptions& logits)

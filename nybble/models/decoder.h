@@ -15,6 +15,7 @@ using Progress = std::function<void(int64_t done, int64_t total)>;
 struct DecoderOptions {
   PlanOptions plan;            // max_tokens is the most in one step
   int64_t max_logit_rows = 1;  // the most that one compute_logits() takes
+  Activations moe_activations = Activations::kAsGiven;
 };
 
 // The tokens of one step. Pointers are device memory.

@@ -23,7 +23,7 @@ Linear Planning::linear(std::string_view role, WeightStack weights) const {
 }
 
 Parameters::Parameters(std::vector<float> values, const Planning& planning) : values_(std::move(values)) {
-  planning.plan.weight_bytes += Arena::footprint(static_cast<int64_t>(values_.size() * sizeof(float)));
+  planning.plan.weight_bytes += Arena::stored_footprint<float>(values_);
 }
 
 Norm::Norm(std::string_view role, std::vector<float> weight, const Model& model, const Planning& planning)

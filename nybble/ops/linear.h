@@ -18,7 +18,7 @@ struct LinearOp {
   struct Arguments {
     MatrixView input;  // [tokens, weight.columns]
     PackedWeight weight;
-    MatrixView output;  // [tokens, weight.outputs()], in the activation dtype or float32
+    MatrixView output;  // [tokens, weight.outputs()], in the input's dtype or float32
 
     [[nodiscard]] int64_t tokens() const { return input.rows; }
   };

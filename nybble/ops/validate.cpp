@@ -41,6 +41,34 @@ class Checker {
     aligned_matrix(name, view, rows, columns, device_.activation_dtype());
   }
 
+  // The input of a product, which on a GPU may also be fp16.
+  void product_input(const MatrixView& view, int64_t columns) const {
+    if (device_.backend != Backend::kCuda) return activations("input", view, view.rows, columns);
+    require(view.dtype != DType::kFloat32, operation_, ": input must be bf16 or fp16, not float32");
+    aligned_matrix("input", view, view.rows, columns, view.dtype);
+  }
+
+  void same_type(const MatrixView& input, const MatrixView& output) const {
+    require(output.dtype == input.dtype, operation_, ": output must be ", name_of(input.dtype),
+            ", as input is, not ", name_of(output.dtype));
+  }
+
+  // Whether kernels can expand the weights exactly to the type that they multiply this input in.
+  void product_weight(std::string_view name, const PackedWeight& packed, const WeightShape& shape,
+                      DType input) const {
+    weight(name, packed, shape);
+    const bool float16 = input == DType::kFloat16;
+    if (shape.activations == Activations::kFp8) {
+      require(!float16, operation_, ": FP8 activations are made from bf16 input, not fp16; ",
+              "pass bf16, or build the layer without FP8 activations");
+      span(name, packed, kWidestFp8Span, "FP8", "build the layer without FP8 activations");
+    } else if (float16) {
+      require(is_fp4(shape.format), operation_, ": fp16 input needs nvfp4 or mxfp4 weights, and ", name,
+              " is ", name_of(shape.format), "; pass bf16");
+      if (shape.format == WeightFormat::kMxfp4) span(name, packed, kWidestFloat16Span, "fp16", "pass bf16");
+    }
+  }
+
   void weight(std::string_view name, const PackedWeight& packed, const WeightShape& shape) const {
     pointer(name, packed.data);
     require(packed.shape == shape, operation_, ": ", name, " is not of the planned shape and format");
@@ -64,6 +92,13 @@ class Checker {
   }
 
  private:
+  void span(std::string_view name, const PackedWeight& packed, int widest, std::string_view type,
+            std::string_view remedy) const {
+    require(packed.exponents.span() <= widest, operation_, ": the block scales of ", name, " span ",
+            packed.exponents.span(), " powers of two, and ", type, " activations allow at most ", widest,
+            "; ", remedy);
+  }
+
   std::string_view operation_;
   const DeviceDescription& device_;
 };
@@ -84,12 +119,12 @@ void check_router(const MoeOp& op, const RouterInput& router, int64_t tokens, co
 }  // namespace
 
 void LinearOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
+  require(weight.activations == Activations::kAsGiven, "linear: only MoE layers take FP8 activations");
   const Checker check(kName, device);
-  check.activations("input", arguments.input, arguments.tokens(), weight.columns);
-  check.weight("weight", arguments.weight, weight);
-  const bool float_output = arguments.output.dtype == DType::kFloat32;
-  check.matrix("output", arguments.output, arguments.tokens(), weight.outputs(),
-               float_output ? DType::kFloat32 : device.activation_dtype());
+  check.product_input(arguments.input, weight.columns);
+  check.product_weight("weight", arguments.weight, weight, arguments.input.dtype);
+  if (arguments.output.dtype != DType::kFloat32) check.same_type(arguments.input, arguments.output);
+  check.matrix("output", arguments.output, arguments.tokens(), weight.outputs(), arguments.output.dtype);
 }
 
 void MoeOp::validate_settings() const {
@@ -99,16 +134,23 @@ void MoeOp::validate_settings() const {
   require(gate_up.gated && !down.gated && down.experts == experts() && down.rows == hidden() &&
               gate_up.rows == 2 * width(),
           "moe: gate_up must be [experts, 2 * width, hidden] and down [experts, hidden, width]");
+  require(gate_up.activations == down.activations,
+          "moe: gate_up and down must both be for FP8 activations, or neither");
+  for (const WeightFormat format : {gate_up.format, down.format}) {
+    require(!allows_fp8() || format == WeightFormat::kMxfp4,
+            "moe: FP8 activations need mxfp4 experts, and these are ", name_of(format));
+  }
 }
 
 void MoeOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
   validate_settings();
   const Checker check(kName, device);
-  check.activations("input", arguments.input, arguments.tokens(), hidden());
+  check.product_input(arguments.input, hidden());
   check_router(*this, arguments.router, arguments.tokens(), check);
-  check.weight("gate_up", arguments.gate_up, gate_up);
-  check.weight("down", arguments.down, down);
-  check.activations("output", arguments.output, arguments.tokens(), hidden());
+  check.product_weight("gate_up", arguments.gate_up, gate_up, arguments.input.dtype);
+  check.product_weight("down", arguments.down, down, arguments.input.dtype);
+  check.same_type(arguments.input, arguments.output);
+  check.aligned_matrix("output", arguments.output, arguments.tokens(), hidden(), arguments.input.dtype);
 }
 
 void EmbeddingOp::validate(const Arguments& arguments, const DeviceDescription& device) const {

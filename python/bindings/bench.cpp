@@ -40,6 +40,8 @@ nb::dict to_dict(const bench::MoeTiming& timing) {
   result["floor_microseconds"] = timing.floor_microseconds;
   result["experts_touched"] = timing.experts_touched;
   result["relative_error"] = timing.relative_error;
+  result["quantizes_to_fp8"] = timing.quantizes_to_fp8;
+  result["exact_relative_error"] = timing.exact_relative_error;
   return result;
 }
 
@@ -60,8 +62,9 @@ nb::dict moe_shapes() {
 }
 
 nb::dict bench_moe(const nb::dict& shape, const std::vector<Integer>& tokens, const std::string& device,
-                   const std::vector<std::string>& kernels, double skew, nb::handle progress) {
-  const bench::MoeOptions options{to_moe_shape(shape), unwrap(tokens), device, kernels, skew};
+                   const std::vector<std::string>& kernels, double skew, const std::string& activations,
+                   nb::handle progress) {
+  const bench::MoeOptions options{to_moe_shape(shape), unwrap(tokens), device, kernels, skew, activations};
   const bench::MoeResult measured =
       without_gil([&] { return bench::benchmark_moe(options, to_progress(progress)); });
   nb::list timings;
@@ -70,6 +73,7 @@ nb::dict bench_moe(const nb::dict& shape, const std::vector<Integer>& tokens, co
   result["device"] = python::to_dict(measured.device);
   result["shape"] = to_dict(options.shape);
   result["skew"] = skew;
+  result["activations"] = measured.activations;
   result["measured_bytes_per_second"] = measured.limits.bytes_per_second;
   result["measured_flops_per_second"] = measured.limits.flops_per_second;
   result["weight_sets"] = measured.weight_sets;
@@ -108,7 +112,7 @@ nb::dict bench_decode(const Model& model, const EngineOptions& engine, Integer c
 void bind_benchmarks(nb::module_& module) {
   module.def("moe_shapes", moe_shapes);
   module.def("bench_moe", bench_moe, "shape"_a, "tokens"_a, nb::kw_only(), "device"_a = "auto",
-             "kernels"_a = nb::tuple(), "skew"_a = 0.0, "progress"_a = nb::none());
+             "kernels"_a = nb::tuple(), "skew"_a = 0.0, "activations"_a = "auto", "progress"_a = nb::none());
   module.def("bench_decode", bench_decode, "model"_a, "options"_a, nb::kw_only(),
              "context_tokens"_a = bench::DecodeOptions{}.context_tokens, "output_tokens"_a = nb::none(),
              "progress"_a = nb::none());

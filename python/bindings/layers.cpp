@@ -59,7 +59,10 @@ nb::class_<Planned<Layer>> bind_planned(nb::module_& module, const char* name) {
 }
 
 void bind_views(nb::module_& module) {
-  nb::enum_<DType>(module, "DType").value("FLOAT32", DType::kFloat32).value("BFLOAT16", DType::kBFloat16);
+  nb::enum_<DType>(module, "DType")
+      .value("FLOAT32", DType::kFloat32)
+      .value("BFLOAT16", DType::kBFloat16)
+      .value("FLOAT16", DType::kFloat16);
   nb::class_<MatrixView>(module, "MatrixView")
       .def("__init__", [](MatrixView* self, uintptr_t data, DType dtype, int64_t rows, int64_t columns,
                           int64_t row_stride) {
@@ -91,6 +94,9 @@ void bind_settings(nb::module_& module) {
       .value("SOFTMAX", RouterScore::kSoftmax)
       .value("SIGMOID", RouterScore::kSigmoid)
       .value("SQRT_SOFTPLUS", RouterScore::kSqrtSoftplus);
+  nb::enum_<Activations>(module, "Activations")
+      .value("AS_GIVEN", Activations::kAsGiven)
+      .value("FP8", Activations::kFp8);
   nb::class_<MoeSettings>(module, "MoeSettings")
       .def(nb::init<>())
       .def_rw("top_k", &MoeSettings::top_k)
@@ -100,7 +106,8 @@ void bind_settings(nb::module_& module) {
       .def_rw("routing_scale", &MoeSettings::routing_scale)
       .def_rw("selection_bias", &MoeSettings::selection_bias)
       .def_rw("expert_map", &MoeSettings::expert_map)
-      .def_rw("shared_expert", &MoeSettings::shared_expert);
+      .def_rw("shared_expert", &MoeSettings::shared_expert)
+      .def_rw("activations", &MoeSettings::activations);
 }
 
 void run_linear(const Planned<Linear>& self, const MatrixView& input, const MatrixView& output,

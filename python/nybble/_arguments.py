@@ -75,6 +75,7 @@ def engine_options(*, only_to_plan: bool = False, **options: Any) -> EngineOptio
     checks: dict[str, Callable[[str, Any], Any]] = {
         "device": text,
         "kv_cache_dtype": text,
+        "activations": text,
         "max_model_len": integer,
         "max_num_batched_tokens": integer,
         "max_num_seqs": integer,

@@ -74,6 +74,7 @@ class EngineOptions:
         *,
         device: str | None = None,  # "auto" (default), "cuda", "cpu", "reference"; or a preset for `plan`
         kv_cache_dtype: str | None = None,  # "auto" (default) or "bf16"
+        activations: str | None = None,  # "auto" (default), or "fp8" for the MoE layers
         max_model_len: int | None = None,  # default: the model's limit, or less if memory is short
         max_num_batched_tokens: int | None = None,  # default: 2048 on a GPU, 256 on the CPU
         max_num_seqs: int | None = None,  # default: 32; never more than max_num_batched_tokens
@@ -201,12 +202,16 @@ class MoeTiming(TypedDict):
     floor_microseconds: float
     experts_touched: float  # the mean over calls
     relative_error: float  # L2 against the reference, on sampled rows; NaN if the output is not finite
+    # If so, the floor assumes twice the measured rate of arithmetic, and the reference above quantises alike.
+    quantizes_to_fp8: bool
+    exact_relative_error: float  # against the reference that does not quantise
 
 @type_check_only
 class MoeBenchmark(TypedDict):
     device: DeviceReport
     shape: MoeShape
     skew: float
+    activations: Literal["float32", "bf16", "fp16", "fp8"]
     measured_bytes_per_second: float
     measured_flops_per_second: float
     weight_sets: int
@@ -222,6 +227,7 @@ def bench_moe(
         str
     ] = (),  # each is timed on the same weights; "auto", or none, is the planner's choice
     skew: float = 0.0,  # the exponent of a power law over the experts' popularity
+    activations: str = "auto",  # the device's own type; or "bf16", "fp16" or "fp8"
     progress: _Progress | None = None,  # counts timings
 ) -> MoeBenchmark: ...
 
@@ -268,6 +274,7 @@ def bench_decode(
 class DType(enum.Enum):
     FLOAT32 = 0
     BFLOAT16 = 1
+    FLOAT16 = 2
 
 class MatrixView:
     def __init__(self, address: int, dtype: DType, rows: int, columns: int, row_stride: int, /) -> None: ...
@@ -304,6 +311,10 @@ class RouterScore(enum.Enum):
     SIGMOID = 1
     SQRT_SOFTPLUS = 2
 
+class Activations(enum.Enum):
+    AS_GIVEN = 0
+    FP8 = 1
+
 class MoeSettings:
     top_k: int
     renormalize: bool
@@ -313,6 +324,7 @@ class MoeSettings:
     selection_bias: list[float]
     expert_map: list[int]
     shared_expert: bool
+    activations: Activations
 
 @type_check_only
 class PlannedLayer:

@@ -39,6 +39,7 @@ class LLM:
         quantize: "nvfp4" or "mxfp4", to quantise a plain checkpoint's experts and projections as they load.
         kv_cache_dtype: "auto" or "bf16".
         quantize_head: The same as `quantize`, for the output head.
+        activations: "fp8" lets MXFP4 MoE layers round activations to FP8, on a Hopper GPU.
         load_format: "auto", or "dummy" to generate weights from the config alone.
         max_model_len: The most tokens of a prompt and its output together.
         max_num_batched_tokens: The most tokens in one step.
@@ -56,6 +57,7 @@ class LLM:
         kv_cache_dtype: str = "auto",
         *,
         quantize_head: str | None = None,
+        activations: str = "auto",
         load_format: str = "auto",
         max_model_len: int | None = None,
         max_num_batched_tokens: int | None = None,
@@ -67,6 +69,7 @@ class LLM:
         options = _arguments.engine_options(
             device=device,
             kv_cache_dtype=kv_cache_dtype,
+            activations=activations,
             max_model_len=max_model_len,
             max_num_batched_tokens=max_num_batched_tokens,
             max_num_seqs=max_num_seqs,

@@ -79,9 +79,12 @@ std::span<const Panel> sort_by_expert(const MoeOp& op, int64_t tokens, const Wor
 
 Assessment assess(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
   const double bytes = op.expected_experts(tokens) * static_cast<double>(op.bytes_per_expert());
-  return {.microseconds = roofline_microseconds(device, bytes, op.flops(tokens)),
-          .workspace_bytes = Workspace(op, std::min(tokens, kTokensPerPass), nullptr).bytes(),
-          .precision = PanelProducts::precision(is_fp4(op.gate_up.format) || is_fp4(op.down.format))};
+  Assessment assessment{
+      .microseconds = roofline_microseconds(device, bytes, op.flops(tokens)),
+      .workspace_bytes = Workspace(op, std::min(tokens, kTokensPerPass), nullptr).bytes(),
+      .precision = PanelProducts::precision(is_fp4(op.gate_up.format) || is_fp4(op.down.format))};
+  assessment.reject_unless(!op.allows_fp8(), "FP8 activations need a Hopper GPU");
+  return assessment;
 }
 
 void launch(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context) {

@@ -3,6 +3,7 @@
 #include <array>
 #include <functional>
 #include <numeric>
+#include <type_traits>
 
 #include "nybble/backends/host/host_device.h"
 #include "nybble/backends/reference/operations.h"
@@ -43,14 +44,20 @@ class ReferenceDevice final : public host::HostDevice {
 };
 
 template <class Op>
+Assessment assess(const Op& op, int64_t /*tokens*/, const DeviceDescription& /*device*/) {
+  if constexpr (std::is_same_v<Op, MoeOp>) {
+    if (op.allows_fp8()) return {.precision = "FP8 activations, float64 sums", .quantizes_to_fp8 = true};
+  }
+  return {.precision = "float64"};
+}
+
+template <class Op>
 void add(Catalogue& catalogue, std::string_view name) {
-  catalogue.add(
-      Kernel<Op>{.name = name,
-                 .backend = Backend::kReference,
-                 .assess = [](const Op&, int64_t,
-                              const DeviceDescription&) { return Assessment{.precision = "float64"}; },
-                 .launch = [](const Op& op, const typename Op::Arguments& arguments,
-                              const LaunchContext&) { run(op, arguments); }});
+  catalogue.add(Kernel<Op>{.name = name,
+                           .backend = Backend::kReference,
+                           .assess = assess<Op>,
+                           .launch = [](const Op& op, const typename Op::Arguments& arguments,
+                                        const LaunchContext&) { run(op, arguments); }});
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // The operations that read packed weights: embedding, linear and MoE.
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <vector>
 
@@ -7,6 +8,7 @@
 #include "nybble/backends/reference/operations.h"
 #include "nybble/backends/reference/weights.h"
 #include "nybble/core/parallel_for.h"
+#include "nybble/formats/fp8_activations.h"
 
 namespace nybble::reference {
 namespace {
@@ -50,6 +52,21 @@ Rows activate(Rows rows, const GatedActivation& activation) {
     row.resize(width);
   }
   return rows;
+}
+
+// Rounds to E4M3 under one scale, as formats/fp8_activations.h says.
+void round_to_fp8(std::span<double> values) {
+  float greatest = 0;
+  for (const double value : values) greatest = std::fmax(greatest, std::abs(static_cast<float>(value)));
+  const float scale = fp8_activation_scale(greatest);
+  for (double& value : values) value = E4M3::decode(E4M3::encode(static_cast<float>(value) / scale)) * scale;
+}
+
+void round_blocks_to_fp8(Row& row) {
+  for (double& value : row) value = BFloat16::decode(BFloat16::encode(static_cast<float>(value)));
+  for (size_t first = 0; first < row.size(); first += kFp8BlockColumns) {
+    round_to_fp8(std::span(row).subspan(first, std::min<size_t>(kFp8BlockColumns, row.size() - first)));
+  }
 }
 
 struct Visit {
@@ -96,7 +113,9 @@ void run(const MoeOp& op, const MoeOp::Arguments& arguments) {
     if (visits[expert].empty()) continue;
     Rows inputs;
     for (const Visit& visit : visits[expert]) inputs.push_back(read_row(arguments.input, visit.token));
-    const Rows activated = activate(multiply(inputs, arguments.gate_up, expert), op.activation);
+    if (op.allows_fp8()) std::ranges::for_each(inputs, round_to_fp8);
+    Rows activated = activate(multiply(inputs, arguments.gate_up, expert), op.activation);
+    if (op.allows_fp8()) std::ranges::for_each(activated, round_blocks_to_fp8);
     const Rows outputs = multiply(activated, arguments.down, expert);
     for (size_t index = 0; index < outputs.size(); ++index) {
       const auto [token, weight] = visits[expert][index];

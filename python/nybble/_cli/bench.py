@@ -40,6 +40,9 @@ def moe(
     skew: Annotated[
         float, typer.Option(metavar="X", help="Draw the r-th most popular expert in proportion to r^-X.")
     ] = 0,
+    activations: Annotated[
+        str, typer.Option(metavar="auto|bf16|fp16|fp8", help="auto is bf16 on a GPU and float32 on the CPU.")
+    ] = "auto",
     device: options.Device = "auto",
     kernels: Annotated[
         list[str] | None,
@@ -53,7 +56,13 @@ def moe(
     counts = _token_counts(tokens, device)
     with progress_bar("Timing") as progress:
         report = _core.bench_moe(
-            shape, counts, device=device, kernels=_moe_kernels(kernels), skew=skew, progress=progress
+            shape,
+            counts,
+            device=device,
+            kernels=_moe_kernels(kernels),
+            skew=skew,
+            activations=_arguments.text("--activations", activations),
+            progress=progress,
         )
     timings = [timing for timing in report["timings"] if not timing["refusal"]]
     _warn_if_below_floor((timing["microseconds"], timing["floor_microseconds"]) for timing in timings)
@@ -74,6 +83,7 @@ def decode(
     device: options.Device = "auto",
     quantize: options.Quantize = None,
     quantize_head: options.QuantizeHead = None,
+    activations: options.Activations = "auto",
     load_format: options.LoadFormat = "auto",
     gpu_memory_utilization: options.GpuMemoryUtilization = None,
     kernels: options.Kernels = None,
@@ -82,7 +92,10 @@ def decode(
 ) -> None:
     """Time a whole model decoding one stream. A built-in config gets generated weights."""
     engine_options = _arguments.engine_options(
-        device=device, gpu_memory_utilization=gpu_memory_utilization, kernels=options.parse_kernels(kernels)
+        device=device,
+        activations=activations,
+        gpu_memory_utilization=gpu_memory_utilization,
+        kernels=options.parse_kernels(kernels),
     )
     context = _arguments.integer("--context", context)
     steps = None if max_tokens is None else _arguments.integer("--max-tokens", max_tokens)
@@ -148,6 +161,7 @@ def _write_moe(model: str, report: _core.MoeBenchmark) -> None:
             "Layer": "{model}: {format}, hidden {hidden}, width {width}, {top_k} of {experts} experts".format(
                 model=model, **report["shape"]
             ),
+            "Activations": report["activations"],
             "Device": report["device"]["name"],
             "Measured": f"{report['measured_bytes_per_second'] / 1e9:.1f} GB/s, "
             f"{report['measured_flops_per_second'] / 1e12:.3g} TFLOP/s",
@@ -155,14 +169,24 @@ def _write_moe(model: str, report: _core.MoeBenchmark) -> None:
     )
     output.write("\n")
     figures = ["Tokens", "Time µs", "Floor µs", "Time/floor", "Spread", "Experts", "Error"]
-    rows = [_moe_row(timing) for timing in report["timings"] if not timing["refusal"]]
-    output.write_table([*figures, "Kernel"], rows, numeric=figures)
+    timings = [timing for timing in report["timings"] if not timing["refusal"]]
+    in_fp8 = any(timing["quantizes_to_fp8"] for timing in timings)
+    if in_fp8:
+        figures.append("Exact error")
+    output.write_table(
+        [*figures, "Kernel"], [_moe_row(timing, in_fp8) for timing in timings], numeric=figures
+    )
+    if in_fp8:
+        note(
+            "For an FP8 kernel, the floor assumes twice the measured TFLOP/s. Error is against a reference "
+            "that quantises alike, and Exact error against one that does not."
+        )
     for timing in report["timings"]:
         if timing["refusal"]:
             note(f"{timing['kernel']} did not run at {timing['tokens']} tokens: {timing['refusal']}")
 
 
-def _moe_row(timing: _core.MoeTiming) -> list[str]:
+def _moe_row(timing: _core.MoeTiming, with_exact_error: bool) -> list[str]:
     return [
         str(timing["tokens"]),
         f"{timing['microseconds']:.1f}",
@@ -171,6 +195,7 @@ def _moe_row(timing: _core.MoeTiming) -> list[str]:
         f"{timing['spread']:.1%}",
         f"{timing['experts_touched']:.1f}",
         f"{timing['relative_error']:.4f}",
+        *([f"{timing['exact_relative_error']:.4f}"] if with_exact_error else []),
         timing["kernel"],
     ]
 

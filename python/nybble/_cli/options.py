@@ -21,6 +21,9 @@ Quantize = Annotated[
 QuantizeHead = Annotated[
     str | None, typer.Option(metavar="nvfp4|mxfp4", help="Quantise the output head too.")
 ]
+Activations = Annotated[
+    str, typer.Option(metavar="auto|fp8", help="fp8 lets MXFP4 MoE layers multiply in FP8, on Hopper.")
+]
 LoadFormat = Annotated[
     str, typer.Option(metavar="auto|dummy", help="dummy generates weights from the config.")
 ]

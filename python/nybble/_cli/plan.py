@@ -24,6 +24,7 @@ def plan(
     ] = "auto",
     quantize: options.Quantize = None,
     quantize_head: options.QuantizeHead = None,
+    activations: options.Activations = "auto",
     max_model_len: options.MaxModelLen = None,
     kernels: options.Kernels = None,
     revision: options.Revision = None,
@@ -31,7 +32,11 @@ def plan(
 ) -> None:
     """Show the kernel chosen for each operation. Needs only the config files."""
     engine_options = _arguments.engine_options(
-        only_to_plan=True, device=device, max_model_len=max_model_len, kernels=options.parse_kernels(kernels)
+        only_to_plan=True,
+        device=device,
+        activations=activations,
+        max_model_len=max_model_len,
+        kernels=options.parse_kernels(kernels),
     )
     checkpoint = Checkpoint(
         model, revision=revision, load_format="dummy", quantize=quantize, quantize_head=quantize_head

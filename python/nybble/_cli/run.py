@@ -51,6 +51,7 @@ def run(
     device: options.Device = "auto",
     quantize: options.Quantize = None,
     quantize_head: options.QuantizeHead = None,
+    activations: options.Activations = "auto",
     load_format: options.LoadFormat = "auto",
     max_model_len: options.MaxModelLen = None,
     gpu_memory_utilization: options.GpuMemoryUtilization = None,
@@ -67,6 +68,7 @@ def run(
     sampling.checked_numbers()
     engine_options = _arguments.engine_options(
         device=device,
+        activations=activations,
         max_model_len=max_model_len,
         max_num_seqs=1,
         gpu_memory_utilization=gpu_memory_utilization,

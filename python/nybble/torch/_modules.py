@@ -70,6 +70,8 @@ class MoE(torch.nn.Module):
         shared_expert: (gate, up, down) of one more expert, of the same shape and formats, that every token
             takes with weight 1.
         expert_map: [router experts]: each one's index in the weights, or -1 if it is held elsewhere.
+        activations: "fp8" lets kernels round activations to FP8, which is faster for many tokens and less
+            exact. It needs MXFP4 weights, a Hopper GPU and bf16 input.
     """
 
     _packed: torch.Tensor
@@ -92,6 +94,7 @@ class MoE(torch.nn.Module):
         down_bias: torch.Tensor | None = None,
         shared_expert: tuple[QuantizedWeight, QuantizedWeight, QuantizedWeight] | None = None,
         expert_map: torch.Tensor | Sequence[int] | None = None,
+        activations: str | None = None,
     ) -> None:
         super().__init__()
         experts, width, hidden = check_weight("gate", gate, "experts", "width", "hidden").shape
@@ -108,6 +111,8 @@ class MoE(torch.nn.Module):
         settings.shared_expert = shared_expert is not None
         settings.expert_map = _expert_map(expert_map)
         settings.selection_bias = _selection_bias(selection_bias, router, len(settings.expert_map) or experts)
+        if activations is not None:
+            settings.activations = _checks.choice("activations", activations, {"fp8": _core.Activations.FP8})
 
         host = HostWeights()
         biases = {"gate_bias": gate_bias, "up_bias": up_bias}
@@ -120,6 +125,8 @@ class MoE(torch.nn.Module):
         )
         self.register_buffer("_packed", packed, persistent=False)
         self._summary = f"{gate.format}, experts={experts}, hidden={hidden}, width={width}, top_k={top_k}"
+        if activations is not None:
+            self._summary += f", activations={activations}"
 
     def forward(self, x: torch.Tensor, router_logits: torch.Tensor) -> torch.Tensor:
         """x [tokens, hidden] and router_logits [tokens, router experts] → [tokens, hidden], in x's dtype."""

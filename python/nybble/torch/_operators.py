@@ -21,7 +21,11 @@ MAX_TOKENS = 2**24
 
 _ALIGNMENT = 256  # of the core's memory; torch's host allocator gives less
 _GPU_ROW_ALIGNMENT = 16
-_DTYPES = {torch.float32: _core.DType.FLOAT32, torch.bfloat16: _core.DType.BFLOAT16}
+_DTYPES = {
+    torch.float32: _core.DType.FLOAT32,
+    torch.bfloat16: _core.DType.BFLOAT16,
+    torch.float16: _core.DType.FLOAT16,
+}
 _ATTRIBUTE = "_nybble_layer"
 
 _Layer = TypeVar("_Layer", _core.Linear, _core.Moe)
@@ -79,8 +83,8 @@ def _activations(x: torch.Tensor, columns: int, device: torch.device) -> torch.T
     if not x.is_cuda:
         _checks.dtype("x", x, _checks.FLOATS)
         return x.float()
-    if x.dtype != torch.bfloat16:
-        raise Error(f"x must be torch.bfloat16 on a GPU, not {x.dtype}")
+    if x.dtype not in (torch.bfloat16, torch.float16):
+        raise Error(f"x must be torch.bfloat16 or torch.float16 on a GPU, not {x.dtype}")
     row_bytes = x.stride(0) * x.element_size() if len(x) > 1 else 0
     if x.data_ptr() % _GPU_ROW_ALIGNMENT or row_bytes % _GPU_ROW_ALIGNMENT:
         raise Error(f"x must have an offset and row stride that are multiples of {_GPU_ROW_ALIGNMENT} bytes")

@@ -15,6 +15,7 @@ using Progress = std::function<void(int64_t done, int64_t total)>;
 struct DecoderOptions {
   PlanOptions plan;            // max_tokens is the most in one step
   int64_t max_logit_rows = 1;  // the most that one compute_logits() takes
+  Activations moe_activations = Activations::kAsGiven;
 };
 
 // The tokens of one step. Pointers are device memory.
@@ -89,7 +90,7 @@ class Decoder {
   KvCacheShape kv_shape_;
   std::optional<Memory> memory_;
   PackedWeight embedding_table_;
-  Activations activations_;
+  StepBuffers activations_;
 };
 
 }  // namespace nybble

@@ -59,11 +59,12 @@ void round_to_fp8(std::span<double> values) {
   float greatest = 0;
   for (const double value : values) greatest = std::fmax(greatest, std::abs(static_cast<float>(value)));
   const float scale = fp8_activation_scale(greatest);
-  for (double& value : values) value = E4M3::decode(E4M3::encode(static_cast<float>(value) / scale)) * scale;
+  for (double& value : values) {
+    value = double{E4M3::decode(E4M3::encode(static_cast<float>(value) * (1 / scale)))} * scale;
+  }
 }
 
 void round_blocks_to_fp8(Row& row) {
-  for (double& value : row) value = BFloat16::decode(BFloat16::encode(static_cast<float>(value)));
   for (size_t first = 0; first < row.size(); first += kFp8BlockColumns) {
     round_to_fp8(std::span(row).subspan(first, std::min<size_t>(kFp8BlockColumns, row.size() - first)));
   }

@@ -54,9 +54,12 @@ void launch_split_linear(const LinearOp& op, const LinearOp::Arguments& argument
   launch_split_pipeline(arguments.weight, arguments.input, partial_sums, plan.tile_tokens, plan.parts,
                         context);
 
-  const Parameters parameters{WeightView::of(arguments.weight),     partial_sums,
-                              OutputView::of(arguments.output),     op.activation,
-                              static_cast<int>(arguments.tokens()), plan.parts};
+  const Parameters parameters{WeightView::of(arguments.weight, arguments.input.dtype),
+                              partial_sums,
+                              OutputView::of(arguments.output),
+                              op.activation,
+                              static_cast<int>(arguments.tokens()),
+                              plan.parts};
   launch(arguments.input.dtype == DType::kFloat16 ? add_parts_kernel<Fp16> : add_parts_kernel<Bf16>,
          {dim3(parameters.tokens, ceil_div(parameters.weight.geometry.strips * 8, kThreads)), kThreads},
          context, parameters);

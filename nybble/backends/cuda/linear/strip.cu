@@ -41,7 +41,7 @@ template <int kTokens>
 void launch_strip_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
                          const LaunchContext& context) {
   const auto tokens = static_cast<int>(arguments.tokens());
-  const Parameters parameters{WeightView::of(arguments.weight),
+  const Parameters parameters{WeightView::of(arguments.weight, arguments.input.dtype),
                               {arguments.input.row<Bits16>(0), arguments.input.row_stride, tokens},
                               OutputView::of(arguments.output),
                               op.activation,

@@ -40,7 +40,7 @@ template <int kTokens>
 void launch_tiled_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
                          const LaunchContext& context) {
   const Tiling tiling = Tiling::of(op.weight.format, kTokens);
-  const WeightView weight = WeightView::of(arguments.weight);
+  const WeightView weight = WeightView::of(arguments.weight, arguments.input.dtype);
   const Parameters parameters{weight,
                               arguments.input.row<Bits16>(0),
                               arguments.input.row_stride,

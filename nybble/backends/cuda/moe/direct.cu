@@ -107,7 +107,7 @@ void launch_products(const MoeOp& op, const Router& router, const MoeOp::Argumen
   auto* activated = reinterpret_cast<Bits16*>(context.workspace);
 
   const Parameters<Router> gate_up{router,
-                                   WeightView::of(arguments.gate_up),
+                                   WeightView::of(arguments.gate_up, arguments.input.dtype),
                                    arguments.input.row<Bits16>(0),
                                    arguments.input.row_stride,
                                    {activated, op.width(), false},
@@ -120,8 +120,12 @@ void launch_products(const MoeOp& op, const Router& router, const MoeOp::Argumen
            gate_up);
   });
 
-  const Parameters<Router> down{router,     WeightView::of(arguments.down),   activated,
-                                op.width(), OutputView::of(arguments.output), {}};
+  const Parameters<Router> down{router,
+                                WeightView::of(arguments.down, arguments.input.dtype),
+                                activated,
+                                op.width(),
+                                OutputView::of(arguments.output),
+                                {}};
   const int down_warps = op.slots() * direct_down_parts(op);
   with_expert_tile_type(arguments.down, arguments.input.dtype, [&]<class Tile>(Tile) {
     launch(direct_down_kernel<Tile, Router>,

@@ -49,7 +49,7 @@ void launch_product(const MoeOp& op, const PackedWeight& packed, const MatrixVie
                     const MatrixView& output, const GroupedWorkspace& workspace,
                     const LaunchContext& context) {
   const Tiling tiling = Tiling::of(packed.shape.format, kTokens);
-  const WeightView weight = WeightView::of(packed);
+  const WeightView weight = WeightView::of(packed, input.dtype);
   const Parameters parameters{weight,
                               input.row<Bits16>(0),
                               input.row_stride,

@@ -78,7 +78,7 @@ CUtensorMap map_tiles(const PackedWeight& weight, PipelineShape shape) {
 // Reads `fp8_input`, if there is one, in place of the product's own.
 Product describe(const PipelineProduct& product, const std::byte* fp8_input = nullptr) {
   const PipelineShape shape{product.weight.shape.format, fp8_input != nullptr};
-  const WeightView weight = WeightView::of(product.weight);
+  const WeightView weight = WeightView::of(product.weight, product.input.dtype);
   const int row_bytes = weight.geometry.columns * (shape.fp8 ? 1 : 2);
   const MatrixView& output = product.output;
   return {.tile_map = map_tiles(product.weight, shape),
@@ -131,7 +131,8 @@ void launch_split_pipeline(const PackedWeight& weight, const MatrixView& input, 
 void launch_grouped_pipeline(PipelineProduct gate_up, PipelineProduct down, GatedActivation activation,
                              const GroupedTokens& tokens, const LaunchContext& context) {
   // One kernel reads both weights, so if either needs the wide MXFP4 tile, both are read through it.
-  if (has_wide_exponents(gate_up.weight) || has_wide_exponents(down.weight)) {
+  const DType dtype = gate_up.input.dtype;
+  if (has_wide_exponents(gate_up.weight, dtype) || has_wide_exponents(down.weight, dtype)) {
     gate_up.weight.exponents = down.weight.exponents = {0, 254};
   }
   launch_pipeline(gate_up, {{describe(gate_up), describe(down)}, activation, tokens}, context);

@@ -40,7 +40,11 @@ class Multiplier {
         WarpSums sums;
         ptx::clear(sums[0]);
         ptx::clear(sums[1]);
-        multiply_at_least<1, kItemTokens / kTokenStep>(tokens, product, sums);
+        if constexpr (kSplitsInput<Tile>) {
+          multiply_by_warp(tokens, product, sums);
+        } else {
+          multiply_at_least<1, kItemTokens / kTokenStep>(tokens, product, sums);
+        }
         ptx::pin(sums[0]);
         ptx::pin(sums[1]);
         finish(writer, product, sums, tokens, slot);
@@ -122,6 +126,34 @@ class Multiplier {
       if (last || !gated) rescaler.apply(sums);
     } else {
       ptx::wgmma_wait<0>();
+    }
+  }
+
+  // wgmma cannot split its input, so these rare tiles take mma.sync, which has the same sums.
+  __device__ __forceinline__ void multiply_by_warp(int tokens, const Product& product, WarpSums& sums) {
+    TileReader tiles[kWarpStrips];
+#pragma unroll 1
+    for (int remaining = product.stages; remaining > 0; --remaining, stage_.advance()) {
+      start_stage(tiles, product.weight);
+      const ptx::SharedAddress rows = ptx::shared_address(shared_.stages[stage_.slot].input);
+#pragma unroll
+      for (int index = 0; index < 4; index += 2) {
+        const Step steps[2] = {expand(tiles, index, product.weight),
+                               expand(tiles, index + 1, product.weight)};
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) {
+          if (group * 8 >= tokens) break;
+          const uint4 input =
+              ptx::load_matrices(rows + ptx::swizzled<kInputTileBytes>(group * 8 + lane_index() % 8,
+                                                                       2 * index + lane_index() / 8));
+#pragma unroll
+          for (int strip = 0; strip < kWarpStrips; ++strip) {
+            multiply_step<Tile>(sums[strip][group], steps[0].strips[strip], input.x, input.y);
+            multiply_step<Tile>(sums[strip][group], steps[1].strips[strip], input.z, input.w);
+          }
+        }
+      }
+      release(stage_.slot);
     }
   }
 

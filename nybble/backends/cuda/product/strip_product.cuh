@@ -74,10 +74,10 @@ class StripProduct {
         copy_next_input(input.tokens, stage);
       }
       ptx::commit_copies();
-      ptx::mma<typename Tile::Element>(sums, weights.step(0, weight_), left.x, left.y);
-      ptx::mma<typename Tile::Element>(odd_sums, weights.step(1, weight_), left.z, left.w);
-      ptx::mma<typename Tile::Element>(sums, weights.step(2, weight_), right.x, right.y);
-      ptx::mma<typename Tile::Element>(odd_sums, weights.step(3, weight_), right.z, right.w);
+      multiply_step<Tile>(sums, weights.step(0, weight_), left.x, left.y);
+      multiply_step<Tile>(odd_sums, weights.step(1, weight_), left.z, left.w);
+      multiply_step<Tile>(sums, weights.step(2, weight_), right.x, right.y);
+      multiply_step<Tile>(odd_sums, weights.step(3, weight_), right.z, right.w);
       stage = stage + kStageBytes == kRingBytes ? 0 : stage + kStageBytes;
     }
 #pragma unroll

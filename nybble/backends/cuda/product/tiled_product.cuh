@@ -132,8 +132,8 @@ class TiledProduct {
         const uint4 input = ptx::load_matrices(first_input + group * 8 * kInputTileBytes);
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
-          ptx::mma<typename Tile::Element>(sums_[strip][group], weights[strip][0], input.x, input.y);
-          ptx::mma<typename Tile::Element>(sums_[strip][group], weights[strip][1], input.z, input.w);
+          multiply_step<Tile>(sums_[strip][group], weights[strip][0], input.x, input.y);
+          multiply_step<Tile>(sums_[strip][group], weights[strip][1], input.z, input.w);
         }
       }
     }

@@ -2,7 +2,7 @@
 // step(s) expands columns [16·s, 16·s + 16) exactly into an A operand of the tile's Element.
 #pragma once
 
-#include "nybble/backends/cuda/ptx/async_copy.cuh"
+#include "nybble/backends/cuda/ptx/mma.cuh"
 #include "nybble/backends/cuda/weights/code_word.h"
 #include "nybble/backends/cuda/weights/lookup_word.h"
 #include "nybble/backends/cuda/weights/weight_view.cuh"
@@ -95,9 +95,10 @@ struct Mxfp4Tile : Mxfp4Codes {
   }
 };
 
-// Takes scales of any span, for a second multiplication.
+// Takes scales of any span, for a second multiplication. Its steps are bf16, whatever the input is.
+template <class Input>
 struct WideMxfp4Tile : Mxfp4Codes {
-  using Element = Bf16;
+  using Element = Input;
   using Mxfp4Codes::Mxfp4Codes;
 
   __device__ uint4 step(int index, const WeightView&) const {
@@ -142,20 +143,40 @@ struct Bf16Tile {
   __device__ uint4 step(int index, const WeightView&) const { return steps[index]; }
 };
 
+// Only bf16 holds such a tile's weights, so it takes each fp16 input value as the sum of two bf16 values.
+template <class Tile>
+constexpr bool kSplitsInput = std::is_same_v<Tile, WideMxfp4Tile<Fp16>>;
+
 // The tiles that speed is tuned for.
 template <class Tile>
 constexpr bool kIsCommonFp4 =
-    Tile::kFormat != WeightFormat::kBFloat16 && !std::is_same_v<Tile, WideMxfp4Tile>;
+    Tile::kFormat != WeightFormat::kBFloat16 && !std::is_same_v<Tile, WideMxfp4Tile<typename Tile::Element>>;
+
+// sums += one step of a Tile times 8 tokens, as ptx::mma takes them.
+template <class Tile>
+__device__ inline void multiply_step(float (&sums)[4], const uint4& step, uint32_t b0, uint32_t b1) {
+  if constexpr (kSplitsInput<Tile>) {
+    const float4 input = unpack<Fp16>(b0, b1);
+    const uint2 rounded{pack_bf16(input.x, input.y), pack_bf16(input.z, input.w)};
+    const float4 taken = unpack<Bf16>(rounded.x, rounded.y);
+    ptx::mma<Bf16>(sums, step, rounded.x, rounded.y);
+    ptx::mma<Bf16>(sums, step, pack_bf16(input.x - taken.x, input.y - taken.y),
+                   pack_bf16(input.z - taken.z, input.w - taken.w));
+  } else {
+    ptx::mma<typename Tile::Element>(sums, step, b0, b1);
+  }
+}
 
 // Calls `use` with a value of the tile type that reads `weight` for an input of `dtype`.
 template <class Use>
 void with_tile_type(const PackedWeight& weight, DType dtype, Use use) {
-  const bool nvfp4 = weight.shape.format == WeightFormat::kNvfp4;
-  if (dtype == DType::kFloat16) return nvfp4 ? use(Nvfp4Tile<Fp16>{}) : use(Mxfp4Fp16Tile{});
-  if (nvfp4) return use(Nvfp4Tile<Bf16>{});
+  const bool fp16 = dtype == DType::kFloat16;
   if (weight.shape.format == WeightFormat::kBFloat16) return use(Bf16Tile{});
-  if (has_wide_exponents(weight)) return use(WideMxfp4Tile{});
-  use(Mxfp4Tile<false>{});
+  if (weight.shape.format == WeightFormat::kNvfp4)
+    return fp16 ? use(Nvfp4Tile<Fp16>{}) : use(Nvfp4Tile<Bf16>{});
+  if (has_wide_exponents(weight, dtype))
+    return fp16 ? use(WideMxfp4Tile<Fp16>{}) : use(WideMxfp4Tile<Bf16>{});
+  return fp16 ? use(Mxfp4Fp16Tile{}) : use(Mxfp4Tile<false>{});
 }
 
 // The same for kernels that also take weights packed for FP8 activations.

@@ -12,9 +12,9 @@ namespace nybble::cuda {
 
 // MXFP4 scales are normally shifted up until the greatest is 2^127, so that one multiplication both applies a
 // scale and undoes the 2^-126 of code_word.h. Far smaller scales would then underflow.
-inline bool has_wide_exponents(const PackedWeight& weight) {
-  constexpr int kWidestShiftedSpan = 64;
-  return weight.exponents.span() > kWidestShiftedSpan;
+inline bool has_wide_exponents(const PackedWeight& weight, DType input) {
+  constexpr int kWidestBFloat16Span = 64;
+  return weight.exponents.span() > (input == DType::kFloat16 ? kWidestFloat16Span : kWidestBFloat16Span);
 }
 
 // value = sum · factor + bias
@@ -34,11 +34,11 @@ struct WeightView {
   int greatest_exponent = 0;    // MXFP4 only: its greatest UE8M0 byte
   uint32_t exponent_shift = 0;  // MXFP4 only: added to a pair of bf16 scales
 
-  static WeightView of(const PackedWeight& weight) {
+  static WeightView of(const PackedWeight& weight, DType input = DType::kBFloat16) {
     WeightView view{.geometry = StripGeometry::of(weight.shape), .tiles = weight.data, .bias = weight.bias};
     if (weight.shape.format == WeightFormat::kNvfp4) {
       view.row_factors = reinterpret_cast<const float*>(weight.data + row_factors_offset(weight.shape));
-    } else if (weight.shape.format == WeightFormat::kMxfp4 && !has_wide_exponents(weight)) {
+    } else if (weight.shape.format == WeightFormat::kMxfp4 && !has_wide_exponents(weight, input)) {
       view.greatest_exponent = weight.exponents.greatest;
       view.exponent_shift = (254U - weight.exponents.greatest) * 0x00800080U;
       view.factor = std::ldexp(1.0F, weight.exponents.greatest - 128);

@@ -8,6 +8,7 @@
 #include <any>
 #include <array>
 #include <map>
+#include <set>
 #include <string>
 
 #include "tests/support/devices.h"
@@ -20,6 +21,8 @@ constexpr std::array<int64_t, 13> kTokenCounts = {1, 2, 3, 7, 8, 9, 16, 17, 33, 
 
 // Relative L2 errors against the reference.
 constexpr double kBFloat16Tolerance = 0.005;
+constexpr double kFloat16Tolerance = 0.001;  // one rounding to bf16 gives 0.0017
+constexpr double kFp8Tolerance = 0.01;       // against the reference that quantises alike
 constexpr double kInt8Tolerance = 0.02;
 constexpr double kFloatTolerance = 1e-5;
 
@@ -40,6 +43,13 @@ std::vector<Target<Op>> targets(bool with_reference) {
   for (const Kernel<Op>& kernel : catalogue().kernels<Op>()) {
     if (with_reference || kernel.backend != Backend::kReference) found.push_back({&kernel});
   }
+  return found;
+}
+
+template <class Op>
+std::vector<Target<Op>> targets_on(const std::set<Backend>& backends) {
+  std::vector<Target<Op>> found = targets<Op>(true);
+  std::erase_if(found, [&](Target<Op> target) { return !backends.contains(target.kernel->backend); });
   return found;
 }
 
@@ -78,9 +88,16 @@ class KernelTest : public testing::TestWithParam<Target<Op>> {
     return false;
   }
 
+  [[nodiscard]] bool quantizes_to_fp8(const Op& op) const {
+    return assess(*target().kernel, op, 1, target().device().description()).quantizes_to_fp8;
+  }
+
   // It follows from the precision that the kernel declares.
-  [[nodiscard]] double tolerance(const Op& op) const {
-    if (backend() == Backend::kCuda) return kBFloat16Tolerance;
+  [[nodiscard]] double tolerance(const Op& op, bool float16 = false) const {
+    if (backend() == Backend::kCuda) {
+      if (quantizes_to_fp8(op)) return kFp8Tolerance;
+      return float16 ? kFloat16Tolerance : kBFloat16Tolerance;
+    }
     const auto precision = assess(*target().kernel, op, 1, target().device().description()).precision;
     return precision.find("int8") != std::string_view::npos ? kInt8Tolerance : kFloatTolerance;
   }
@@ -111,12 +128,16 @@ class KernelTest : public testing::TestWithParam<Target<Op>> {
 
 }  // namespace nybble::test
 
-#define NYBBLE_INSTANTIATE_FOR_KERNELS(Suite, Op, with_reference)                                 \
-  GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Suite);                                           \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(nybble::test::targets<Op>(with_reference)), \
-                           testing::PrintToStringParamName())
+#define NYBBLE_INSTANTIATE_FOR_KERNELS(Suite, found)    \
+  GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Suite); \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(found), testing::PrintToStringParamName())
 
 // For a suite that compares kernels with the reference.
-#define NYBBLE_TEST_AGAINST_REFERENCE(Suite, Op) NYBBLE_INSTANTIATE_FOR_KERNELS(Suite, Op, false)
+#define NYBBLE_TEST_AGAINST_REFERENCE(Suite, Op) \
+  NYBBLE_INSTANTIATE_FOR_KERNELS(Suite, nybble::test::targets<Op>(false))
 // For a suite whose answers are worked out independently, and so test the reference as well.
-#define NYBBLE_TEST_EVERY_KERNEL(Suite, Op) NYBBLE_INSTANTIATE_FOR_KERNELS(Suite, Op, true)
+#define NYBBLE_TEST_EVERY_KERNEL(Suite, Op) \
+  NYBBLE_INSTANTIATE_FOR_KERNELS(Suite, nybble::test::targets<Op>(true))
+// For a suite of what only some back ends do.
+#define NYBBLE_TEST_ON_BACKENDS(Suite, Op, ...) \
+  NYBBLE_INSTANTIATE_FOR_KERNELS(Suite, nybble::test::targets_on<Op>({__VA_ARGS__}))

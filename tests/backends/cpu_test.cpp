@@ -18,13 +18,6 @@ void expect_same_on_any_thread_count(const Run& run) {
   set_thread_count(usual);
 }
 
-template <class Op>
-std::vector<Target<Op>> cpu_targets() {
-  std::vector<Target<Op>> found = targets<Op>(false);
-  std::erase_if(found, [](Target<Op> target) { return target.kernel->backend != Backend::kCpu; });
-  return found;
-}
-
 using CpuLinear = LinearTest;
 
 TEST_P(CpuLinear, TakesAnyBFloat16Width) {
@@ -54,12 +47,8 @@ TEST_P(CpuMoe, BitsDependOnNeitherThreadsNorBatch) {
   }
 }
 
-GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(CpuLinear);
-GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(CpuMoe);
-INSTANTIATE_TEST_SUITE_P(, CpuLinear, testing::ValuesIn(cpu_targets<LinearOp>()),
-                         testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(, CpuMoe, testing::ValuesIn(cpu_targets<MoeOp>()),
-                         testing::PrintToStringParamName());
+NYBBLE_TEST_ON_BACKENDS(CpuLinear, LinearOp, Backend::kCpu);
+NYBBLE_TEST_ON_BACKENDS(CpuMoe, MoeOp, Backend::kCpu);
 
 }  // namespace
 }  // namespace nybble::test

@@ -1,8 +1,6 @@
 // Routers other than the plain softmax, empty slots, expert maps and the shared expert.
 #include <cmath>
-#include <limits>
 
-#include "nybble/core/random.h"
 #include "tests/backends/product_runs.h"
 
 namespace nybble::test {
@@ -19,30 +17,15 @@ void round_to_steps(std::vector<float>& values, float step) {
 }
 
 void use_biased_scores(MoeProblem& problem, RouterScore score) {
-  problem.score = score;
-  problem.routing_scale = 1.5F;
-  problem.selection_bias = random_matrix(1, problem.op().router_experts(), 21, 0.2F).values;
-  round_to_steps(problem.selection_bias, 0.0625F);
+  problem.settings.score = score;
+  problem.settings.routing_scale = 1.5F;
+  problem.settings.selection_bias = random_matrix(1, problem.op().router_experts(), 21, 0.2F).values;
+  round_to_steps(problem.settings.selection_bias, 0.0625F);
 }
 
 MoeInputs coarse_inputs(const MoeOp& op, int64_t tokens) {
   MoeInputs inputs = MoeInputs::random(op, tokens);
   round_to_steps(inputs.logits.values, 0.25F);
-  return inputs;
-}
-
-// Ids with repeats. About a quarter are out of range, and their weights are NaN.
-MoeInputs chosen_inputs(const MoeOp& op, int64_t tokens) {
-  MoeInputs inputs{random_matrix(tokens, op.hidden(), 11), random_matrix(tokens, op.top_k, 12, 0.1F, 0.5F)};
-  const auto experts = static_cast<int32_t>(op.router_experts());
-  const std::array outside = {-1, experts, std::numeric_limits<int32_t>::min(),
-                              std::numeric_limits<int32_t>::max()};
-  for (float& weight : inputs.logits.values) {
-    const uint64_t bits = random_bits(13, inputs.expert_ids.size());
-    const bool empty = bits % 4 == 0;
-    inputs.expert_ids.push_back(empty ? outside[bits / 4 % 4] : static_cast<int32_t>(bits / 4 % experts));
-    if (empty) weight = NAN;
-  }
   return inputs;
 }
 
@@ -65,10 +48,10 @@ MoeProblem part_of(const MoeProblem& whole, const std::vector<int32_t>& experts)
   MoeProblem part = whole;
   part.gate_up = select_experts(whole.gate_up, experts);
   part.down = select_experts(whole.down, experts);
-  part.expert_map.assign(whole.op().router_experts(), -1);
-  part.shared_expert = experts.back() == std::ssize(part.expert_map);
+  part.settings.expert_map.assign(whole.op().router_experts(), -1);
+  part.settings.shared_expert = experts.back() == std::ssize(part.settings.expert_map);
   for (int32_t local = 0; local < part.op().routed_experts(); ++local)
-    part.expert_map[experts[local]] = local;
+    part.settings.expert_map[experts[local]] = local;
   return part;
 }
 
@@ -98,9 +81,9 @@ TEST_P(MoeRouting, ScoresWithAndWithoutABias) {
       const MoeInputs inputs = coarse_inputs(problem.op(), 33);
       expect_agreement_on(problem, inputs, {1, 33}, {.spacing = Spacing::kPadded});
       if (experts > 12) continue;
-      problem.renormalize = false;
+      problem.settings.renormalize = false;
       expect_agreement_on(problem, inputs, {1, 33});
-      problem.selection_bias.clear();
+      problem.settings.selection_bias.clear();
       expect_agreement_on(problem, inputs, {1, 33});
     }
   }
@@ -127,11 +110,11 @@ TEST_P(MoeRouting, ABadRowOfScoresHarmsNoOther) {
 TEST_P(MoeRouting, TheCallersIdsMayRepeatOrBeOutOfRange) {
   for (const WeightFormat format : kResidentFormats) {
     const MoeProblem problem = small_moe(5, 3, format);
-    expect_agreement_on(problem, chosen_inputs(problem.op(), 130), {1, 8, 33, 130},
+    expect_agreement_on(problem, MoeInputs::chosen(problem.op(), 130), {1, 8, 33, 130},
                         {.spacing = Spacing::kPadded});
   }
   const MoeProblem problem = small_moe(5, 3);
-  MoeInputs inputs = chosen_inputs(problem.op(), 600);
+  MoeInputs inputs = MoeInputs::chosen(problem.op(), 600);
   expect_agreement_on(problem, inputs, {600});  // more than one pass of the CPU's
   std::ranges::fill(inputs.expert_ids, 2);
   std::ranges::fill(inputs.logits.values, 0.25F);
@@ -143,12 +126,12 @@ TEST_P(MoeRouting, PaddingRowsGiveZerosAndHarmNoOther) {
   const MoeRunner runner(target(), problem);
   for (const auto& [real, tokens] : {std::pair{0, 1}, {0, 65}, {1, 8}, {30, 65}}) {
     if (!admits(problem.op(), tokens)) continue;
-    MoeInputs inputs = chosen_inputs(problem.op(), tokens);
+    MoeInputs inputs = MoeInputs::chosen(problem.op(), tokens);
     HostMatrix expected = runner.run(inputs);
     for (int64_t row = real; row < tokens; ++row) {
       std::ranges::fill(inputs.input.row(row), NAN);
       std::ranges::fill(inputs.logits.row(row), NAN);
-      std::fill_n(inputs.expert_ids.begin() + row * problem.top_k, problem.top_k, -1);
+      std::fill_n(inputs.expert_ids.begin() + row * problem.settings.top_k, problem.settings.top_k, -1);
       std::ranges::fill(expected.row(row), 0);
     }
     EXPECT_TRUE(runner.run(inputs, {.replays = 3}).values == expected.values)
@@ -158,27 +141,27 @@ TEST_P(MoeRouting, PaddingRowsGiveZerosAndHarmNoOther) {
 
 TEST_P(MoeRouting, PartsSumToTheWhole) {
   MoeProblem whole = small_moe(9, 3);
-  whole.renormalize = false;
+  whole.settings.renormalize = false;
   expect_parts_to_sum(whole, coarse_inputs(whole.op(), 40), {{7, 0, 3, 4}, {5}, {8, 1, 2, 6}});
-  whole.shared_expert = true;
+  whole.settings.shared_expert = true;
   use_biased_scores(whole, RouterScore::kSqrtSoftplus);
   expect_parts_to_sum(whole, coarse_inputs(whole.op(), 40), {{7, 0, 3, 4}, {5}, {1, 2, 6, 8}});
-  expect_parts_to_sum(whole, chosen_inputs(whole.op(), 40), {{7, 0, 3, 4}, {1, 2, 6, 5}, {8}});
+  expect_parts_to_sum(whole, MoeInputs::chosen(whole.op(), 40), {{7, 0, 3, 4}, {1, 2, 6, 5}, {8}});
 }
 
 TEST_P(MoeRouting, AFewOfManyExperts) {
   MoeProblem problem = small_moe(40, 10);
-  problem.expert_map.assign(400, -1);
+  problem.settings.expert_map.assign(400, -1);
   for (int64_t local = 0; local < 40; ++local)
-    problem.expert_map[399 - 10 * local] = static_cast<int32_t>(local);
+    problem.settings.expert_map[399 - 10 * local] = static_cast<int32_t>(local);
   expect_agreement(problem, {1, 8, 65});
 }
 
 TEST_P(MoeRouting, ASharedExpert) {
   for (const auto& [experts, top_k] : {std::pair{5, 4}, {33, 6}, {33, 16}}) {
     MoeProblem problem = small_moe(experts, top_k, WeightFormat::kMxfp4);
-    problem.shared_expert = true;
-    problem.routing_scale = 2.5F;
+    problem.settings.shared_expert = true;
+    problem.settings.routing_scale = 2.5F;
     expect_agreement(problem, {1, 8, 130});
   }
 }

@@ -48,7 +48,7 @@ TEST_P(Moe, ExpertCountsAndTopK) {
        {std::pair{4, 1}, {4, 4}, {5, 2}, {32, 4}, {40, 5}, {64, 8}, {129, 7}, {256, 6}, {512, 10}}) {
     MoeProblem problem = generated_moe({experts, top_k, 128, 64}, WeightFormat::kNvfp4);
     for (const bool renormalize : {true, false}) {
-      problem.renormalize = renormalize;
+      problem.settings.renormalize = renormalize;
       expect_agreement(problem, {1, 8, 65});
     }
   }
@@ -60,7 +60,7 @@ TEST_P(Moe, GateUpAndDownInDifferentFormats) {
     for (const WeightFormat second : kResidentFormats) {
       if (first == second) continue;
       expect_agreement(
-          {random_weights(kSize.gate_up(first), 1), random_weights(kSize.down(second), 2), kSize.top_k},
+          {random_weights(kSize.gate_up(first), 1), random_weights(kSize.down(second), 2), {kSize.top_k}},
           {1, 8, 65});
     }
   }
@@ -90,7 +90,7 @@ TEST_P(Moe, TiedAndExtremeLogits) {
   for (float& logit : inputs.logits.row(3)) logit -= 1000;
   std::ranges::fill(inputs.logits.row(4).first(67), -INFINITY);  // fewer finite logits than top_k
   for (const bool renormalize : {true, false}) {
-    problem.renormalize = renormalize;
+    problem.settings.renormalize = renormalize;
     expect_agreement_on(problem, inputs, {1, 8, 33});
   }
 }
@@ -184,7 +184,7 @@ class MoeByHand : public MoeTest {
   static constexpr std::array kFactors = {1.0F, 2.0F, 4.0F, 6.0F};
 
   static MoeProblem diagonal_experts(WeightFormat format, bool renormalize, GatedActivation activation) {
-    MoeProblem problem{.top_k = 2, .renormalize = renormalize, .activation = activation};
+    MoeProblem problem{.settings = {.top_k = 2, .renormalize = renormalize, .activation = activation}};
     for (size_t expert = 0; expert < kFactors.size(); ++expert) {
       problem.gate_up.add(diagonal_matrix(format, kWidth, 3));
       problem.gate_up.add(diagonal_matrix(format, kWidth, -3));
@@ -246,27 +246,27 @@ class MoeRoutingByHand : public MoeByHand {
 
 TEST_P(MoeRoutingByHand, TheBiasChoosesButDoesNotWeigh) {
   const std::vector<float> logits = {-4, 1, 1, 2};
-  problem_.routing_scale = 1.5F;
+  problem_.settings.routing_scale = 1.5F;
   for (const RouterScore score : {RouterScore::kSigmoid, RouterScore::kSqrtSoftplus}) {
     const auto of = [&](double logit) {
       return score == RouterScore::kSigmoid ? 1 / (1 + std::exp(-logit))
                                             : std::sqrt(std::log(1 + std::exp(logit)));
     };
-    problem_.score = score;
-    problem_.renormalize = true;
-    problem_.selection_bias = {};
+    problem_.settings.score = score;
+    problem_.settings.renormalize = true;
+    problem_.settings.selection_bias = {};
     expect_factor(logits, 1.5 * (6 * of(2) + 2 * of(1)) / (of(2) + of(1)));  // experts 3 and 1
-    problem_.selection_bias = {3, 0, 0, -1};
+    problem_.settings.selection_bias = {3, 0, 0, -1};
     expect_factor(logits, 1.5 * (of(-4) + 2 * of(1)) / (of(-4) + of(1)));  // experts 0 and 1
     expect_factor({-20, -21, -22, -23}, 1.5 * (of(-20) + 2 * of(-21)) / (of(-20) + of(-21)));
     expect_factor(std::vector<float>(4, -INFINITY), 0);
-    problem_.renormalize = false;
+    problem_.settings.renormalize = false;
     expect_factor(logits, 1.5 * (of(-4) + 2 * of(1)));
   }
 }
 
 TEST_P(MoeRoutingByHand, TakesTheCallersChoicesAsTheyAre) {
-  problem_.routing_scale = 1.5F;
+  problem_.settings.routing_scale = 1.5F;
   expect_factor({0.5F, -2}, 0.5 * 6 - 2 * 1, {3, 0});
   expect_factor({0.5F, 2}, 2.5 * 4, {2, 2});
   expect_factor({0.5F, NAN}, 0.5 * 6, {3, -1});
@@ -275,15 +275,15 @@ TEST_P(MoeRoutingByHand, TakesTheCallersChoicesAsTheyAre) {
 }
 
 TEST_P(MoeRoutingByHand, AnExpertHeldElsewhereKeepsItsShareOfTheWeight) {
-  problem_.expert_map = {-1, 3, 0, -1, 1, 2};
+  problem_.settings.expert_map = {-1, 3, 0, -1, 1, 2};
   expect_factor({1, 1, 0, 0, 0, 0}, 0.5 * 6);
   expect_factor({1, 0, 0, 1, 0, 0}, 0);
   expect_factor({1, 0.5F}, 0.5 * 4, {3, 5});
 }
 
 TEST_P(MoeRoutingByHand, TheSharedExpertIsClampedAndUnweighted) {
-  problem_.shared_expert = true;
-  problem_.routing_scale = 3;
+  problem_.settings.shared_expert = true;
+  problem_.settings.routing_scale = 3;
   expect_factor({0, 1, 1}, 3 * (0.5 * 2 + 0.5 * 4) + 6);
   expect_factor({1, 1}, 6, {3, -1});  // no id names the shared expert
 }

@@ -1,6 +1,7 @@
 // Runs linear and MoE kernels on host matrices, and compares them with the reference.
 #pragma once
 
+#include "nybble/layers/moe.h"
 #include "tests/backends/conformance.h"
 #include "tests/support/weights.h"
 
@@ -9,6 +10,7 @@ namespace nybble::test {
 struct RunOptions {
   Spacing spacing = Spacing::kDense;
   bool float_output = false;  // linear only
+  bool float16 = false;       // in place of a GPU's bf16
   int replays = 1;
 };
 
@@ -35,18 +37,13 @@ class LinearRunner {
 struct MoeProblem {
   TestWeights gate_up;
   TestWeights down;
-  int top_k = 1;
-  bool renormalize = true;
-  GatedActivation activation = {};
-  RouterScore score = RouterScore::kSoftmax;
-  float routing_scale = 1;
-  std::vector<float> selection_bias = {};
-  std::vector<int32_t> expert_map = {};
-  bool shared_expert = false;
+  MoeSettings settings = {};
 
-  [[nodiscard]] MoeOp op() const {
-    return {gate_up.stack.shape(), down.stack.shape(),     top_k,        renormalize, activation, score,
-            routing_scale,         std::ssize(expert_map), shared_expert};
+  [[nodiscard]] MoeOp op() const { return settings.op(gate_up.stack.shape(), down.stack.shape()); }
+  [[nodiscard]] MoeProblem with(Activations activations) const {
+    MoeProblem changed = *this;
+    changed.settings.activations = activations;
+    return changed;
   }
 };
 
@@ -75,6 +72,8 @@ struct MoeInputs {
   static MoeInputs random(const MoeOp& op, int64_t tokens) {
     return {random_matrix(tokens, op.hidden(), 11), random_matrix(tokens, op.router_experts(), 12)};
   }
+  // The caller's ids, with repeats. About a quarter are out of range, and their weights are NaN.
+  static MoeInputs chosen(const MoeOp& op, int64_t tokens);
   [[nodiscard]] MoeInputs select_rows(std::span<const int64_t> rows) const;
   [[nodiscard]] MoeInputs first_rows(int64_t count) const { return select_rows(index_range(0, count)); }
 };
@@ -84,10 +83,10 @@ class MoeRunner {
   MoeRunner(Target<MoeOp> target, const MoeProblem& problem)
       : target_(target),
         op_(problem.op()),
-        gate_up_(target.device(), problem.gate_up),
-        down_(target.device(), problem.down),
-        selection_bias_(problem.selection_bias),
-        expert_map_(problem.expert_map) {}
+        gate_up_(target.device(), problem.gate_up, problem.settings.activations),
+        down_(target.device(), problem.down, problem.settings.activations),
+        selection_bias_(problem.settings.selection_bias),
+        expert_map_(problem.settings.expert_map) {}
 
   [[nodiscard]] HostMatrix run(const MoeInputs& inputs, const RunOptions& options = {}) const;
   [[nodiscard]] MoeOp::Arguments arguments(const MatrixView& input, const RouterInput& router,
@@ -118,6 +117,8 @@ class LinearTest : public KernelTest<LinearOp> {
 
 class MoeTest : public KernelTest<MoeOp> {
  protected:
+  // The reference's result, with FP8 activations only if this kernel uses them.
+  const HostMatrix& reference_result(const MoeProblem& problem, const MoeInputs& inputs);
   void expect_agreement_on(const MoeProblem& problem, const MoeInputs& inputs,
                            const std::vector<int64_t>& token_counts, const RunOptions& options = {});
   void expect_agreement(const MoeProblem& problem, const std::vector<int64_t>& token_counts,

@@ -41,6 +41,7 @@ TEST(Refusal, BadOptionsAreRefusedBeforeAnyWeightsAreRead) {
   };
   refuses({.device = "tpu"}, "'tpu'");
   refuses({.kv_cache_dtype = "fp8"}, "auto or bf16");
+  refuses({.activations = "fp16"}, "auto or fp8");
   refuses({.max_model_len = 513}, "from 1 to 512");
   refuses({.max_num_batched_tokens = 0}, "max_num_batched_tokens");
   refuses({.max_num_seqs = 0}, "max_num_seqs");
@@ -50,12 +51,14 @@ TEST(Refusal, BadOptionsAreRefusedBeforeAnyWeightsAreRead) {
   refuses({.kernels = {{"moe", "fastest"}}}, "no moe kernel named 'fastest'");
 }
 
-TEST(Refusal, AKernelChosenForAnAbsentOperationIsNotIgnored) {
+TEST(Refusal, AnOptionForAnAbsentOperationIsNotIgnored) {
   Model dense = tiny_model();
   std::erase_if(dense.layers,
                 [](const LayerWeights& layer) { return std::holds_alternative<MoeWeights>(layer.mlp); });
   const EngineOptions options{.device = "reference", .kernels = {{"moe", "any"}}};
   EXPECT_THAT([&] { plan_model(dense, options); }, refuses_with("no experts"));
+  const EngineOptions in_fp8{.device = "reference", .activations = "fp8"};
+  EXPECT_THAT([&] { plan_model(dense, in_fp8); }, refuses_with("no experts"));
 }
 
 TEST(Progress, LoadingReleasesEveryMatrixAndCountsToItsTotal) {
@@ -65,9 +68,8 @@ TEST(Progress, LoadingReleasesEveryMatrixAndCountsToItsTotal) {
     released += stored_bytes(matrix.format, matrix.rows * matrix.columns);
   };
   std::pair<int64_t, int64_t> last;
-  const Engine engine(model, {.device = "reference"}, [&](int64_t done, int64_t total) {
-    last = {done, total};
-  });
+  const Engine engine(model, {.device = "reference"},
+                      [&](int64_t done, int64_t total) { last = {done, total}; });
   EXPECT_GT(released, 0);
   EXPECT_EQ(last, std::pair(released, released));
 }

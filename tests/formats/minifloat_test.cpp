@@ -4,6 +4,7 @@
 
 #include <cfloat>
 
+#include "nybble/formats/fp8_activations.h"
 #include "tests/formats/oracle.h"
 
 namespace nybble::test {
@@ -81,6 +82,32 @@ TEST(Minifloat, EveryBFloat16TieGoesToTheEvenCode) {
     ASSERT_EQ(BFloat16::encode(std::nextafter(tie, INFINITY)), code + 1);
   }
   EXPECT_EQ(BFloat16::decode(BFloat16::encode(FLT_MAX)), INFINITY);
+}
+
+TEST(Minifloat, EveryFloat16TieGoesToTheEvenCode) {
+  for (int code = 0; code <= kFp16.largest_code; ++code) {
+    const auto tie = static_cast<float>((kFp16.value(code) + kFp16.value(code + 1)) / 2);
+    ASSERT_EQ(Float16::encode(static_cast<float>(kFp16.value(code))), code);
+    ASSERT_EQ(Float16::encode(std::nextafter(tie, 0.0F)), code);
+    ASSERT_EQ(Float16::encode(tie), code + code % 2);
+    ASSERT_EQ(Float16::encode(-tie), 0x8000 + code + code % 2);
+    ASSERT_EQ(Float16::encode(std::nextafter(tie, INFINITY)), code + 1);
+  }
+  for (const float huge : {1e5F, FLT_MAX, INFINITY}) EXPECT_EQ(Float16::encode(-huge), 0xFC00) << huge;
+  EXPECT_TRUE(std::isnan(Float16::decode(Float16::encode(NAN))));
+}
+
+TEST(Minifloat, TheFp8ScaleIsTheLeastPowerOfTwoThatFits) {
+  for (int exponent = -40; exponent <= 40; ++exponent) {
+    const float scale = std::ldexp(1.0F, exponent);
+    ASSERT_EQ(fp8_activation_scale(448 * scale), scale);
+    ASSERT_EQ(fp8_activation_scale(std::nextafter(224 * scale, INFINITY)), scale);
+    ASSERT_EQ(fp8_activation_scale(std::nextafter(448 * scale, INFINITY)),
+              exponent < 40 ? 2 * scale : INFINITY);
+  }
+  for (const float tiny : {0.0F, FLT_TRUE_MIN, 0x1p-60F})
+    EXPECT_EQ(fp8_activation_scale(tiny), 0x1p-40F) << tiny;
+  for (const float huge : {FLT_MAX, INFINITY}) EXPECT_EQ(fp8_activation_scale(huge), INFINITY) << huge;
 }
 
 TEST(Minifloat, EveryUE8M0ByteAndTheFloatsBesideIt) {

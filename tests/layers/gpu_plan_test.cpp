@@ -76,14 +76,38 @@ TEST(GpuPlan, RandomShapesFitEveryGpuWithoutGaps) {
   }
 }
 
+MoeOp with_fp8(MoeOp op) {
+  op.gate_up.activations = op.down.activations = Activations::kFp8;
+  return op;
+}
+
+TEST(GpuPlan, Fp8IsUsedOnlyWhenAllowedAndForManyTokens) {
+  const DeviceDescription device = describe_device("h100");
+  const Operation<MoeOp> usual(kGptOss, device, {});
+  for (const TokenRangePlan& range : usual.plan().ranges)
+    EXPECT_FALSE(range.chosen().assessment.quantizes_to_fp8);
+  const Operation<MoeOp> allowed(with_fp8(kGptOss), device, {});
+  EXPECT_FALSE(allowed.plan().range_for(1).chosen().assessment.quantizes_to_fp8);
+  for (const int64_t tokens : {2048, 8192}) {
+    const Candidate& chosen = allowed.plan().range_for(tokens).chosen();
+    EXPECT_EQ(chosen.kernel, "cuda_moe_pipelined_fp8");
+    EXPECT_TRUE(chosen.assessment.quantizes_to_fp8);
+  }
+  for (const MoeOp& op : {kGptOss, moe(WeightFormat::kMxfp4, 96, 352, 512, 10)})
+    expect_sound_plan(with_fp8(op), device);
+  EXPECT_EQ(packed_bytes(Backend::kCuda, with_fp8(kGptOss).down), packed_bytes(Backend::kCuda, kGptOss.down));
+}
+
+TEST(GpuPlan, Fp8IsRefusedWithoutWarpgroupMma) {
+  EXPECT_THAT([] { choice(with_fp8(kGptOss), "a100", 1); },
+              ThrowsMessage<Error>(testing::AllOf(HasSubstr("FP8"), HasSubstr("A100 80GB lacks"))));
+}
+
 TEST(GpuPlan, NamesTheLimitThatAShapeBreaks) {
   EXPECT_THAT([] { choice(moe(WeightFormat::kMxfp4, 64, 64, 2048, 2), "h100", 1); },
               ThrowsMessage<Error>(HasSubstr("at most 1024 experts")));
-  EXPECT_THAT(
-      [] {
-        choice(AttentionOp{{8, 8, 256}}, "h100", 1);
-      },
-      ThrowsMessage<Error>(HasSubstr("at most 128")));
+  EXPECT_THAT([] { choice(AttentionOp{{8, 8, 256}}, "h100", 1); },
+              ThrowsMessage<Error>(HasSubstr("at most 128")));
 }
 
 TEST(GpuPlan, PackingAddsAtMostOnePercentAtRealShapes) {

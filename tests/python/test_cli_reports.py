@@ -29,6 +29,13 @@ def test_plan_for_a_gpu_that_is_not_here(model):
         assert operation["kernel"] in table
 
 
+def test_plan_shows_which_ranges_use_fp8():
+    plan = report("plan", "gpt-oss-20b", "--device", "h100", "--activations", "fp8")
+    first, *_, last = (operation for operation in plan["operations"] if operation["op"] == "moe")
+    assert last["kernel"] == "cuda_moe_pipelined_fp8"
+    assert first["precision"] != last["precision"]
+
+
 def test_plan_needs_only_the_config(chat_model):
     (chat_model / "model.safetensors").unlink()
     plain = report("plan", chat_model, "--device", "cpu")
@@ -62,6 +69,18 @@ def test_bench_moe(fast_device):
     assert kernel in table.stdout
 
 
+def test_bench_moe_in_fp8_gives_both_errors():
+    arguments = ("bench", "moe", "gpt-oss-20b", *SMALL_MOE, "--device", "reference", "--activations", "fp8")
+    result = report(*arguments)
+    assert result["activations"] == "fp8"
+    for timing in result["timings"]:
+        assert timing["quantizes_to_fp8"]
+        assert timing["relative_error"] < 0.01 < timing["exact_relative_error"] < 0.1
+    table = succeed(*arguments)
+    assert "Exact error" in table.stdout
+    assert "twice" in table.stderr
+
+
 def test_bench_decode(chat_model, fast_device):
     arguments = ("bench", "decode", chat_model, "--context", 32, "--max-tokens", 4, "--device", fast_device)
     result = report(*arguments)
@@ -85,6 +104,13 @@ def test_a_time_below_its_floor_is_explained(recwarn):
         ("plan gpt-oss-20b --kernel nonesuch=a", "nonesuch"),
         ("plan gpt-oss-20b --kernel moe=a --kernel moe=b", "two kernels"),
         ("plan gpt-oss", "gpt-oss-20b"),
+        ("plan gpt-oss-20b --activations fp4", "auto or fp8"),
+        ("plan gpt-oss-20b --activations fp8 --device a100", "lacks"),
+        ("plan qwen3-30b-a3b --activations fp8 --device h100", "need mxfp4"),
+        ("run gpt-oss-20b --load-format dummy --activations fp8 --device cpu -p a", "Hopper"),
+        ("bench decode gpt-oss-20b --activations fp8 --device cpu", "Hopper"),
+        ("bench moe gpt-oss-20b --activations fp8 --device cpu", "Hopper"),
+        ("bench moe --activations fp16 --device cpu", "need a GPU"),
         ("bench moe nonesuch", "gpt-oss-20b"),
         ("bench moe --tokens 1,x", "--tokens"),
         ("bench moe --tokens 0", "token"),

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 
 from checkpoints import (
@@ -16,6 +17,7 @@ from checkpoints import (
 )
 from checkpoints.families import is_projection
 from checkpoints.quantizers import off_grid, on_grid
+from nybble import _core
 
 DIALECTS = ["bf16", "fp16", "fp32", "modelopt", "compressed-nvfp4", "compressed-mxfp4"]
 EVERY_DIALECT = [(family, dialect) for family in FAMILIES for dialect in DIALECTS] + [
@@ -89,6 +91,24 @@ def test_in_steps(written, device, family, dialect, step):
 def test_decode_in_other_dialects(written, fast_device, family, dialect):
     folder, expected = written(family, dialect)
     assert_agrees(load(folder, fast_device, max_num_batched_tokens=1).logits(TOKENS), expected, fast_device)
+
+
+def test_fp8_activations_change_the_logits_a_little(written, device):
+    folder, expected = written("gpt_oss", "gpt-oss-mxfp4")
+    if device == "cpu":
+        with pytest.raises(_core.Error, match="FP8 activations need a Hopper GPU"):
+            load(folder, device, activations="fp8")
+        return
+    kernels = {}
+    if device == "cuda":
+        report = _core.plan(_core.Model(folder), _core.EngineOptions(device=device))["device"]
+        if not any("wgmma" in feature for feature in report["features"]):
+            pytest.skip("FP8 activations need a Hopper GPU")
+        kernels = {"moe": "cuda_moe_pipelined_fp8"}  # the planner might not use FP8 for so few tokens
+    errors = position_errors(
+        load(folder, device, activations="fp8", kernels=kernels).logits(TOKENS), expected
+    )
+    assert 0.01 < np.median(errors) <= 0.05
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

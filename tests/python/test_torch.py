@@ -7,6 +7,8 @@ from nybble import _core
 from nybble.torch import Linear, MoE, QuantizedWeight
 from torch_layers import (
     EXPERTS,
+    FLOAT16_TOLERANCE,
+    FP8_TOLERANCE,
     HIDDEN,
     TOP_K,
     WIDTH,
@@ -16,7 +18,9 @@ from torch_layers import (
     inputs,
     on_cuda,
     on_each_device,
+    on_hopper,
     random,
+    relative_error,
     route,
 )
 
@@ -150,6 +154,37 @@ def test_the_cpu_keeps_the_inputs_dtype(experts, dtype):
     assert_close(output, experts.expected(x, *route(logits)))
 
 
+@on_cuda
+@in_each_format
+def test_float16_keeps_its_precision_on_a_gpu(device, format):
+    experts = Experts(format)
+    moe, linear = experts.layer(device), Linear(experts.gate.on(device, 0))
+    for tokens in (1, 20, 300):
+        x, logits = random(tokens, HIDDEN).half(), random(tokens, EXPERTS, seed=1)
+        ids, weights = route(logits)
+        combined = experts.expected(x, ids, weights)
+        for name, output, expected in [
+            ("moe", moe(x.to(device), logits.to(device)), combined),
+            ("experts", moe.experts(x.to(device), ids.to(device), weights.to(device)), combined),
+            ("linear", linear(x.to(device)), x.float() @ experts.gate.values[0].T),
+        ]:
+            assert output.dtype == torch.float16
+            assert relative_error(output, expected) <= FLOAT16_TOLERANCE, f"{name} at {tokens} tokens"
+
+
+@on_hopper
+@pytest.mark.parametrize("tokens", [1, 20, 4096])
+def test_fp8_activations_stay_close(device, tokens):
+    experts = Experts("mxfp4")
+    moe = experts.layer(device, activations="fp8")
+    x, logits = inputs(tokens, device)
+    output = moe(x, logits)
+    error = relative_error(output, experts.expected(x, *route(logits)))
+    assert error <= FP8_TOLERANCE
+    assert tokens < 4096 or error > 0.01, "so many tokens should have been multiplied in FP8"
+    assert torch.equal(moe(x, logits), output)
+
+
 @on_each_device
 def test_slices_of_wider_tensors(device, experts):
     moe = experts.layer(device)
@@ -188,16 +223,13 @@ def test_one_compiled_graph_serves_layers_and_token_counts(device, experts):
             assert torch.equal(compiled(*arguments), block(*arguments))
 
 
-@on_cuda
-@pytest.mark.parametrize("tokens", [1, 300])
-def test_a_graph_captured_on_dummy_inputs_replays_on_real_ones(device, experts, tokens):
-    moe, linear = experts.layer(device), Linear(experts.gate.on(device, 0))
+def assert_a_captured_graph_replays(moe, linear, x, logits):
+    """It is captured on zeros, and replayed on the real inputs."""
 
     def block(x, logits, ids, weights):
         return moe(x, logits), moe.experts(x, ids, weights), linear(x)
 
-    x, logits = inputs(tokens, device)
-    real = [x, logits.bfloat16(), *(part.to(device) for part in route(logits))]
+    real = [x, logits.bfloat16(), *(part.to(x.device) for part in route(logits))]
     expected = block(*real)
     static = [torch.zeros_like(tensor) for tensor in real]
     graph = torch.cuda.CUDAGraph()
@@ -208,6 +240,24 @@ def test_a_graph_captured_on_dummy_inputs_replays_on_real_ones(device, experts, 
         target.copy_(source)
     graph.replay()
     assert all(map(torch.equal, outputs, expected))
+
+
+@on_cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "float16"])
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_a_graph_captured_on_dummy_inputs_replays_on_real_ones(device, experts, tokens, dtype):
+    x, logits = inputs(tokens, device)
+    assert_a_captured_graph_replays(
+        experts.layer(device), Linear(experts.gate.on(device, 0)), x.to(dtype), logits
+    )
+
+
+@on_hopper
+@pytest.mark.parametrize("tokens", [1, 4096])
+def test_a_graph_with_fp8_activations_replays(device, tokens):
+    experts = Experts("mxfp4")
+    moe = experts.layer(device, activations="fp8")
+    assert_a_captured_graph_replays(moe, Linear(experts.gate.on(device, 0)), *inputs(tokens, device))
 
 
 @on_cuda

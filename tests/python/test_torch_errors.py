@@ -5,7 +5,7 @@ import torch
 
 from nybble import Error
 from nybble.torch import Linear, MoE, QuantizedWeight
-from torch_layers import EXPERTS, HIDDEN, TOP_K, WIDTH, Experts, inputs, on_cuda, on_each_device
+from torch_layers import EXPERTS, HIDDEN, TOP_K, WIDTH, Experts, inputs, on_cuda, on_each_device, on_hopper
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +62,8 @@ def test_a_wrong_argument_of_a_layer_is_named(experts):
         ({"top_k": 2.5}, "top_k must be an integer"),
         ({"router": "hash"}, "router must be 'softmax'"),
         ({"activation": "relu"}, "activation must be 'silu'"),
+        ({"activations": "int8"}, "activations must be 'fp8'"),
+        ({"activations": "fp8"}, "FP8 activations need mxfp4 experts, and these are nvfp4"),
         ({"limit": torch.nan}, "limit must be positive"),
         ({"routing_scale": torch.inf}, "routing_scale must be finite"),
         ({"up_bias": torch.ones(WIDTH)}, "up_bias must have shape"),
@@ -101,12 +103,36 @@ def test_a_wrong_argument_of_a_call_is_named(device, experts):
 def test_what_only_a_gpu_refuses(device, experts):
     moe = experts.layer(device)
     x, logits = inputs(4, device)
-    refused("x must be torch.bfloat16 on a GPU", moe, x.half(), logits)
+    refused("x must be torch.bfloat16 or torch.float16 on a GPU", moe, x.float(), logits)
     refused("x must be on device cuda", moe, x.cpu(), logits)
     refused("router_logits must be on device cuda", moe, x, logits.cpu())
     refused("x must have an offset and row stride", moe, torch.cat([x, x], 1)[:, 1 : HIDDEN + 1], logits)
     refused("down must be on device cuda", MoE, *experts.on(device)[:2], experts.down.on("cpu"), TOP_K)
     refused("cannot be moved", moe.cpu(), x.cpu(), logits.cpu())
+
+
+def test_the_cpu_refuses_fp8():
+    refused("FP8 activations need a Hopper GPU", Experts("mxfp4").layer, "cpu", activations="fp8")
+
+
+def spread_scales(span):
+    """MXFP4 experts whose down weights have scale bytes that differ by `span`."""
+    experts = Experts("mxfp4")
+    experts.down.scales[3, 0, 0] = experts.down.scales.max() - span
+    return experts
+
+
+@on_cuda
+def test_float16_is_refused_for_scales_that_it_cannot_hold(device):
+    x, logits = inputs(4, device)
+    refused("down span 25.*pass bf16", spread_scales(25).layer(device), x.half(), logits)
+
+
+@on_hopper
+def test_what_fp8_refuses_on_a_gpu(device):
+    refused(r"span 27.*down\[3\].*without FP8", spread_scales(27).layer, device, activations="fp8")
+    x, logits = inputs(4, device)
+    refused("not fp16", spread_scales(26).layer(device, activations="fp8"), x.half(), logits)
 
 
 def test_a_layer_whose_memory_moved_refuses_to_run(experts):

@@ -12,12 +12,16 @@ from nybble.torch import MoE, QuantizedWeight
 
 EXPERTS, HIDDEN, WIDTH, TOP_K = 8, 192, 160, 3
 TOLERANCES = {"cpu": 0.02, "cuda": 0.005}  # relative L2 error; the CPU's activations are int8
+FLOAT16_TOLERANCE = 0.001
+FP8_TOLERANCE = 0.07  # against exact activations
 
 
-def _device(name):
+def _device(name, needs_hopper=False):
     reason = _core.why_unavailable(name)
     if name == "cuda" and not reason and not torch.cuda.is_available():
         reason = "torch cannot use a GPU"
+    if needs_hopper and not reason and torch.cuda.get_device_capability() != (9, 0):
+        reason = "FP8 activations need a Hopper GPU"
     return pytest.param(
         name, marks=pytest.mark.skipif(bool(reason), reason=f"{name} is not available: {reason}")
     )
@@ -25,6 +29,7 @@ def _device(name):
 
 on_each_device = pytest.mark.parametrize("device", [_device("cpu"), _device("cuda")])
 on_cuda = pytest.mark.parametrize("device", [_device("cuda")])
+on_hopper = pytest.mark.parametrize("device", [_device("cuda", needs_hopper=True)])
 
 
 def random(*shape, seed=0):
@@ -35,6 +40,10 @@ def inputs(tokens, device, seed=0):
     """x and router logits."""
     x = random(tokens, HIDDEN, seed=seed).bfloat16()
     return x.to(device), random(tokens, EXPERTS, seed=seed + 1).to(device)
+
+
+def relative_error(actual, expected):
+    return float((actual.float().cpu() - expected).norm() / expected.norm())
 
 
 def assert_close(actual, expected):

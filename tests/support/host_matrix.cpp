@@ -129,6 +129,10 @@ HostMatrix random_matrix(int64_t rows, int64_t columns, uint64_t seed, float dev
   return matrix;
 }
 
+double relative_error(const HostMatrix& actual, const HostMatrix& expected) {
+  return measure(actual, expected, 0).overall;
+}
+
 testing::AssertionResult is_close(const HostMatrix& actual, const HostMatrix& expected, double tolerance) {
   if (actual.rows != expected.rows || actual.columns != expected.columns) {
     return testing::AssertionFailure() << "the shapes differ";

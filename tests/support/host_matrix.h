@@ -35,6 +35,8 @@ float round_to_bfloat16(float value);
 // Roughly normal values, all exact in bf16, so that every device sees the same inputs.
 HostMatrix random_matrix(int64_t rows, int64_t columns, uint64_t seed, float deviation = 1, float mean = 0);
 
+double relative_error(const HostMatrix& actual, const HostMatrix& expected);  // in the L2 norm
+
 // The relative L2 error is at most `tolerance`. So that a small fault cannot hide in a large matrix, each row
 // and each element has a bound too, wider only by what chance needs. A tolerance of 0 asks for equal values.
 testing::AssertionResult is_close(const HostMatrix& actual, const HostMatrix& expected, double tolerance);

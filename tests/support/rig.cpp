@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kGuardBytes = 4096;
 
-// NaN both as bf16 and as float32, though not one that arithmetic produces; as an index, far out of range.
+// NaN as bf16, fp16 and float32, though not one that arithmetic produces; as an index, far out of range.
 std::vector<std::byte> poison(int64_t bytes) {
   std::vector<std::byte> filled(bytes, std::byte{0xFF});
   for (int64_t index = 0; index < bytes; index += 2) filled[index] = std::byte{0xA5};
@@ -25,7 +25,7 @@ std::vector<std::byte> encode(const HostMatrix& matrix, DType dtype) {
     std::memcpy(bytes.data(), matrix.values.data(), bytes.size());
   } else {
     std::ranges::transform(matrix.values, reinterpret_cast<uint16_t*>(bytes.data()),
-                           [](float value) { return BFloat16::encode(value); });
+                           dtype == DType::kFloat16 ? Float16::encode : BFloat16::encode);
   }
   return bytes;
 }
@@ -37,7 +37,8 @@ HostMatrix decode(const std::byte* bytes, const MatrixView& layout) {
       std::memcpy(matrix.row(row).data(), bytes, matrix.row(row).size_bytes());
     } else {
       std::ranges::transform(std::span(reinterpret_cast<const uint16_t*>(bytes), layout.columns),
-                             matrix.row(row).begin(), [](uint16_t code) { return BFloat16::decode(code); });
+                             matrix.row(row).begin(),
+                             layout.dtype == DType::kFloat16 ? Float16::decode : BFloat16::decode);
     }
   }
   return matrix;

@@ -1,0 +1,197 @@
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+torch = pytest.importorskip("torch", reason="the benchmarks need torch")
+
+ROOT = Path(__file__).parents[2]
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def load(monkeypatch):
+    """Imports a module of benchmarks/, which is not installed."""
+    monkeypatch.syspath_prepend(ROOT)
+    return lambda name: importlib.import_module(f"benchmarks.{name}")
+
+
+def python(*arguments, **environment):
+    """In a new process, since the benchmarks fork and this one may have threads or a CUDA context."""
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def read(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_the_commands_time_and_check_nybble(tmp_path):
+    path = tmp_path / "results.jsonl"
+    options = [path, "--quick", "--device", "cpu", "--tokens", 1, 9]
+    shapes = ["--shapes", "nvfp4:64:32:12:3", "mxfp4:64:96:8:2"]
+    contenders = ["--contenders", "nybble", "nybble-sigmoid"]
+    python("-m", "benchmarks.moe", *options, *shapes, *contenders, "--skew", 1.2, "--skew-tokens", 5)
+    python("-m", "benchmarks.linear", *options, "--size", 48, 64)
+    records = read(path)
+    assert [record["status"] for record in records] == ["ok"] * (2 * 2 * 3 + 3 * 2)
+    assert all(0 < record["error"] < 0.02 and record["microseconds"] > 0 for record in records)
+    assert records[0]["bytes"] == 3 * (3 * 64 * 32) * 9 / 16
+
+    report = python("-m", "benchmarks.report", path)
+    assert all(text in report for text in ("uniform routing", "skew 1.2", "**48x64**", "| nybble-sigmoid |"))
+
+
+def test_the_reference_has_biases_and_the_gpt_oss_activation(load):
+    problems = load("problem")
+    problem = problems.Problem(problems.Shape("small", "mxfp4", 64, 32, 9, 2, True, problems.GPT_OSS), CPU)
+    generator = torch.Generator().manual_seed(0)
+    x, logits = 3 * torch.randn(6, 64, generator=generator), torch.randn(6, 9, generator=generator)
+    output = load("contenders").CONTENDERS["nybble"].build(problem)(x, logits, "stock")
+    expected = problem.reference(x, logits, "softmax")
+    assert (output - expected).norm() < 0.02 * expected.norm()  # the CPU rounds activations to int8
+
+
+@pytest.mark.parametrize("skew", [0, 1.2])
+def test_no_expert_is_used_again_before_all_the_others(load, skew):
+    shape = load("problem").SHAPES["qwen3-30b-a3b"]
+    logits, touched = load("routings").rotating_logits(shape, 1, skew, 2, load("timing").QUICK, CPU)
+    assert touched == shape.top_k
+    for weight_set in range(2):
+        ids = logits[weight_set::2].topk(shape.top_k).indices
+        assert sorted(ids.flatten().tolist()) == list(range(shape.experts))
+
+
+def test_skew_concentrates_the_routing(load):
+    shape = load("problem").SHAPES["qwen3-30b-a3b"]
+    uniform, skewed = (
+        load("routings").rotating_logits(shape, 8, skew, 16, load("timing").QUICK, CPU)[1]
+        for skew in (0, 1.2)
+    )
+    assert uniform == pytest.approx(128 * (1 - (1 - 8 / 128) ** 8), rel=0.05)
+    assert skewed < 0.75 * uniform
+
+
+def test_wrong_output_is_not_accepted(load):
+    timing = load("timing")
+    expected, rows = torch.ones(2, 4), torch.tensor([0, 2])
+    unchecked_nan = torch.tensor([1, torch.nan, 1])[:, None].expand(3, 4)
+    outputs = torch.full((3, 4), 1.01), torch.full((3, 4), 1.03), unchecked_nan
+    results = [timing.judge(timing.Timing(1, 0, output), rows, expected, 0.02) for output in outputs]
+    assert [result["status"] for result in results] == ["ok", "wrong", "wrong"]
+
+
+MISBEHAVING_JOBS = """
+import os, pathlib, sys, time
+from benchmarks.isolation import run_jobs
+
+class Job:
+    def __init__(self, name):
+        self.name = name
+    def cells(self):
+        return [{"contender": self.name, "tokens": tokens} for tokens in (1, 2)]
+    def prepare(self):
+        if self.name == "absent":
+            import an_absent_library
+    def measure(self):
+        first, second = self.cells()
+        yield first | {"status": "ok"}
+        if self.name == "crash":
+            os._exit(3)
+        if self.name == "hang":
+            time.sleep(60)
+        if self.name == "error":
+            1 / 0
+        yield second | {"status": "ok"}
+
+run_jobs([Job(name) for name in ("absent", "crash", "hang", "error", "sound")], pathlib.Path(sys.argv[1]), 3)
+"""
+
+
+def test_one_contender_cannot_take_down_the_others(tmp_path):
+    python("-c", MISBEHAVING_JOBS, tmp_path / "results.jsonl")
+    outcomes = {}
+    for record in read(tmp_path / "results.jsonl"):
+        outcomes.setdefault(record["contender"], []).append(record.get("reason", record["status"]))
+    assert outcomes == {
+        "absent": ["No module named 'an_absent_library'"] * 2,
+        "crash": ["ok", "its process ended with status 3"],
+        "hang": ["ok", "it ran out of time"],
+        "error": ["ok", "ZeroDivisionError: division by zero"],
+        "sound": ["ok", "ok"],
+    }
+
+
+GLUED_LAYER = """
+import torch
+from benchmarks.contenders import glue
+from benchmarks.problem import GPT_OSS, Problem, Shape
+
+problem = Problem(Shape("small", "mxfp4", 64, 32, 10, 3, True, GPT_OSS), torch.device("cpu"))
+gate_up, down = (problem.spread(part.values()) for part in (problem.gate_up, problem.down))
+gate_up_bias, down_bias = (problem.spread(part.bias.float()) for part in (problem.gate_up, problem.down))
+for tokens in (1, 21):
+    x, logits = 4 * torch.randn(tokens, 64), torch.randn(tokens, 10)
+    choices = glue.choose(logits, 3)
+    order = glue.sort(choices)
+    rows = (gate_up[order.block_experts] @ glue.scatter(x, order.positions)[..., None])[..., 0]
+    rows = glue.activate(rows, GPT_OSS, gate_up_bias, order.block_experts)
+    rows = (down[order.block_experts] @ rows[..., None])[..., 0]
+    output = glue.combine(glue.pad(rows, 80), choices, 64, order.positions, down_bias)
+    torch.testing.assert_close(output, problem.reference(x, logits, "softmax"), rtol=1e-4, atol=1e-4)
+    assert order.offsets.diff().equal(choices.counts)
+    assert order.weights.equal(choices.weights.flatten()[order.pairs])
+
+    order = glue.sort(choices, 4)
+    pairs = order.pairs[: int(order.total)]
+    real = pairs != 3 * tokens
+    assert sorted(pairs[real].tolist()) == list(range(3 * tokens))
+    experts = order.block_experts.repeat_interleave(4)[: len(pairs)]
+    assert choices.ids.flatten()[pairs[real]].equal(experts[real])
+"""
+
+
+def test_the_glue_makes_a_whole_layer():
+    pytest.importorskip("triton", reason="the glue is written in Triton")
+    python("-c", GLUED_LAYER, TRITON_INTERPRET="1")
+
+
+@pytest.fixture
+def results(tmp_path):
+    def record(contender, variant, microseconds, status="ok"):
+        cell = {"layer": "moe", "shape": "small", "skew": 0.0, "tokens": 8, "contender": contender}
+        measured = {"microseconds": microseconds, "error": 0.003, "bytes": 32.15e6, "operations": 1}
+        return cell | measured | {"variant": variant, "status": status, "reason": "far off"}
+
+    records = [
+        record("nybble", "stock", 5),
+        record("nybble", "stock", 20),
+        record("humming", "indexed", 50),
+        record("humming", "grouped", 1, "wrong"),
+        record("triton_kernels", "stock", 40),
+        record("triton_kernels", "tuned", 30),
+    ]
+    path = tmp_path / "results.jsonl"
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def test_the_report_takes_the_latest_run_and_the_fastest_right_variant(results):
+    report = python("-m", "benchmarks.report", results)
+    for text in ("floor | 10.0 |", "nybble | 20.0 |", "humming | 50.0 |", "triton_kernels | 30.0 |"):
+        assert text in report
+    assert "| small | 1.50 |" in report
+    assert "humming (grouped), wrong: far off" in report
+
+
+def test_the_plot_names_each_line(results, tmp_path):
+    pytest.importorskip("matplotlib", reason="the plot needs matplotlib")
+    python("-m", "benchmarks.report", results, "--plot", tmp_path / "plot.svg")
+    plot = (tmp_path / "plot.svg").read_text()
+    assert all(f">{name}<" in plot for name in ("small", "nybble", "humming", "floor"))

@@ -1,8 +1,10 @@
 """Runs each contender in a process of its own, so that a crash, a hang or a CUDA error harms no other.
 
-The processes get ready together. Then they take turns, and each has the device to itself.
+The processes get ready together. Then they take turns, and each has the device to itself. One that
+dies loses only the cell that it was timing: a new process takes the rest, after the others' turns.
 """
 
+import collections
 import contextlib
 import json
 import multiprocessing
@@ -33,7 +35,7 @@ class Job(Protocol):
     def prepare(self) -> None:
         """Slow work, done while nothing is being timed."""
 
-    def measure(self) -> Iterator[Record]: ...
+    def measure(self, cell: Record) -> Iterator[Record]: ...
 
 
 def describe_failure(error: Exception) -> Record:
@@ -48,39 +50,80 @@ def describe_failure(error: Exception) -> Record:
 
 
 def run_jobs(jobs: Sequence[Job], path: Path, patience: float) -> None:
-    """Appends results to `path` as they come. Getting ready, and each turn, may take `patience` seconds.
+    """Appends results to `path` as they come. Getting ready, and each cell, may take `patience` seconds.
 
     The caller must not have used CUDA, which does not survive a fork.
     """
     start = time.monotonic()
     with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(contextlib.closing(_Worker(job, path))) for job in jobs]
-        ready = [worker for worker in workers if worker.listen(start + patience)]
-        print(f"{time.monotonic() - start:5.1f} s: {len(ready)} of {len(jobs)} ready", flush=True)
-        for worker in ready:
-            worker.take_turn(time.monotonic() + patience)
+        workers = [stack.enter_context(contextlib.closing(Worker(job, path))) for job in jobs]
+        for worker in workers:
+            worker.wait_until_ready(start + patience)
+        queue = collections.deque(workers)
+        while queue:
+            worker = queue.popleft()
+            worker.take_turn(patience)
             print(f"{time.monotonic() - start:5.1f} s: {worker.summary()}", flush=True)
+            if worker.owed:
+                queue.append(worker)
 
 
-class _Worker:
+class Worker:
+    """A job's process, which starts to get ready at once."""
+
     def __init__(self, job: Job, path: Path) -> None:
+        self.owed = job.cells()
         self._job = job
         self._path = path
-        self._records: list[Record] = []
+        self._statuses: collections.Counter[str] = collections.Counter()
+        self._start(prepare=True)
+
+    def wait_until_ready(self, deadline: float) -> None:
+        """A job that fails to get ready takes its turn unprepared, unless its library is missing."""
+        failure = self._listen(deadline)
+        if failure is not None and failure["status"] == "not installed":
+            for cell in self.owed:
+                self._save(cell | failure)
+            self.owed = []
+
+    def take_turn(self, patience: float) -> None:
+        """Times the cells that are owed, up to the first that ends the process."""
+        if self.owed and not self._process.is_alive():
+            self._start(prepare=False)
+        while self.owed:
+            cell = self.owed.pop(0)
+            with contextlib.suppress(ConnectionError):  # listening will find that the process has gone
+                self._connection.send(cell)
+            if failure := self._listen(time.monotonic() + patience):
+                self._save(cell | failure)
+                # The same number of tokens is likely to take the same kernel, so those cells go last.
+                self.owed.sort(key=lambda other: other["tokens"] == cell["tokens"])
+                break
+        self.close()
+
+    def summary(self) -> str:
+        counts = ", ".join(f"{count} {status}" for status, count in sorted(self._statuses.items()))
+        return f"{self._job.name}: {counts}"
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def _start(self, prepare: bool) -> None:
         context = multiprocessing.get_context("fork")
         self._connection, remote = context.Pipe()
-        self._process = context.Process(target=_work, args=(job, remote), daemon=True)
+        self._process = context.Process(target=_work, args=(self._job, remote, prepare), daemon=True)
         self._process.start()
         remote.close()
 
-    def listen(self, deadline: float) -> bool:
-        """Saves results until the job pauses, and says whether it did. If not, the job is over."""
+    def _listen(self, deadline: float) -> Record | None:
+        """Saves results until the process pauses. If it does not, ends it and returns what went wrong."""
         failure = {"status": "failed", "reason": "it ran out of time"}
         try:
             while self._connection.poll(max(0.0, deadline - time.monotonic())):
                 kind, record = self._connection.recv()
                 if kind == "pause":
-                    return True
+                    return None
                 if kind == "failure":
                     failure = record
                     break
@@ -90,40 +133,23 @@ class _Worker:
             failure["reason"] = f"its process ended with status {self._process.exitcode}"
         self.close()
         print(f"{self._job.name}: {failure['status']}: {failure['reason']}", flush=True)
-        for cell in self._job.cells():
-            if not any(cell.items() <= record.items() for record in self._records):
-                self._save(cell | failure)
-        return False
-
-    def take_turn(self, deadline: float) -> None:
-        with contextlib.suppress(ConnectionError):  # listening will find that the process has gone
-            self._connection.send(None)
-        self.listen(deadline)
-        self.close()
-
-    def summary(self) -> str:
-        statuses = [record["status"] for record in self._records]
-        counts = ", ".join(f"{statuses.count(status)} {status}" for status in sorted(set(statuses)))
-        return f"{self._job.name}: {counts}"
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.join()
+        return failure
 
     def _save(self, record: Record) -> None:
-        self._records.append(record)
+        self._statuses[record["status"]] += 1
         with self._path.open("a") as file:
             file.write(json.dumps(record) + "\n")
 
 
-def _work(job: Job, connection: Connection) -> None:
+def _work(job: Job, connection: Connection, prepare: bool) -> None:
     try:
         with torch.no_grad():
-            job.prepare()
-            connection.send(("pause", None))
-            connection.recv()
-            for record in job.measure():
-                connection.send(("result", record))
-        connection.send(("pause", None))
+            if prepare:
+                job.prepare()
+                connection.send(("pause", None))
+            while True:
+                for record in job.measure(connection.recv()):
+                    connection.send(("result", record))
+                connection.send(("pause", None))
     except Exception as error:
         connection.send(("failure", describe_failure(error)))

@@ -39,15 +39,21 @@ class LinearJob:
         return [self._cell(size, tokens) for size in self.sizes for tokens in self.tokens]
 
     def prepare(self) -> None:
-        _, format = CONTENDERS[self.name]
         for size in self.sizes:
+            self._layers(size)
+        self._measure_cell(self.sizes[0], self.tokens[0])  # pays for the libraries' first use
+
+    def measure(self, cell: Record) -> Iterator[Record]:
+        outputs, inputs = map(int, cell["shape"].split("x"))
+        yield self._measure_cell((outputs, inputs), cell["tokens"])
+
+    def _layers(self, size: tuple[int, int]) -> tuple[Matrices, list[_Layer]]:
+        if size not in self._built:
+            _, format = CONTENDERS[self.name]
             weight = random_matrices(format, 1, *size, False, torch.Generator(self.device).manual_seed(0))
             sets = self.method.sets(self._weight_bytes(size))
             self._built[size] = weight, [self._build(weight) for _ in range(sets)]
-        self._measure_cell(self.sizes[0], self.tokens[0])  # pays for the libraries' first use
-
-    def measure(self) -> Iterator[Record]:
-        return (self._measure_cell(size, tokens) for size in self.sizes for tokens in self.tokens)
+        return self._built[size]
 
     def _cell(self, size: tuple[int, int], tokens: int) -> Record:
         shape = "x".join(map(str, size))
@@ -67,7 +73,7 @@ class LinearJob:
 
     def _measure_cell(self, size: tuple[int, int], tokens: int) -> Record:
         outputs, inputs = size
-        weight, layers = self._built[size]
+        weight, layers = self._layers(size)
         x = random_input(tokens, inputs, torch.bfloat16, self.device)
         operations = 2 * tokens * outputs * inputs
         # Where there are too few calls to reach every set, their outputs are large enough to clear the cache.

@@ -1,6 +1,5 @@
 """Times the whole MoE layer, from router logits to combined output, beside other libraries'."""
 
-import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +22,7 @@ class MoeJob:
     routings: Sequence[tuple[float, int]]  # skew and tokens
     method: Method
     device: torch.device
-    _built: dict[Shape, list[Layer]] = field(default_factory=dict)
+    _built: dict[Shape, tuple[Problem, list[Layer]]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -35,22 +34,24 @@ class MoeJob:
     def prepare(self) -> None:
         self.contender.load()
         shapes = [shape for shape in self.shapes if shape.format in self.contender.formats]
-        # The GPU cannot hold every contender's every layer.
-        for shape in shapes if self.contender.packs_on_host else shapes[:1]:
-            with contextlib.suppress(Exception):  # measuring will meet the error again, and report it
-                problem = Problem(shape, self.device)
-                self._built[shape] = self._build(problem)
-                if shape == shapes[0]:  # pays for the libraries' first use
-                    list(self._measure_cell(problem, self._built[shape], *self.routings[0]))
-            self._settle()
+        for shape in shapes if self.contender.packs_on_host else []:
+            self._layers(shape)
+        if shapes:  # pays for the libraries' first use
+            list(self.measure(self._cell(shapes[0], *self.routings[0])))
+        self._settle()
 
-    def measure(self) -> Iterator[Record]:
-        for shape in self.shapes:
-            yield from self._measure_shape(Problem(shape, self.device))
+    def measure(self, cell: Record) -> Iterator[Record]:
+        shape = next(shape for shape in self.shapes if shape.name == cell["shape"])
+        try:
+            problem, layers = self._layers(shape)
+        except Exception as error:
+            yield cell | describe_failure(error)
             self._settle()
+        else:
+            yield from self._measure_cell(problem, layers, cell["skew"], cell["tokens"])
 
     def _settle(self) -> None:
-        """Raises if an error has spoilt the CUDA context, which ends the job."""
+        """Raises if an error has spoilt the CUDA context, which ends the process."""
         if self.device.type == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
@@ -58,24 +59,20 @@ class MoeJob:
     def _cell(self, shape: Shape, skew: float, tokens: int) -> Record:
         return {"layer": "moe", "shape": shape.name, "skew": skew, "tokens": tokens, "contender": self.name}
 
-    def _build(self, problem: Problem) -> list[Layer]:
-        sets = self.method.sets(problem.shape.experts * problem.shape.expert_bytes)
-        return [self.contender.build(problem) for _ in range(sets)]
-
-    def _measure_shape(self, problem: Problem) -> Iterator[Record]:
-        try:
-            layers = self._built.pop(problem.shape, None) or self._build(problem)
-        except Exception as error:
-            failure = describe_failure(error)
-            yield from (self._cell(problem.shape, *routing) | failure for routing in self.routings)
-            return
-        for routing in self.routings:
-            yield from self._measure_cell(problem, layers, *routing)
+    def _layers(self, shape: Shape) -> tuple[Problem, list[Layer]]:
+        if shape not in self._built:
+            if not self.contender.packs_on_host:  # the GPU cannot hold every contender's every layer
+                self._built.clear()
+                self._settle()
+            problem = Problem(shape, self.device)
+            sets = self.method.sets(shape.experts * shape.expert_bytes)
+            self._built[shape] = problem, [self.contender.build(problem) for _ in range(sets)]
+        return self._built[shape]
 
     def _measure_cell(
         self, problem: Problem, layers: list[Layer], skew: float, tokens: int
     ) -> Iterator[Record]:
-        """One result for each of the contender's variants."""
+        """A result for each of the contender's variants, then the fastest again with its products' time."""
         shape, contender = problem.shape, self.contender
         x = random_input(tokens, shape.hidden, contender.dtype, self.device)
         logits, touched = rotating_logits(shape, tokens, skew, len(layers), self.method, self.device)
@@ -104,6 +101,7 @@ class MoeJob:
                 result = describe_failure(error)
                 self._settle()
             results.append(cell | {"variant": variant} | result)
+            yield results[-1]
 
         right = [result for result in results if result["status"] == "ok"]
         if right and contender.separate_products and skew == 0:
@@ -112,7 +110,8 @@ class MoeJob:
                 best["products_microseconds"] = self._time_products(calls[best["variant"]])
             except Exception as error:
                 best["products_reason"] = describe_failure(error)["reason"]
-        yield from results
+                self._settle()
+            yield best
 
     def _time_products(self, calls: Sequence[functools.partial[torch.Tensor]]) -> float:
         """The time with every other step skipped: a bound that no choice of glue could beat."""

@@ -27,7 +27,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
         help="only compile the kernels and check their output: the times will mean nothing",
     )
     parser.add_argument(
-        "--patience", type=float, default=900, metavar="SECONDS", help="the longest wait for one contender"
+        "--patience", type=float, default=300, metavar="SECONDS", help="the longest wait for one cell"
     )
     parser.set_defaults(device=torch.device("cuda"), method=Method())
     return parser

@@ -30,28 +30,29 @@ def choose(
     scores = tl.load(logits + rows * experts + columns[None, :], mask=inside, other=-float("inf"))
     best_scores = tl.full((tile, padded_top_k), -float("inf"), tl.float32)
     best_ids = tl.zeros((tile, padded_top_k), tl.int32)
-    taken = tl.zeros((tile, padded_experts), tl.int32)
+    taken_in = tl.full((tile, padded_experts), -1, tl.int32)  # the slot, for the experts that are chosen
     for slot in tl.static_range(top_k):
         score = tl.max(scores, 1)[:, None]
         expert = tl.min(tl.where(scores == score, columns[None, :], experts - 1), 1)[:, None]
         best_scores = tl.where(slots == slot, score, best_scores)
         best_ids = tl.where(slots == slot, expert, best_ids)
-        taken = tl.where(inside & (columns[None, :] == expert), 1, taken)
+        taken_in = tl.where(inside & (columns[None, :] == expert), slot, taken_in)
         scores = tl.where(columns[None, :] == expert, -float("inf"), scores)
 
+    taken = (taken_in >= 0).to(tl.int32)
     earlier = tl.cumsum(taken, 0) - taken
     sizes = tl.sum(taken, 0)
     if alone:
         tl.store(counts + columns, sizes, mask=columns < experts)
     else:
         earlier += tl.atomic_add(counts + columns, sizes, mask=sizes > 0, sem="relaxed")[None, :]
+    tl.store(ranks + rows * top_k + taken_in, earlier, mask=taken_in >= 0)
 
     pairs = rows * top_k + slots
     real = (rows < tokens) & (slots < top_k)
     powers = tl.exp(best_scores - tl.max(best_scores, 1)[:, None])
     tl.store(ids + pairs, best_ids, mask=real)
     tl.store(weights + pairs, powers / tl.sum(powers, 1)[:, None], mask=real)
-    tl.store(ranks + pairs, tl.gather(earlier, best_ids, 1), mask=real)
 
 
 @triton.jit(do_not_specialize=["pair_count", "block"])

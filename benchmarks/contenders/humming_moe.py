@@ -27,6 +27,8 @@ from benchmarks.weights import BLOCK_SIZES, Matrices
 _PRODUCT_TYPES = {"indexed": "indexed", "grouped": "grouped_contiguous"}
 # Below this, the grouped variant's extra pass over the input has no arithmetic to pay for it.
 _LEAST_GROUPED_TOKENS = 512
+# FP8 activations have a scale for each row or, with other kernels and another weight layout, for each group.
+_FP8_GROUP = 128
 
 _Input = tuple[torch.Tensor, torch.Tensor | None]  # rows, and their scales if they are FP8
 
@@ -39,7 +41,7 @@ def _tuning(config: Any, variant: str, pairs: int) -> tuple[str, int]:
 
 
 class _Projection:
-    def __init__(self, problem: Problem, matrices: Matrices, fp8: bool) -> None:
+    def __init__(self, problem: Problem, matrices: Matrices, fp8: bool, group: int) -> None:
         nvfp4 = matrices.format == "nvfp4"
         scale_dtype = torch.float8_e4m3fn if nvfp4 else torch.float8_e8m0fnu
         tensors = {
@@ -60,7 +62,9 @@ class _Projection:
                 weight_scale_group_size=BLOCK_SIZES[matrices.format],
                 weight_scale_2_type="tensor" if nvfp4 else None,
             ),
-            input_schema=HummingInputSchema(a_dtype="float8e4m3" if fp8 else "bfloat16"),
+            input_schema=HummingInputSchema(
+                a_dtype="float8e4m3" if fp8 else "bfloat16", input_scale_group_size=group
+            ),
             num_experts=problem.shape.experts,
             pad_n_to_multiple=256,
             pad_k_to_multiple=128,
@@ -74,8 +78,8 @@ class _Projection:
 
     def prepare(self, rows: torch.Tensor, **options: Any) -> _Input:
         """Launches nothing if there is nothing to do."""
-        prepared, _, token_scales = may_process_input(self._config, rows, **options)
-        return prepared, token_scales
+        prepared, group_scales, token_scales = may_process_input(self._config, rows, **options)
+        return prepared, token_scales if group_scales is None else group_scales
 
     def multiply(self, source: _Input, order: glue.Order, variant: str, top_k: int) -> torch.Tensor:
         pairs = order.positions.numel()
@@ -110,18 +114,13 @@ def _expression(activation: Activation) -> str:
     return f"__fdividef({gate}, 1.f + __expf(-{activation.slope}f * {gate})) * ({up} + {activation.offset}f)"
 
 
-class Adapter:
-    def __init__(self, problem: Problem, fp8: bool = False) -> None:
+class _Layer:
+    def __init__(self, problem: Problem, fp8: bool, group: int) -> None:
         self._shape = problem.shape
-        self._gate_up = _Projection(problem, problem.gate_up, fp8)
-        self._down = _Projection(problem, problem.down, fp8)
+        self._gate_up = _Projection(problem, problem.gate_up, fp8, group)
+        self._down = _Projection(problem, problem.down, fp8, group)
 
-    def variants(self, tokens: int) -> list[str]:
-        return ["indexed", "grouped"] if tokens >= _LEAST_GROUPED_TOKENS else ["indexed"]
-
-    def __call__(
-        self, x: torch.Tensor, logits: torch.Tensor, variant: str, steps: Steps = EVERY_STEP
-    ) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, logits: torch.Tensor, variant: str, steps: Steps) -> torch.Tensor:
         shape = self._shape
         blocks = [part.block(variant, len(x) * shape.top_k) for part in (self._gate_up, self._down)]
         choices = steps("choose", lambda: glue.choose(logits, shape.top_k))
@@ -135,3 +134,20 @@ class Adapter:
         activated = steps("activate", lambda: self._down.prepare(gate_up, **activation))
         down = self._down.multiply(activated, orders[blocks[1]], variant, 1)
         return steps("combine", lambda: glue.combine(down, choices, shape.hidden, positions))
+
+
+class Adapter:
+    def __init__(self, problem: Problem, fp8: bool = False) -> None:
+        self._layers = {"": _Layer(problem, fp8, 0)}  # by the ending of the variant's name
+        if fp8 and problem.shape.hidden % _FP8_GROUP == problem.shape.width % _FP8_GROUP == 0:
+            self._layers[f"-{_FP8_GROUP}"] = _Layer(problem, fp8, _FP8_GROUP)
+
+    def variants(self, tokens: int) -> list[str]:
+        kinds = ["indexed", "grouped"] if tokens >= _LEAST_GROUPED_TOKENS else ["indexed"]
+        return [kind + ending for ending in self._layers for kind in kinds]
+
+    def __call__(
+        self, x: torch.Tensor, logits: torch.Tensor, variant: str, steps: Steps = EVERY_STEP
+    ) -> torch.Tensor:
+        kind, dash, group = variant.partition("-")
+        return self._layers[dash + group](x, logits, kind, steps)

@@ -19,6 +19,8 @@ from benchmarks.contenders.interface import EVERY_STEP, Steps
 from benchmarks.problem import GPT_OSS, Problem
 from benchmarks.weights import Matrices
 
+_TUNED_WARPS = {"tuned-narrow": 4, "tuned-wide": 8}
+
 
 def _convert(problem: Problem, distinct: torch.Tensor, dtype: Any, choice: tuple[Any, dict[str, int]]) -> Any:
     kind, options = choice
@@ -62,7 +64,7 @@ class Adapter:
         self._activation = matmul_ogs.FusedActivation(function, arguments, 2)
 
     def variants(self, tokens: int) -> list[str]:
-        return ["stock", "tuned"]
+        return ["stock", *_TUNED_WARPS]
 
     def __call__(
         self, x: torch.Tensor, logits: torch.Tensor, variant: str, steps: Steps = EVERY_STEP
@@ -83,7 +85,7 @@ class Adapter:
         mean = tokens * self._shape.top_k / self._shape.experts
         rows = next((rows for rows in (16, 32, 64) if rows >= 1.5 * mean), 128)
         opt_flags.update_opt_flags_constraints({"block_m": rows, "split_k": 1})
-        return 4
+        return _TUNED_WARPS[variant]
 
     def _route(self, logits: torch.Tensor) -> tuple[Any, ...]:
         experts, top_k = self._shape.experts, self._shape.top_k

@@ -16,9 +16,8 @@ enum class Activations : uint8_t {
   kFp8,  // by the rule of formats/fp8_activations.h, at the token counts where the plan says so
 };
 
-// GPU kernels fold MXFP4 scales into the weights, which must then fit the type of the products exactly.
-// These are the most that a tensor's UE8M0 bytes may differ by.
-constexpr int kWidestFloat16Span = 24;
+// FP8 products fold MXFP4 scales into the weights, which must then fit E5M2 exactly. This is the most that a
+// tensor's UE8M0 bytes may differ by.
 constexpr int kWidestFp8Span = 26;
 
 // [experts, rows out, columns in]. A dense layer has one expert.

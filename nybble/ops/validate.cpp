@@ -61,11 +61,12 @@ class Checker {
     if (shape.activations == Activations::kFp8) {
       require(!float16, operation_, ": FP8 activations are made from bf16 input, not fp16; ",
               "pass bf16, or build the layer without FP8 activations");
-      span(name, packed, kWidestFp8Span, "FP8", "build the layer without FP8 activations");
+      require(packed.exponents.span() <= kWidestFp8Span, operation_, ": the block scales of ", name, " span ",
+              packed.exponents.span(), " powers of two, and FP8 activations allow at most ", kWidestFp8Span,
+              "; build the layer without FP8 activations");
     } else if (float16) {
       require(is_fp4(shape.format), operation_, ": fp16 input needs nvfp4 or mxfp4 weights, and ", name,
               " is ", name_of(shape.format), "; pass bf16");
-      if (shape.format == WeightFormat::kMxfp4) span(name, packed, kWidestFloat16Span, "fp16", "pass bf16");
     }
   }
 
@@ -92,13 +93,6 @@ class Checker {
   }
 
  private:
-  void span(std::string_view name, const PackedWeight& packed, int widest, std::string_view type,
-            std::string_view remedy) const {
-    require(packed.exponents.span() <= widest, operation_, ": the block scales of ", name, " span ",
-            packed.exponents.span(), " powers of two, and ", type, " activations allow at most ", widest,
-            "; ", remedy);
-  }
-
   std::string_view operation_;
   const DeviceDescription& device_;
 };

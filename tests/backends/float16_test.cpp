@@ -7,6 +7,7 @@ namespace {
 
 using enum WeightFormat;
 
+constexpr int kWidestFastSpan = 24;  // of MXFP4 scale bytes; past it, CUDA kernels take another way
 constexpr RunOptions kDense{.float16 = true};
 constexpr RunOptions kPadded{.spacing = Spacing::kPadded, .float16 = true};
 
@@ -53,16 +54,17 @@ TEST_P(LinearFloat16, BiasGateStridesAndFloatOutput) {
   }
 }
 
-NYBBLE_TEST_ON_BACKENDS(LinearFloat16, LinearOp, Backend::kCuda, Backend::kReference /*TEMP*/);
+NYBBLE_TEST_ON_BACKENDS(LinearFloat16, LinearOp, Backend::kCuda);
 
 using LinearFloat16ByHand = LinearTest;
 
-TEST_P(LinearFloat16ByHand, EveryScaleByteIsExactUpToTheWidestSpan) {
+TEST_P(LinearFloat16ByHand, EveryScaleByteIsExact) {
   constexpr float kHot = 1 + 0x1p-10F;  // which bf16 would round
   for (const Sweep& sweep :
        {Sweep{kNvfp4, 0x00, 0x7E, kHot}, Sweep{kNvfp4, 0x80, 0xFE, kHot},
-        Sweep{kMxfp4, 110, 110 + kWidestFloat16Span, kHot}, Sweep{kMxfp4, 2, 2 + kWidestFloat16Span, kHot},
-        Sweep{kMxfp4, 254 - kWidestFloat16Span, 254, kHot}}) {
+        Sweep{kMxfp4, 110, 110 + kWidestFastSpan, kHot}, Sweep{kMxfp4, 2, 2 + kWidestFastSpan, kHot},
+        Sweep{kMxfp4, 254 - kWidestFastSpan, 254, kHot}, Sweep{kMxfp4, 110, 111 + kWidestFastSpan, kHot},
+        Sweep{kMxfp4, 16, 254, kHot}}) {
     LinearProblem problem;
     problem.weights.add(sweep.matrix(32));
     if (!admits(problem.op(), sweep.blocks())) continue;
@@ -132,14 +134,15 @@ TEST_P(MoeFloat16, TheCallersIds) {
   expect_agreement_on(problem, inputs, {1, 33}, kDense);
 }
 
-NYBBLE_TEST_ON_BACKENDS(MoeFloat16, MoeOp, Backend::kCuda, Backend::kReference /*TEMP*/);
+NYBBLE_TEST_ON_BACKENDS(MoeFloat16, MoeOp, Backend::kCuda);
 
 using MoeFloat16ByHand = MoeTest;
 
-TEST_P(MoeFloat16ByHand, EveryScaleByteIsExactUpToTheWidestSpan) {
+TEST_P(MoeFloat16ByHand, EveryScaleByteIsExact) {
   constexpr float kHot = 0.75F;  // with which fp16 holds every activation and result
   for (const Sweep& sweep :
-       {Sweep{kNvfp4, 0x00, 0x7E, kHot}, Sweep{kMxfp4, 110, 110 + kWidestFloat16Span, kHot}}) {
+       {Sweep{kNvfp4, 0x00, 0x7E, kHot}, Sweep{kMxfp4, 110, 110 + kWidestFastSpan, kHot},
+        Sweep{kMxfp4, 109, 110 + kWidestFastSpan, kHot}}) {
     for (const bool up : {true, false}) {
       const auto [problem, input, expected] = up ? sweep_up_projection(sweep) : sweep_down_projection(sweep);
       if (!admits(problem.op(), input.rows)) continue;

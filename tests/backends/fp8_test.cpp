@@ -20,10 +20,12 @@ MoeProblem fp8_moe(const MoeSize& size) { return random_moe(size, kMxfp4).with(A
 MoeInputs with_exact_sums(MoeInputs inputs) {
   HostMatrix& input = inputs.input;
   for (int64_t row = 0; row < input.rows; ++row) {
+    const float unit = std::ldexp(1.0F, static_cast<int>(row % 3) - 2);
     for (int64_t column = 0; column < input.columns; ++column) {
-      const float whole = std::ldexp(std::round(2 * input.at(row, column)), static_cast<int>(row % 3) - 2);
-      input.at(row, column) = round_to_bfloat16(whole * (1 + (random_unit(row, column) - 0.5F) / 32));
+      const float whole = std::clamp(std::round(2 * input.at(row, column)), -7.0F, 7.0F);
+      input.at(row, column) = round_to_bfloat16(unit * whole * (1 + (random_unit(row, column) - 0.5F) / 32));
     }
+    input.at(row, row % input.columns) = 8 * unit;  // makes the row's scale a power of two
   }
   return inputs;
 }
@@ -144,7 +146,7 @@ TEST_P(MoeFp8, RealShapeOfGptOssWithFewExperts) {
       << "some outputs are unwritten or not finite";
 }
 
-NYBBLE_TEST_ON_BACKENDS(MoeFp8, MoeOp, Backend::kCuda, Backend::kReference /*TEMP*/);
+NYBBLE_TEST_ON_BACKENDS(MoeFp8, MoeOp, Backend::kCuda);
 
 class MoeFp8ByHand : public MoeFp8 {
  protected:
@@ -159,22 +161,33 @@ class MoeFp8ByHand : public MoeFp8 {
 
 // Every row of weights holds all the sweep's bytes. One product is not zero, so no sum rounds.
 TEST_P(MoeFp8ByHand, EveryScaleByteIsExactUpToTheWidestSpan) {
-  constexpr float kHot = 0.75F;  // with which E4M3 holds every activation
+  constexpr float kHot = 0.75F;
   for (const Sweep& sweep : {Sweep{kMxfp4, 110, 127, kHot}, Sweep{kMxfp4, 108, 108 + kWidestFp8Span, kHot},
                              Sweep{kMxfp4, 130, 130 + kWidestFp8Span, kHot}}) {
-    for (const bool up : {true, false}) {
-      SCOPED_TRACE(concat(sweep.describe(), up ? " of up" : " of down", ", one for each row"));
-      expect_solution(up ? sweep_up_projection(sweep) : sweep_down_projection(sweep), 0);
-    }
+    SCOPED_TRACE(concat(sweep.describe(), ", one for each row"));
+    expect_solution(sweep_down_projection(sweep), 0);
+    // A row of the up product's results has several sizes, which E4M3 must round.
+    const SolvedMoe up = sweep_up_projection(sweep);
+    expect_agreement_on(up.problem.with(Activations::kFp8), {up.input, HostMatrix(up.input.rows, 1)},
+                        {up.input.rows});
   }
 }
 
 TEST_P(MoeFp8ByHand, RoundsTheInputAndThenTheActivation) {
-  MoeProblem problem{pass_up_through(diagonal_matrix(kMxfp4, 32, 1.5F)), {}};
+  const auto one_then_one_and_a_half = [](int64_t row, int64_t column) {
+    return row != column ? 0 : row == 0 ? 2 : 3;
+  };
+  MoeProblem problem{
+      pass_up_through(fp4_matrix(kMxfp4, 32, 32, one_then_one_and_a_half, [](int64_t, int64_t) { return 127; })),
+      {}};
   problem.down.add(diagonal_matrix(kMxfp4, 32, 1));
-  // 1.09375 becomes 1.125. Then 64 · 1.5 · 1.125 is 108, a tie between 104 and 112.
-  const float answer = quantizes_to_fp8(problem.with(Activations::kFp8).op()) ? 112 : 105;
-  expect_solution({problem, HostMatrix(1, 32, 1.09375F), HostMatrix(1, 32, answer)}, 0);
+  // Column 0 makes both scales powers of two. Elsewhere 1.09375 becomes 1.125, and then 64 · 1.5 · 1.125 is
+  // 108, a tie between 104 and 112. Rounding only the activation would give 104.
+  HostMatrix input(1, 32, 1.09375F);
+  HostMatrix answer(1, 32, quantizes_to_fp8(problem.with(Activations::kFp8).op()) ? 112 : 105);
+  input.at(0, 0) = 4;
+  answer.at(0, 0) = 256;
+  expect_solution({problem, input, answer}, 0);
 }
 
 TEST_P(MoeFp8ByHand, ABadRowIsNotFiniteAndHarmsNoOther) {

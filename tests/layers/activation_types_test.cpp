@@ -54,13 +54,10 @@ auto moe(const Call& call) {
   };
 }
 
-TEST(Float16Arguments, NeedFp4WeightsWhoseScalesFit) {
-  EXPECT_NO_THROW(linear({.span = 24})());
-  EXPECT_NO_THROW(moe({.span = 24})());
+TEST(Float16Arguments, NeedFp4Weights) {
+  EXPECT_NO_THROW(linear({.span = 100})());
+  EXPECT_NO_THROW(moe({.span = 100})());
   EXPECT_NO_THROW(moe({kNvfp4})());
-  EXPECT_NO_THROW(moe({.input = DType::kBFloat16, .span = 100})());
-  EXPECT_THAT(linear({.span = 25}), refuses("weight span 25", "at most 24", "pass bf16"));
-  EXPECT_THAT(moe({.span = 25}), refuses("down span 25", "at most 24", "pass bf16"));
   EXPECT_THAT(linear({kBFloat16}), refuses("fp16 input needs nvfp4 or mxfp4", "pass bf16"));
   EXPECT_THAT(moe({kBFloat16}), refuses("gate_up is bf16"));
 }

@@ -95,36 +95,39 @@ class Job:
     def __init__(self, name):
         self.name = name
     def cells(self):
-        return [{"contender": self.name, "tokens": tokens} for tokens in (1, 2)]
+        return [{"contender": self.name, "tokens": tokens} for tokens in (1, 2, 3)]
     def prepare(self):
         if self.name == "absent":
             import an_absent_library
-    def measure(self):
-        first, second = self.cells()
-        yield first | {"status": "ok"}
-        if self.name == "crash":
-            os._exit(3)
-        if self.name == "hang":
-            time.sleep(60)
-        if self.name == "error":
-            1 / 0
-        yield second | {"status": "ok"}
+        if self.name == "unready":
+            os._exit(4)
+    def measure(self, cell):
+        if cell["tokens"] == 2:
+            if self.name == "crash":
+                os._exit(3)
+            if self.name == "hang":
+                time.sleep(60)
+            if self.name == "error":
+                1 / 0
+        yield cell | {"status": "ok"}
 
-run_jobs([Job(name) for name in ("absent", "crash", "hang", "error", "sound")], pathlib.Path(sys.argv[1]), 3)
+names = "absent", "unready", "crash", "hang", "error", "sound"
+run_jobs([Job(name) for name in names], pathlib.Path(sys.argv[1]), 3)
 """
 
 
-def test_one_contender_cannot_take_down_the_others(tmp_path):
+def test_a_failure_loses_only_its_own_cell(tmp_path):
     python("-c", MISBEHAVING_JOBS, tmp_path / "results.jsonl")
     outcomes = {}
     for record in read(tmp_path / "results.jsonl"):
         outcomes.setdefault(record["contender"], []).append(record.get("reason", record["status"]))
     assert outcomes == {
-        "absent": ["No module named 'an_absent_library'"] * 2,
-        "crash": ["ok", "its process ended with status 3"],
-        "hang": ["ok", "it ran out of time"],
-        "error": ["ok", "ZeroDivisionError: division by zero"],
-        "sound": ["ok", "ok"],
+        "absent": ["No module named 'an_absent_library'"] * 3,
+        "unready": ["ok"] * 3,
+        "crash": ["ok", "its process ended with status 3", "ok"],
+        "hang": ["ok", "it ran out of time", "ok"],
+        "error": ["ok", "ZeroDivisionError: division by zero", "ok"],
+        "sound": ["ok"] * 3,
     }
 
 

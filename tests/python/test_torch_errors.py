@@ -122,12 +122,6 @@ def spread_scales(span):
     return experts
 
 
-@on_cuda
-def test_float16_is_refused_for_scales_that_it_cannot_hold(device):
-    x, logits = inputs(4, device)
-    refused("down span 25.*pass bf16", spread_scales(25).layer(device), x.half(), logits)
-
-
 @on_hopper
 def test_what_fp8_refuses_on_a_gpu(device):
     refused(r"span 27.*down\[3\].*without FP8", spread_scales(27).layer, device, activations="fp8")

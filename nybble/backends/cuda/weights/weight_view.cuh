@@ -14,6 +14,7 @@ namespace nybble::cuda {
 // scale and undoes the 2^-126 of code_word.h. Far smaller scales would then underflow.
 inline bool has_wide_exponents(const PackedWeight& weight, DType input) {
   constexpr int kWidestBFloat16Span = 64;
+  constexpr int kWidestFloat16Span = 24;
   return weight.exponents.span() > (input == DType::kFloat16 ? kWidestFloat16Span : kWidestBFloat16Span);
 }
 

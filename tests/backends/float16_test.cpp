@@ -78,7 +78,9 @@ TEST_P(LinearFloat16ByHand, ZeroBlocksMayHaveAnyLowerScale) {
   LinearProblem problem;  // of each three blocks, only the first has weights
   problem.weights.add(fp4_matrix(
       kMxfp4, 16, 192, [](int64_t, int64_t column) { return column / 32 % 3 == 0 ? 2 : 0; },
-      [](int64_t, int64_t block) { return std::array<uint8_t, 3>{120, 0, 90}[block % 3]; }));
+      [](int64_t, int64_t block) {
+        return std::array<uint8_t, 3>{120, 0, 90}[block % 3];
+      }));
   if (!admits(problem.op(), 1)) return;
   EXPECT_TRUE(
       is_close(LinearRunner(target(), problem).run(HostMatrix(1, 192, 6), kDense), HostMatrix(1, 16, 3), 0));
@@ -140,9 +142,8 @@ using MoeFloat16ByHand = MoeTest;
 
 TEST_P(MoeFloat16ByHand, EveryScaleByteIsExact) {
   constexpr float kHot = 0.75F;  // with which fp16 holds every activation and result
-  for (const Sweep& sweep :
-       {Sweep{kNvfp4, 0x00, 0x7E, kHot}, Sweep{kMxfp4, 110, 110 + kWidestFastSpan, kHot},
-        Sweep{kMxfp4, 109, 110 + kWidestFastSpan, kHot}}) {
+  for (const Sweep& sweep : {Sweep{kNvfp4, 0x00, 0x7E, kHot}, Sweep{kMxfp4, 110, 110 + kWidestFastSpan, kHot},
+                             Sweep{kMxfp4, 109, 110 + kWidestFastSpan, kHot}}) {
     for (const bool up : {true, false}) {
       const auto [problem, input, expected] = up ? sweep_up_projection(sweep) : sweep_down_projection(sweep);
       if (!admits(problem.op(), input.rows)) continue;

@@ -177,9 +177,9 @@ TEST_P(MoeFp8ByHand, RoundsTheInputAndThenTheActivation) {
   const auto one_then_one_and_a_half = [](int64_t row, int64_t column) {
     return row != column ? 0 : row == 0 ? 2 : 3;
   };
-  MoeProblem problem{
-      pass_up_through(fp4_matrix(kMxfp4, 32, 32, one_then_one_and_a_half, [](int64_t, int64_t) { return 127; })),
-      {}};
+  MoeProblem problem{pass_up_through(fp4_matrix(kMxfp4, 32, 32, one_then_one_and_a_half,
+                                                [](int64_t, int64_t) { return 127; })),
+                     {}};
   problem.down.add(diagonal_matrix(kMxfp4, 32, 1));
   // Column 0 makes both scales powers of two. Elsewhere 1.09375 becomes 1.125, and then 64 · 1.5 · 1.125 is
   // 108, a tie between 104 and 112. Rounding only the activation would give 104.

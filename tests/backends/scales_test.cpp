@@ -29,7 +29,9 @@ TEST_P(LinearScales, ZeroBlocksMayHaveAnyScale) {
   LinearProblem problem;  // of each three blocks, only the first has weights
   problem.weights.add(fp4_matrix(
       WeightFormat::kMxfp4, 16, 192, [](int64_t, int64_t column) { return column / 32 % 3 == 0 ? 2 : 0; },
-      [](int64_t, int64_t block) { return std::array<uint8_t, 3>{120, 0, 254}[block % 3]; }));
+      [](int64_t, int64_t block) {
+        return std::array<uint8_t, 3>{120, 0, 254}[block % 3];
+      }));
   if (!admits(problem.op(), 1)) return;
   EXPECT_TRUE(is_close(LinearRunner(target(), problem).run(HostMatrix(1, 192, 127 * 8)),
                        HostMatrix(1, 16, 127 * 4), 0));

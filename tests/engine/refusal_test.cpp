@@ -68,8 +68,9 @@ TEST(Progress, LoadingReleasesEveryMatrixAndCountsToItsTotal) {
     released += stored_bytes(matrix.format, matrix.rows * matrix.columns);
   };
   std::pair<int64_t, int64_t> last;
-  const Engine engine(model, {.device = "reference"},
-                      [&](int64_t done, int64_t total) { last = {done, total}; });
+  const Engine engine(model, {.device = "reference"}, [&](int64_t done, int64_t total) {
+    last = {done, total};
+  });
   EXPECT_GT(released, 0);
   EXPECT_EQ(last, std::pair(released, released));
 }

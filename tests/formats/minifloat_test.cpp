@@ -97,17 +97,13 @@ TEST(Minifloat, EveryFloat16TieGoesToTheEvenCode) {
   EXPECT_TRUE(std::isnan(Float16::decode(Float16::encode(NAN))));
 }
 
-TEST(Minifloat, TheFp8ScaleIsTheLeastPowerOfTwoThatFits) {
-  for (int exponent = -40; exponent <= 40; ++exponent) {
-    const float scale = std::ldexp(1.0F, exponent);
-    ASSERT_EQ(fp8_activation_scale(448 * scale), scale);
-    ASSERT_EQ(fp8_activation_scale(std::nextafter(224 * scale, INFINITY)), scale);
-    ASSERT_EQ(fp8_activation_scale(std::nextafter(448 * scale, INFINITY)),
-              exponent < 40 ? 2 * scale : INFINITY);
-  }
+TEST(Minifloat, TheFp8ScaleTakesTheGreatestValueTo256) {
+  for (const float greatest : {0x1p-32F, 0.3F, 448.0F, 0x1p48F})
+    EXPECT_EQ(greatest / fp8_activation_scale(greatest), 256) << greatest;
   for (const float tiny : {0.0F, FLT_TRUE_MIN, 0x1p-60F})
     EXPECT_EQ(fp8_activation_scale(tiny), 0x1p-40F) << tiny;
-  for (const float huge : {FLT_MAX, INFINITY}) EXPECT_EQ(fp8_activation_scale(huge), INFINITY) << huge;
+  for (const float huge : {0x1.01p48F, FLT_MAX, INFINITY})
+    EXPECT_EQ(fp8_activation_scale(huge), INFINITY) << huge;
 }
 
 TEST(Minifloat, EveryUE8M0ByteAndTheFloatsBesideIt) {

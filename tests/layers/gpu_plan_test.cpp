@@ -106,8 +106,11 @@ TEST(GpuPlan, Fp8IsRefusedWithoutWarpgroupMma) {
 TEST(GpuPlan, NamesTheLimitThatAShapeBreaks) {
   EXPECT_THAT([] { choice(moe(WeightFormat::kMxfp4, 64, 64, 2048, 2), "h100", 1); },
               ThrowsMessage<Error>(HasSubstr("at most 1024 experts")));
-  EXPECT_THAT([] { choice(AttentionOp{{8, 8, 256}}, "h100", 1); },
-              ThrowsMessage<Error>(HasSubstr("at most 128")));
+  EXPECT_THAT(
+      [] {
+        choice(AttentionOp{{8, 8, 256}}, "h100", 1);
+      },
+      ThrowsMessage<Error>(HasSubstr("at most 128")));
 }
 
 TEST(GpuPlan, PackingAddsAtMostOnePercentAtRealShapes) {

@@ -76,8 +76,7 @@ Assessment assess_grouped(const MoeOp& op, int64_t tokens, const DeviceDescripti
 template <bool kFp8>
 Assessment assess_pipelined(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
   Assessment assessment = assess_common(op, device);
-  assessment.reject_unless(op.allows_fp8() == kFp8, kFp8 ? "runs only when FP8 activations are asked for"
-                                                         : "cannot read weights packed for FP8 activations");
+  assessment.reject_unless(!kFp8 || op.allows_fp8(), "runs only when FP8 activations are asked for");
   assessment.reject_unless(op.gate_up.format == op.down.format,
                            "needs the gate, up and down weights in one format");
   const double token_tiles =
@@ -87,7 +86,7 @@ Assessment assess_pipelined(const MoeOp& op, int64_t tokens, const DeviceDescrip
   assessment.microseconds = (kFp8 ? 2 : 1) * kLaunchMicroseconds;
   for (const WeightShape& shape : {op.gate_up, op.down}) {
     const double bytes = op.expected_experts(tokens) * static_cast<double>(shape.bytes_per_expert());
-    assessment.microseconds += pipeline_microseconds(shape, mean_tokens, token_tiles, bytes, device);
+    assessment.microseconds += pipeline_microseconds(shape, kFp8, mean_tokens, token_tiles, bytes, device);
   }
   assessment.shared_memory_bytes = PipelineShape{op.gate_up.format, kFp8}.shared_bytes();
   if (kFp8) assessment.precision = "fp8 x fp8 (E4M3 activations, exact weights), sums of about 14 bits";
@@ -107,12 +106,12 @@ void add_moe_kernels(Catalogue& catalogue) {
   add("cuda_moe_grouped_16", assess_grouped<16>, NYBBLE_LAUNCHER(launch_grouped_moe<16>));
   add("cuda_moe_grouped_32", assess_grouped<32>, NYBBLE_LAUNCHER(launch_grouped_moe<32>));
   add("cuda_moe_grouped_64", assess_grouped<64>, NYBBLE_LAUNCHER(launch_grouped_moe<64>));
-  const auto add_pipelined = [&](std::string_view name, auto assess) {
-    catalogue.add<MoeOp>(
-        {name, Backend::kCuda, {Feature::kWarpgroupMma}, assess, NYBBLE_LAUNCHER(launch_pipelined_moe)});
+  const auto add_pipelined = [&](std::string_view name, auto assess, decltype(Kernel<MoeOp>::launch) launch) {
+    catalogue.add<MoeOp>({name, Backend::kCuda, {Feature::kWarpgroupMma}, assess, launch});
   };
-  add_pipelined("cuda_moe_pipelined", assess_pipelined<false>);
-  add_pipelined("cuda_moe_pipelined_fp8", assess_pipelined<true>);
+  add_pipelined("cuda_moe_pipelined", assess_pipelined<false>, NYBBLE_LAUNCHER(launch_pipelined_moe<false>));
+  add_pipelined("cuda_moe_pipelined_fp8", assess_pipelined<true>,
+                NYBBLE_LAUNCHER(launch_pipelined_moe<true>));
 }
 
 }  // namespace nybble::cuda

@@ -22,6 +22,7 @@ inline int direct_down_parts(const MoeOp& op) {
 template <int kTokens>
 void launch_grouped_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context);
 
+template <bool kFp8>
 void launch_pipelined_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context);
 
 // The steps before and after the grouped products.

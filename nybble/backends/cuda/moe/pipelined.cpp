@@ -4,6 +4,7 @@
 
 namespace nybble::cuda {
 
+template <bool kFp8>
 void launch_pipelined_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context) {
   const GroupedWorkspace workspace(op, arguments.tokens(), kItemTokens, context.workspace,
                                    arguments.input.dtype);
@@ -11,14 +12,17 @@ void launch_pipelined_moe(const MoeOp& op, const MoeOp::Arguments& arguments, co
   const PipelineProduct down{arguments.down, workspace.activated, workspace.expert_outputs};
   const GroupedTokens tokens{workspace.tiles, workspace.tile_count, workspace.source_rows,
                              workspace.counters};
-  if (op.allows_fp8()) launch_fp8_quantizer(arguments.input, workspace.fp8, context);
+  if constexpr (kFp8) launch_fp8_quantizer(arguments.input, workspace.fp8, context);
   launch_routing(op, arguments.router, kItemTokens, workspace, context);
-  if (op.allows_fp8()) {
+  if constexpr (kFp8) {
     launch_fp8_pipeline(gate_up, down, op.activation, tokens, workspace.fp8, context);
   } else {
     launch_grouped_pipeline(gate_up, down, op.activation, tokens, context);
   }
   launch_combine(op, arguments.output, workspace, context);
 }
+
+template void launch_pipelined_moe<false>(const MoeOp&, const MoeOp::Arguments&, const LaunchContext&);
+template void launch_pipelined_moe<true>(const MoeOp&, const MoeOp::Arguments&, const LaunchContext&);
 
 }  // namespace nybble::cuda

@@ -101,8 +101,8 @@ void launch_kernel(const Parameters& parameters, const LaunchContext& context) {
 
 void launch_pipeline(const PipelineProduct& first, const Parameters& parameters,
                      const LaunchContext& context) {
-  with_tile_type(first.weight, first.input.dtype,
-                 [&]<class Tile>(Tile) { launch_kernel<Tile>(parameters, context); });
+  with_expert_tile_type(first.weight, first.input.dtype,
+                        [&]<class Tile>(Tile) { launch_kernel<Tile>(parameters, context); });
 }
 
 }  // namespace

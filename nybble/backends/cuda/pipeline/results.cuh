@@ -24,7 +24,10 @@ class ResultWriter {
 
   // `scratch` is this warp's own.
   __device__ __forceinline__ void store(const WarpSums& sums, uint4 (&scratch)[2][32]) const {
-    if (!product_.wide_stores) return store_singly(sums);
+    if (!product_.wide_stores) {
+      const bool plain_floats = product_.output.is_float32 && !product_.weight.geometry.gated;
+      return plain_floats ? store_floats(sums) : store_singly(sums);
+    }
     if (product_.weight.geometry.gated) return store_gated(sums, scratch);
     store_plain(sums, scratch);
   }
@@ -52,6 +55,29 @@ class ResultWriter {
     for (int strip = 0; strip < kWarpStrips; ++strip) {
       rows_[strip].store_tokens(product_.weight.geometry, activation_, product_.output, tile_.first,
                                 tile_.count, sums[strip]);
+    }
+  }
+
+  // Eight lanes write a token's 32 neighbouring bytes, so floats need no transposing.
+  __device__ __forceinline__ void store_floats(const WarpSums& sums) const {
+    const int64_t stride = product_.output.row_stride;
+    const int own_token = lane_index() % 4 * 2;
+    const int own_column = first_column_ + lane_index() / 4;
+    float* row = static_cast<float*>(product_.output.data) + (tile_.first + own_token) * stride + own_column;
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group, row += 8 * stride) {
+      if (group * 8 >= tile_.count) break;
+#pragma unroll
+      for (int index = 0; index < kWarpStrips * 4; ++index) {
+        const int strip = index / 4;
+        const int half = index / 2 % 2;
+        const int token = index % 2;
+        const int column = strip * kStripRows + half * 8;
+        if (group * 8 + own_token + token < tile_.count &&
+            own_column + column < product_.weight.geometry.outputs) {
+          row[token * stride + column] = rows_[strip].finish(half)(sums[strip][group][index % 4]);
+        }
+      }
     }
   }
 

@@ -27,11 +27,11 @@ double at_least_memory_time(double cycles, double distinct_bytes, const DeviceDe
 }
 
 // One item's time in the pipeline, when memory keeps up.
-double pipeline_item_microseconds(const WeightShape& shape, double tokens, int parts = 1) {
+double pipeline_item_microseconds(const WeightShape& shape, bool fp8, double tokens, int parts = 1) {
   constexpr double kCyclesPerToken = 10;
-  const double least_cycles = is_fp4(shape.format) ? 450 : 800;  // to expand, or just to fetch, a stage
-  const double fp8_share = shape.activations == Activations::kFp8 ? 0.6 : 1;
-  const double tile_cycles = fp8_share * std::max(least_cycles, kCyclesPerToken * tokens);
+  double least_cycles = is_fp4(shape.format) ? 450 : 800;  // to expand, or just to fetch, a stage
+  if (shape.activations == Activations::kFp8 && !fp8) least_cycles = 600;  // lookup words, as bf16
+  const double tile_cycles = (fp8 ? 0.6 : 1) * std::max(least_cycles, kCyclesPerToken * tokens);
   return 1 + ceil_div(StripGeometry::of(shape).tiles, parts) * tile_cycles / kCyclesPerMicrosecond;
 }
 
@@ -42,7 +42,8 @@ DensePipelinePlan best_token_tile(const WeightShape& shape, int64_t tokens, int 
   for (int tile_tokens = 8; tile_tokens <= kItemTokens; tile_tokens += 8) {
     const int64_t rounds = ceil_div(ceil_div(tokens, tile_tokens) * strip_groups * parts, device.processors);
     const double cycles = static_cast<double>(rounds) *
-                          pipeline_item_microseconds(shape, tile_tokens, parts) * kCyclesPerMicrosecond;
+                          pipeline_item_microseconds(shape, false, tile_tokens, parts) *
+                          kCyclesPerMicrosecond;
     const double microseconds =
         at_least_memory_time(cycles, static_cast<double>(shape.bytes_per_expert()), device);
     if (microseconds < best.microseconds) best = {tile_tokens, parts, microseconds};
@@ -76,11 +77,11 @@ double tiled_product_microseconds(const WeightShape& shape, int tile_tokens, dou
       device);
 }
 
-double pipeline_microseconds(const WeightShape& shape, double mean_tokens, double token_tiles,
+double pipeline_microseconds(const WeightShape& shape, bool fp8, double mean_tokens, double token_tiles,
                              double distinct_bytes, const DeviceDescription& device) {
   const double items = token_tiles * ceil_div(StripGeometry::of(shape).strips, kItemStrips);
   const double microseconds =
-      std::max(1.0, items / device.processors) * pipeline_item_microseconds(shape, mean_tokens);
+      std::max(1.0, items / device.processors) * pipeline_item_microseconds(shape, fp8, mean_tokens);
   return at_least_memory_time(microseconds * kCyclesPerMicrosecond, distinct_bytes, device);
 }
 

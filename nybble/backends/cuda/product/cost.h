@@ -16,7 +16,7 @@ double tiled_product_microseconds(const WeightShape& shape, int tile_tokens, dou
                                   double distinct_bytes, const DeviceDescription& device);
 
 // The same on Hopper's pipeline, where tiles hold `mean_tokens` tokens. It leaves out the last items' tail.
-double pipeline_microseconds(const WeightShape& shape, double mean_tokens, double token_tiles,
+double pipeline_microseconds(const WeightShape& shape, bool fp8, double mean_tokens, double token_tiles,
                              double distinct_bytes, const DeviceDescription& device);
 
 struct DensePipelinePlan {

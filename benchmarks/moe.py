@@ -23,6 +23,7 @@ class MoeJob:
     method: Method
     device: torch.device
     _built: dict[Shape, tuple[Problem, list[Layer]]] = field(default_factory=dict)
+    _build_failures: dict[Shape, Record] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -38,17 +39,21 @@ class MoeJob:
             self._layers(shape)
         if shapes:  # pays for the libraries' first use
             list(self.measure(self._cell(shapes[0], *self.routings[0])))
-        self._settle()
+        self._build_failures.clear()  # memory may be short while every contender gets ready
+        self._release()
 
     def measure(self, cell: Record) -> Iterator[Record]:
         shape = next(shape for shape in self.shapes if shape.name == cell["shape"])
-        try:
-            problem, layers = self._layers(shape)
-        except Exception as error:
-            yield cell | describe_failure(error)
-            self._settle()
+        if shape not in self._build_failures:
+            try:
+                self._layers(shape)
+            except Exception as error:
+                self._build_failures[shape] = describe_failure(error)
+                self._settle()
+        if shape in self._build_failures:
+            yield cell | self._build_failures[shape]
         else:
-            yield from self._measure_cell(problem, layers, cell["skew"], cell["tokens"])
+            yield from self._measure_cell(*self._layers(shape), cell["skew"], cell["tokens"])
 
     def _settle(self) -> None:
         """Raises if an error has spoilt the CUDA context, which ends the process."""
@@ -56,14 +61,18 @@ class MoeJob:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
 
+    def _release(self) -> None:
+        """The GPU cannot hold every contender's every layer, so only those that are slow to build stay."""
+        if not self.contender.packs_on_host:
+            self._built.clear()
+        self._settle()
+
     def _cell(self, shape: Shape, skew: float, tokens: int) -> Record:
         return {"layer": "moe", "shape": shape.name, "skew": skew, "tokens": tokens, "contender": self.name}
 
     def _layers(self, shape: Shape) -> tuple[Problem, list[Layer]]:
         if shape not in self._built:
-            if not self.contender.packs_on_host:  # the GPU cannot hold every contender's every layer
-                self._built.clear()
-                self._settle()
+            self._release()
             problem = Problem(shape, self.device)
             sets = self.method.sets(shape.experts * shape.expert_bytes)
             self._built[shape] = problem, [self.contender.build(problem) for _ in range(sets)]

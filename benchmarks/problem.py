@@ -97,7 +97,8 @@ class Problem:
 
     def reference(self, x: torch.Tensor, logits: torch.Tensor, router: str) -> torch.Tensor:
         """The layer in float32, with the chosen scores renormalised."""
-        chosen, ids = logits.topk(self.shape.top_k)
+        ranked = logits.sort(descending=True, stable=True)  # ties go to the lower index
+        chosen, ids = (part[:, : self.shape.top_k] for part in ranked)
         scores = chosen.softmax(-1) if router == "softmax" else chosen.sigmoid()
         shares = torch.zeros(len(x), DISTINCT_EXPERTS, device=x.device)
         shares.scatter_add_(1, ids % DISTINCT_EXPERTS, scores / scores.sum(-1, keepdim=True))

@@ -27,7 +27,7 @@ def package_version(package: str) -> str:
 class Contender:
     name: str
     adapter: str  # the module here whose class `Adapter` is the layer
-    package: str
+    package: str  # that it is installed from
     formats: tuple[str, ...] = ("nvfp4", "mxfp4")
     arguments: Mapping[str, object] = field(default_factory=dict)
     dtype: torch.dtype = torch.bfloat16
@@ -63,7 +63,7 @@ CONTENDERS = {
     for contender in (
         _nybble("nybble"),
         Contender("humming", "humming_moe", "humming-kernels"),
-        Contender("triton_kernels", "triton_kernels_moe", "triton_kernels", ("mxfp4",)),
+        Contender("triton_kernels", "triton_kernels_moe", "vllm", ("mxfp4",)),
         _nybble("nybble-fp8", formats=("mxfp4",), arguments={"activations": "fp8"}, tolerance=_FP8_TOLERANCE),
         Contender(
             "humming-fp8",

@@ -10,8 +10,9 @@ namespace {
 template <int kTokens>
 Assessment assess_strip(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
   const int64_t blocks = StripGeometry::of(op.weight).strips * ceil_div(tokens, kTokens);
+  const double crowding = kTokens > 1 && tokens > kTokens ? 1.4 : 1;  // as measured past one tile of tokens
   Assessment assessment{
-      .microseconds = strip_product_microseconds(op.weight, static_cast<double>(blocks),
+      .microseconds = strip_product_microseconds(op.weight, crowding * static_cast<double>(blocks),
                                                  static_cast<double>(op.weight.bytes_per_expert()), device),
       .shared_memory_bytes = int64_t{warps_per_strip(op.weight, blocks, kTokens, device)} *
                              strip_ring_bytes(op.weight.format, kTokens)};

@@ -70,8 +70,9 @@ double tiled_product_microseconds(const WeightShape& shape, int tile_tokens, dou
   const StripGeometry geometry = StripGeometry::of(shape);
   const int strips = Tiling::of(shape.format, tile_tokens).strips();
   const double blocks = token_tiles * ceil_div(geometry.strips, strips);
-  // A block alone on its multiprocessor cannot hide its own latencies.
-  const double blocks_in_turn = std::max(2.0, std::ceil(blocks / device.processors));
+  // Up to four blocks on a multiprocessor cannot hide their latencies, and take twice as long each.
+  const double sharing = std::ceil(blocks / device.processors);
+  const double blocks_in_turn = std::clamp(8.0, sharing, 2 * sharing);
   return at_least_memory_time(
       blocks_in_turn * strips * geometry.tiles * tile_cycles(shape, tile_tokens, device), distinct_bytes,
       device);

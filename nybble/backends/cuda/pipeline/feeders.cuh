@@ -109,8 +109,6 @@ __device__ void gather_input(const Parameters& parameters, SharedState<Tile>& sh
       shared.stage_ring.wait_until_emptied(stage);
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        // A real branch: a small tile's stage is too short to step over every pass's instructions.
-        if (pass % 4 == 0 && pass > 0 && pass * 8 >= item.tile.count) break;
         if (pass >= passes) continue;  // stale rows only reach sums that are never stored
         ptx::copy_16_or_zero(target + pass * 8 * kInputTileBytes, source + uint64_t{rows[pass]} * stride,
                              offset < row_bytes);

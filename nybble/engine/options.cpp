@@ -9,7 +9,7 @@ constexpr int64_t kMostBatchedTokens = 1 << 17;
 
 void check_operation_name(std::string_view name) {
   std::string known;
-  for (const std::string_view operation : Catalogue::operation_names()) {
+  for (const std::string_view operation : DecoderKernelLists<>::operation_names()) {
     if (operation == name) return;
     known += concat(known.empty() ? "" : ", ", operation);
   }

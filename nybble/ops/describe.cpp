@@ -1,4 +1,4 @@
-// One line for each operation's shape, as plans and errors show it.
+// One line for the shape of each of the decoder's operations, as plans and errors show it.
 #include "nybble/core/error.h"
 #include "nybble/ops/add_norm.h"
 #include "nybble/ops/attention.h"

@@ -8,7 +8,9 @@
 #include "nybble/ops/attention.h"
 #include "nybble/ops/embedding.h"
 #include "nybble/ops/linear.h"
+#include "nybble/ops/mhc.h"
 #include "nybble/ops/moe.h"
+#include "nybble/ops/quantize.h"
 #include "nybble/ops/rope.h"
 #include "nybble/ops/sample.h"
 #include "nybble/plan/kernel.h"
@@ -35,6 +37,12 @@ class KernelLists {
   std::tuple<std::vector<Kernel<Ops>>...> lists_;
 };
 
-using Catalogue = KernelLists<EmbeddingOp, AddNormOp, LinearOp, RopeOp, AttentionOp, MoeOp, SampleOp>;
+// The operations that the engine's decoder runs, and others that only the kernel library offers.
+template <class... Others>
+using DecoderKernelLists =
+    KernelLists<EmbeddingOp, AddNormOp, LinearOp, RopeOp, AttentionOp, MoeOp, SampleOp, Others...>;
+
+using Catalogue = DecoderKernelLists<MhcPreOp, MhcPostOp, MhcPostPreOp, MhcHeadOp, MhcSinkhornOp,
+                                     SiluAndMulOp, QuantizeOp, DequantizeOp>;
 
 }  // namespace nybble

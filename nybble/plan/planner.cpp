@@ -80,9 +80,11 @@ OperationPlan detail::plan_ranges(std::string_view operation, std::string proble
   for (int64_t covered = 0; covered < options.max_tokens;) {
     const int64_t tokens = std::min(next_probe(covered), options.max_tokens);
     std::vector<Candidate> candidates = candidates_at(tokens);
+    require(!candidates.empty(), "no kernel can run ", operation, " on ", device.name, ": the ",
+            name_of(device.backend), " back end does not have this operation");
     if (choice != options.kernels.end()) apply_user_choice(operation, choice->second, candidates);
     rank(candidates);
-    if (candidates.empty() || !candidates.front().assessment.reasons.empty()) {
+    if (!candidates.front().assessment.reasons.empty()) {
       fail("no kernel can run ", operation, " (", plan.problem, ") at ", tokens, " token(s) on ", device.name,
            ":", list_reasons(candidates));
     }

@@ -85,12 +85,25 @@ std::byte* Rig::add(std::string name, Extent extent, const std::byte* rows, bool
   return regions_.back().buffer.get() + start;
 }
 
-HostMatrix Rig::read(const MatrixView& view) const {
+uint8_t* Rig::output_bytes(std::string name, int64_t count) {
+  return reinterpret_cast<uint8_t*>(add(std::move(name), {1, count}, nullptr, true));
+}
+
+std::span<const std::byte> Rig::result_at(const void* address) const {
   for (const Region& region : regions_) {
     const int64_t start = kGuardBytes + region.extent.shift;
-    if (region.buffer.get() + start == view.data) return decode(&region.result.at(start), view);
+    if (region.buffer.get() + start != address) continue;
+    return {&region.result.at(start), static_cast<size_t>(region.extent.rows * region.extent.stride)};
   }
-  fail("the view is not one of this rig's");
+  fail("the memory is not this rig's");
+}
+
+HostMatrix Rig::read(const MatrixView& view) const { return decode(result_at(view.data).data(), view); }
+
+std::vector<uint8_t> Rig::read_bytes(const uint8_t* output) const {
+  const std::span<const std::byte> result = result_at(output);
+  const auto* bytes = reinterpret_cast<const uint8_t*>(result.data());
+  return {bytes, bytes + result.size()};
 }
 
 void Rig::upload_initial() {

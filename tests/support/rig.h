@@ -37,6 +37,7 @@ class Rig {
                       Spacing spacing = Spacing::kDense);
   MatrixView output(std::string name, int64_t rows, int64_t columns, DType dtype,
                     Spacing spacing = Spacing::kDense);
+  uint8_t* output_bytes(std::string name, int64_t count);
 
   // Null if there are no values.
   template <class Element>
@@ -59,6 +60,7 @@ class Rig {
 
   // What run() left in a view that this rig gave out.
   [[nodiscard]] HostMatrix read(const MatrixView& view) const;
+  [[nodiscard]] std::vector<uint8_t> read_bytes(const uint8_t* output) const;
 
  private:
   struct Extent {  // in bytes
@@ -82,6 +84,7 @@ class Rig {
                         bool writable);
   void run_launch(const std::function<void(const LaunchContext&)>& launch, int64_t workspace_bytes,
                   int replays);
+  [[nodiscard]] std::span<const std::byte> result_at(const void* address) const;
   void upload_initial();
   std::vector<std::byte> download(const Region& region);
   static void expect_no_stray_writes(const Region& region);

@@ -50,6 +50,8 @@ void add_kernels(Catalogue& catalogue) {
   catalogue.add(attention_kernel());
   catalogue.add(moe_kernel());
   catalogue.add(sample_kernel());
+  add_mhc_kernels(catalogue);
+  add_quantize_kernels(catalogue);
 }
 
 std::optional<std::string> why_unavailable() {

@@ -12,6 +12,19 @@ Kernel<AttentionOp> attention_kernel();
 Kernel<MoeOp> moe_kernel();
 Kernel<SampleOp> sample_kernel();
 
+void add_mhc_kernels(Catalogue& catalogue);
+void add_quantize_kernels(Catalogue& catalogue);
+
+// Adds a float32 kernel that takes any problem, and whose cost is the memory that it passes over.
+template <class Op>
+void add_streaming_kernel(Catalogue& catalogue, std::string_view name, decltype(Kernel<Op>::launch) launch) {
+  const auto assess = [](const Op& op, int64_t tokens, const DeviceDescription& device) {
+    return Assessment{.microseconds = roofline_microseconds(device, static_cast<double>(op.bytes(tokens)), 0),
+                      .precision = "float32"};
+  };
+  catalogue.add(Kernel<Op>{name, Backend::kCpu, {Feature::kAvx2}, assess, launch});
+}
+
 // How many items of `elements` elements make a task that is worth handing to another thread.
 inline int64_t items_per_task(int64_t elements) { return ceil_div(int64_t{1} << 14, elements); }
 

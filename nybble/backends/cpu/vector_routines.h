@@ -38,6 +38,11 @@ void multiply_mxfp4(const std::byte* tile, int64_t columns, const QuantizedBlock
 void multiply_bfloat16(const std::byte* tile, int64_t columns, const float* panel, int64_t stride, int tokens,
                        float* products);
 
+// Adds each of `tokens` rows of `panel` times each of `rows` rows of `weights` to sums [tokens, rows]. `rows`
+// is a multiple of 4.
+void add_float_products(const float* weights, int64_t weight_stride, int rows, int64_t columns,
+                        const float* panel, int64_t stride, int tokens, float* sums);
+
 // Adds bias [kTileRows] to each token's products.
 void add_bias(float* products, int tokens, const float* bias);
 // Replaces each token's gate half by GatedActivation's result.
@@ -73,6 +78,9 @@ void attend(const AttentionQuery* queries, int count, const PagedHead& head, flo
 
 // target += factor · source
 void add_scaled(float* target, const float* source, float factor, int64_t count);
+float sum_of_squares(const float* values, int64_t count);
+// gate = SiLU(gate) · up
+void silu_and_multiply(float* gate, const float* up, int64_t count);
 // `output` may be `input`.
 void rms_normalize(const float* input, const float* weight, float epsilon, float* output, int64_t count);
 // Turns element i with element half + i, in place.
@@ -87,6 +95,21 @@ int64_t find_at_least(const float* values, int64_t start, int64_t count, float l
 int64_t count_at_least(const float* values, int64_t count, float least);
 // Σ exp((value - largest) / temperature) over the values that are at least `least`.
 double mass_at_least(const float* values, int64_t count, float least, float largest, float temperature);
+
+// Narrower codes. They have the bits that formats/minifloat.h gives, but for those of a 16-bit NaN.
+
+void decode_bfloat16(const uint16_t* codes, int64_t count, float* values);
+void decode_float16(const uint16_t* codes, int64_t count, float* values);
+void encode_bfloat16(const float* values, int64_t count, uint16_t* codes);
+void encode_float16(const float* values, int64_t count, uint16_t* codes);
+
+// Over `blocks` blocks of `size` values, which is a multiple of 16.
+
+// A block that holds a NaN gets NaN.
+void find_largest_magnitudes(const float* values, int size, int64_t blocks, float* magnitudes);
+// These encode each value times its block's multiplier.
+void encode_e2m1(const float* values, const float* multipliers, int size, int64_t blocks, uint8_t* codes);
+void encode_e4m3(const float* values, const float* multipliers, int size, int64_t blocks, uint8_t* codes);
 
 // For measuring the machine, as HostDevice describes.
 uint64_t read_memory(const std::byte* memory, int64_t bytes);

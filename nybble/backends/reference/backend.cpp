@@ -70,6 +70,14 @@ void add_kernels(Catalogue& catalogue) {
   add<AttentionOp>(catalogue, "reference_attention");
   add<MoeOp>(catalogue, "reference_moe");
   add<SampleOp>(catalogue, "reference_sample");
+  add<MhcPreOp>(catalogue, "reference_mhc_pre");
+  add<MhcPostOp>(catalogue, "reference_mhc_post");
+  add<MhcPostPreOp>(catalogue, "reference_mhc_post_pre");
+  add<MhcHeadOp>(catalogue, "reference_mhc_head");
+  add<MhcSinkhornOp>(catalogue, "reference_mhc_sinkhorn");
+  add<SiluAndMulOp>(catalogue, "reference_silu_and_mul");
+  add<QuantizeOp>(catalogue, "reference_quantize");
+  add<DequantizeOp>(catalogue, "reference_dequantize");
 }
 
 std::unique_ptr<Device> open_device() { return std::make_unique<ReferenceDevice>(); }

@@ -15,6 +15,14 @@ void run(const RopeOp& op, const RopeOp::Arguments& arguments);
 void run(const AttentionOp& op, const AttentionOp::Arguments& arguments);
 void run(const MoeOp& op, const MoeOp::Arguments& arguments);
 void run(const SampleOp& op, const SampleOp::Arguments& arguments);
+void run(const MhcPreOp& op, const MhcPreOp::Arguments& arguments);
+void run(const MhcPostOp& op, const MhcPostOp::Arguments& arguments);
+void run(const MhcPostPreOp& op, const MhcPostPreOp::Arguments& arguments);
+void run(const MhcHeadOp& op, const MhcHeadOp::Arguments& arguments);
+void run(const MhcSinkhornOp& op, const MhcSinkhornOp::Arguments& arguments);
+void run(const SiluAndMulOp& op, const SiluAndMulOp::Arguments& arguments);
+void run(const QuantizeOp& op, const QuantizeOp::Arguments& arguments);
+void run(const DequantizeOp& op, const DequantizeOp::Arguments& arguments);
 
 // values = values / √(mean(values²) + epsilon) · weight
 void rms_normalize(std::span<double> values, const float* weight, double epsilon);

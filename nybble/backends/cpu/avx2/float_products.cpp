@@ -1,4 +1,4 @@
-// bf16 weights times float32 activations, and what follows every product.
+// bf16 and float32 weights times float32 activations, and what follows every product.
 #include "nybble/backends/cpu/avx2/vector_math.h"
 #include "nybble/backends/cpu/vector_routines.h"
 
@@ -34,7 +34,55 @@ void multiply_tokens(const std::byte* tile, int64_t columns, const float* panel,
   }
 }
 
+constexpr int kFloatRows = 4;
+constexpr int kFloatTokens = 3;  // 12 sums, 3 of activations and a weight fill all 16 registers
+
+template <int kTokens>
+void add_float_tile(const float* weights, int64_t weight_stride, int64_t columns, const float* panel,
+                    int64_t stride, int tokens, float* sums, int64_t sum_stride) {
+  if constexpr (kTokens > 1) {
+    if (tokens < kTokens) {
+      return add_float_tile<kTokens - 1>(weights, weight_stride, columns, panel, stride, tokens, sums,
+                                         sum_stride);
+    }
+  }
+  const int64_t whole = columns / kLanes * kLanes;
+  __m256 partial[kTokens][kFloatRows] = {};
+  for (int64_t column = 0; column < whole; column += kLanes) {
+#pragma GCC unroll 4
+    for (int row = 0; row < kFloatRows; ++row) {
+      const __m256 weight = _mm256_loadu_ps(weights + row * weight_stride + column);
+#pragma GCC unroll 3
+      for (int token = 0; token < kTokens; ++token) {
+        partial[token][row] =
+            _mm256_fmadd_ps(weight, _mm256_loadu_ps(panel + token * stride + column), partial[token][row]);
+      }
+    }
+  }
+#pragma GCC unroll 12
+  for (int pair = 0; pair < kTokens * kFloatRows; ++pair) {
+    const int token = pair / kFloatRows;
+    const int row = pair % kFloatRows;
+    float sum = sum_lanes(partial[token][row]);
+    for (int64_t column = whole; column < columns; ++column) {
+      sum = __builtin_fmaf(weights[row * weight_stride + column], panel[token * stride + column], sum);
+    }
+    sums[token * sum_stride + row] += sum;
+  }
+}
+
 }  // namespace
+
+void add_float_products(const float* weights, int64_t weight_stride, int rows, int64_t columns,
+                        const float* panel, int64_t stride, int tokens, float* sums) {
+  for (int row = 0; row < rows; row += kFloatRows) {
+    for (int token = 0; token < tokens; token += kFloatTokens) {
+      add_float_tile<kFloatTokens>(weights + row * weight_stride, weight_stride, columns,
+                                   panel + token * stride, stride, tokens - token,
+                                   sums + int64_t{token} * rows + row, rows);
+    }
+  }
+}
 
 void multiply_bfloat16(const std::byte* tile, int64_t columns, const float* panel, int64_t stride, int tokens,
                        float* products) {

@@ -28,13 +28,33 @@ void add_scaled(float* __restrict target, const float* __restrict source, float 
     target[index] = __builtin_fmaf(factor, source[index], target[index]);
 }
 
-void rms_normalize(const float* input, const float* weight, float epsilon, float* output, int64_t count) {
+float sum_of_squares(const float* values, int64_t count) {
   __m256 squares = _mm256_setzero_ps();
   for (int64_t first = 0; first < count; first += kLanes) {
-    const __m256 values = load_or(input, first, count, 0);
-    squares = _mm256_fmadd_ps(values, values, squares);
+    const __m256 vector = load_or(values, first, count, 0);
+    squares = _mm256_fmadd_ps(vector, vector, squares);
   }
-  const float factor = 1 / __builtin_sqrtf(sum_lanes(squares) / static_cast<float>(count) + epsilon);
+  return sum_lanes(squares);
+}
+
+void silu_and_multiply(float* gate, const float* up, int64_t count) {
+  for (int64_t first = 0; first < count; first += kLanes) {
+    const __m256 gates = load_or(gate, first, count, 0);
+    // exponential() stops growing, which would leave a hugely negative gate far from zero.
+    const __m256 damping = _mm256_blendv_ps(splat(1) + exponential(-gates), splat(kInfinity),
+                                            _mm256_cmp_ps(gates, splat(-88), _CMP_LT_OQ));
+    const __m256 products = gates / damping * load_or(up, first, count, 0);
+    if (first + kLanes <= count) {
+      _mm256_storeu_ps(gate + first, products);
+    } else {
+      for (int lane = 0; first + lane < count; ++lane) gate[first + lane] = products[lane];
+    }
+  }
+}
+
+void rms_normalize(const float* input, const float* weight, float epsilon, float* output, int64_t count) {
+  const float factor =
+      1 / __builtin_sqrtf(sum_of_squares(input, count) / static_cast<float>(count) + epsilon);
   for (int64_t index = 0; index < count; ++index) output[index] = input[index] * factor * weight[index];
 }
 

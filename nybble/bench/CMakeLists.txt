@@ -1,3 +1,4 @@
 nybble_library(bench
-  SOURCES decode.cpp device_matrix.cpp moe.cpp moe_checker.cpp moe_shape.cpp routing.cpp
+  SOURCES decode.cpp device_matrix.cpp fusion.cpp mhc.cpp moe.cpp moe_checker.cpp moe_shape.cpp quantize.cpp
+          routing.cpp
   USES engine)

@@ -1,8 +1,10 @@
 #include "nybble/bench/device_matrix.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "nybble/core/parallel_for.h"
+#include "nybble/core/random.h"
 #include "nybble/formats/minifloat.h"
 
 namespace nybble::bench {
@@ -24,6 +26,21 @@ void DeviceMatrix::upload(std::span<const float> values, int64_t first_row) {
     }
   });
   device_->upload(target, codes.data(), bytes);
+}
+
+// A block of rows at a time, to keep the host's copy small.
+void DeviceMatrix::randomize(uint64_t seed, float deviation) {
+  constexpr int64_t kBlockRows = 1024;
+  std::vector<float> block;
+  for (int64_t first = 0; first < view_.rows; first += kBlockRows) {
+    block.resize(std::min(kBlockRows, view_.rows - first) * view_.columns);
+    parallel_for(std::ssize(block), 1 << 16, [&](int64_t begin, int64_t end) {
+      for (int64_t index = begin; index < end; ++index) {
+        block[index] = (2 * random_unit(seed + first, index) - 1) * std::sqrt(3.0F) * deviation;
+      }
+    });
+    upload(block, first);
+  }
 }
 
 std::vector<float> DeviceMatrix::download(std::span<const int64_t> rows) const {

@@ -16,6 +16,8 @@ class DeviceMatrix {
 
   // `values` is whole rows, which go to `first_row` and on.
   void upload(std::span<const float> values, int64_t first_row = 0);
+  // Fills it with uniform values about 0.
+  void randomize(uint64_t seed, float deviation = 1);
   // The chosen rows, one after another.
   [[nodiscard]] std::vector<float> download(std::span<const int64_t> rows) const;
 

@@ -6,22 +6,11 @@
 #include "nybble/bench/device_matrix.h"
 #include "nybble/bench/moe_checker.h"
 #include "nybble/bench/routing.h"
-#include "nybble/bench/statistics.h"
+#include "nybble/bench/timing.h"
 #include "nybble/bench/workspace.h"
-#include "nybble/core/parallel_for.h"
 
 namespace nybble::bench {
 namespace {
-
-struct Method {
-  int64_t cold_bytes;   // of other experts, read between two uses of one
-  int64_t least_calls;  // in a graph
-  int warm_up_replays;
-  int replays;
-};
-
-constexpr Method kGpuMethod{.cold_bytes = 1 << 30, .least_calls = 8, .warm_up_replays = 3, .replays = 11};
-constexpr Method kHostMethod{.cold_bytes = 1 << 28, .least_calls = 1, .warm_up_replays = 1, .replays = 3};
 
 // A graph lasts at least this long, which hides the time to launch it.
 constexpr double kLeastGraphMicroseconds = 3000;
@@ -90,23 +79,6 @@ std::vector<std::vector<Cell>> plan_table(const MoeOp& op, const DeviceDescripti
 
 int64_t layer_bytes(const MoeOp& op) { return op.experts() * op.bytes_per_expert(); }
 
-// Unit variance. Made a block of rows at a time, to keep the host's copy small.
-DeviceMatrix random_input(Device& device, DType dtype, int64_t tokens, int64_t hidden) {
-  constexpr int64_t kBlockRows = 1024;
-  DeviceMatrix input(device, dtype, tokens, hidden);
-  std::vector<float> block;
-  for (int64_t first = 0; first < tokens; first += kBlockRows) {
-    block.resize(std::min(kBlockRows, tokens - first) * hidden);
-    parallel_for(std::ssize(block), 1 << 16, [&](int64_t begin, int64_t end) {
-      for (int64_t index = begin; index < end; ++index) {
-        block[index] = (2 * random_unit(first, index) - 1) * std::sqrt(3.0F);
-      }
-    });
-    input.upload(block, first);
-  }
-  return input;
-}
-
 // The calls of one graph, which every kernel at one token count shares.
 struct Calls {
   int64_t tokens = 0;
@@ -121,13 +93,15 @@ class MoeBench {
   MoeBench(Device& device, const MoeOp& op, bool bias, DType dtype, int64_t most_tokens)
       : device_(device),
         op_(op),
-        method_(device.description().backend == Backend::kCuda ? kGpuMethod : kHostMethod),
+        method_(Method::of(device)),
         // The extra set is the one in use, which does not come between two uses of itself.
         weights_(device, op, bias,
                  std::min(ceil_div(method_.cold_bytes, layer_bytes(op)) + 1, kMostWeightSets)),
         checker_(op, bias),
-        input_(random_input(device, dtype, most_tokens, op.hidden())),
-        limits_(device.measure_limits()) {}
+        input_(device, dtype, most_tokens, op.hidden()),
+        limits_(device.measure_limits()) {
+    input_.randomize(0);
+  }
 
   [[nodiscard]] const MeasuredLimits& limits() const { return limits_; }
   [[nodiscard]] int64_t weight_sets() const { return weights_.size(); }
@@ -146,7 +120,7 @@ class MoeBench {
     }
     calls.experts_touched /= static_cast<double>(count);
 
-    std::vector<int64_t> rows = MoeChecker::sample_rows(tokens);
+    std::vector<int64_t> rows = sample_rows(tokens);
     const std::vector<float> input = input_.download(rows);
     for (int64_t& row : rows) row += (count - 1) * tokens;
     calls.expected = checker_.expected(input, calls.router_logits.download(rows));
@@ -157,7 +131,7 @@ class MoeBench {
     const int64_t tokens = calls.tokens;
     const DeviceMatrix output(device_, input_.view().dtype, tokens, op_.hidden());
     const Workspace workspace(device_, operation.plan());
-    const Graph graph = device_.capture([&] {
+    const CallTime time = time_calls(device_, calls.count, [&] {
       for (int64_t call = 0; call < calls.count; ++call) {
         const MoeWeightSet& set = weights_[set_of(call)];
         operation.run({input_.view().slice_rows(0, tokens),
@@ -168,15 +142,12 @@ class MoeBench {
                       workspace.context());
       }
     });
-    for (int replay = 0; replay < method_.warm_up_replays; ++replay) graph();
-    std::vector<double> times(method_.replays);
-    for (double& time : times) time = device_.time_microseconds(graph) / static_cast<double>(calls.count);
 
-    timing.microseconds = quantile(times, 0.5);
-    timing.spread = (quantile(times, 1) - quantile(times, 0)) / timing.microseconds;
+    timing.microseconds = time.microseconds;
+    timing.spread = time.spread;
     timing.experts_touched = calls.experts_touched;
     timing.floor_microseconds = floor_microseconds(tokens, calls.experts_touched, timing.quantizes_to_fp8);
-    const std::vector<float> actual = output.download(MoeChecker::sample_rows(tokens));
+    const std::vector<float> actual = output.download(sample_rows(tokens));
     timing.exact_relative_error = relative_error(actual, calls.expected.exact);
     timing.relative_error = timing.quantizes_to_fp8 ? relative_error(actual, calls.expected.quantized)
                                                     : timing.exact_relative_error;

@@ -1,27 +1,14 @@
 #include "nybble/bench/moe_checker.h"
 
-#include <algorithm>
-
 #include "nybble/bench/device_matrix.h"
+#include "nybble/bench/timing.h"
 #include "nybble/bench/workspace.h"
 #include "nybble/layers/operation.h"
 
 namespace nybble::bench {
-namespace {
-
-constexpr int64_t kSampleRows = 6;
-
-}  // namespace
 
 MoeChecker::MoeChecker(const MoeOp& op, bool bias)
     : device_(open_device("reference")), op_(op), weights_(*device_, op, bias, 1) {}
-
-std::vector<int64_t> MoeChecker::sample_rows(int64_t tokens) {
-  const int64_t count = std::min(tokens, kSampleRows);
-  std::vector<int64_t> rows(count);
-  for (int64_t index = 1; index < count; ++index) rows[index] = index * (tokens - 1) / (count - 1);
-  return rows;
-}
 
 MoeChecker::Expected MoeChecker::expected(std::span<const float> input,
                                           std::span<const float> router_logits) {
@@ -37,9 +24,9 @@ std::vector<float> MoeChecker::run(Activations activations, std::span<const floa
   MoeWeightSet weights = weights_[0];
   weights.gate_up.shape = op.gate_up;
   weights.down.shape = op.down;
-  const Operation<MoeOp> operation(op, device_->description(), {.max_tokens = kSampleRows});
-
   const int64_t rows = std::ssize(input) / op.hidden();
+  const Operation<MoeOp> operation(op, device_->description(), {.max_tokens = rows});
+
   DeviceMatrix inputs(*device_, DType::kFloat32, rows, op.hidden());
   DeviceMatrix logits(*device_, DType::kFloat32, rows, op.experts());
   const DeviceMatrix outputs(*device_, DType::kFloat32, rows, op.hidden());

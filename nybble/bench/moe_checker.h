@@ -18,9 +18,6 @@ class MoeChecker {
 
   MoeChecker(const MoeOp& op, bool bias);
 
-  // The rows to check among `tokens`: the first, the last, and some spread between them.
-  static std::vector<int64_t> sample_rows(int64_t tokens);
-
   // input [rows, hidden] and router_logits [rows, experts] → [rows, hidden]
   Expected expected(std::span<const float> input, std::span<const float> router_logits);
 

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "nybble/backends/device.h"
-#include "nybble/plan/planner.h"
+#include "nybble/layers/operation.h"
 
 namespace nybble::bench {
 
@@ -19,6 +18,24 @@ class Workspace {
  private:
   Buffer buffer_;
   LaunchContext context_;
+};
+
+// An operation with a workspace of its own.
+template <class Op>
+class ReadyOperation {
+ public:
+  ReadyOperation(Device& device, const Op& op, const PlanOptions& options)
+      : operation_(op, device.description(), options), workspace_(device, operation_.plan()) {}
+
+  void run(const typename Op::Arguments& arguments) const { operation_.run(arguments, workspace_.context()); }
+
+  [[nodiscard]] const Op& op() const { return operation_.op(); }
+  // For the most tokens that it was planned for.
+  [[nodiscard]] std::string_view kernel() const { return operation_.plan().ranges.back().chosen().kernel; }
+
+ private:
+  Operation<Op> operation_;
+  Workspace workspace_;
 };
 
 }  // namespace nybble::bench

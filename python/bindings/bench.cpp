@@ -1,4 +1,7 @@
+#include <nanobind/stl/map.h>
+
 #include "nybble/bench/decode.h"
+#include "nybble/bench/fusion.h"
 #include "nybble/bench/moe.h"
 #include "python/bindings/bindings.h"
 
@@ -107,12 +110,52 @@ nb::dict bench_decode(const Model& model, const EngineOptions& engine, Integer c
   return result;
 }
 
+nb::dict to_dict(const bench::VariantTiming& timing) {
+  nb::dict result;
+  result["kernels"] = timing.kernels;
+  result["microseconds"] = timing.microseconds;
+  result["spread"] = timing.spread;
+  result["relative_error"] = timing.relative_error;
+  return result;
+}
+
+nb::dict to_dict(const bench::FusionResult& measured) {
+  nb::list timings;
+  for (const bench::FusionTiming& timing : measured.timings) {
+    nb::dict row;
+    row["tokens"] = timing.tokens;
+    row["bytes"] = timing.bytes;
+    row["floor_microseconds"] = timing.floor_microseconds;
+    row["fused"] = to_dict(timing.fused);
+    row["unfused"] = to_dict(timing.unfused);
+    timings.append(row);
+  }
+  nb::dict result;
+  result["device"] = python::to_dict(measured.device);
+  result["measured_bytes_per_second"] = measured.limits.bytes_per_second;
+  result["timings"] = timings;
+  return result;
+}
+
+nb::dict bench_mhc(const bench::FusionOptions& options, nb::handle progress) {
+  return to_dict(without_gil([&] { return bench::benchmark_mhc(options, to_progress(progress)); }));
+}
+
+nb::dict bench_quantize(const bench::FusionOptions& options, int64_t experts, nb::handle progress) {
+  return to_dict(
+      without_gil([&] { return bench::benchmark_quantize(options, experts, to_progress(progress)); }));
+}
+
 }  // namespace
 
 void bind_benchmarks(nb::module_& module) {
   module.def("moe_shapes", moe_shapes);
   module.def("bench_moe", bench_moe, "shape"_a, "tokens"_a, nb::kw_only(), "device"_a = "auto",
              "kernels"_a = nb::tuple(), "skew"_a = 0.0, "activations"_a = "auto", "progress"_a = nb::none());
+  nb::class_<bench::FusionOptions>(module, "FusionOptions")
+      .def(nb::init<int64_t, std::vector<int64_t>, std::string, decltype(bench::FusionOptions::kernels)>());
+  module.def("bench_mhc", bench_mhc, "options"_a, "progress"_a = nb::none());
+  module.def("bench_quantize", bench_quantize, "options"_a, "experts"_a, "progress"_a = nb::none());
   module.def("bench_decode", bench_decode, "model"_a, "options"_a, nb::kw_only(),
              "context_tokens"_a = bench::DecodeOptions{}.context_tokens, "output_tokens"_a = nb::none(),
              "progress"_a = nb::none());

@@ -1,27 +1,15 @@
-// The layers over memory that the caller owns, given by address. nybble.torch checks what it passes here.
+// The layers over memory that the caller owns, given by address.
+#include <algorithm>
 #include <utility>
 
 #include "nybble/layers/linear.h"
 #include "nybble/layers/moe.h"
-#include "python/bindings/bindings.h"
+#include "python/bindings/borrowed.h"
 
 namespace nybble::python {
 namespace {
 
 using namespace nb::literals;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-
-template <class Element>
-Element* at(uintptr_t address) {
-  return reinterpret_cast<Element*>(address);
-}
-
-// What a call borrows.
-struct Launch {
-  uintptr_t stream;
-  uintptr_t workspace;
-  int64_t workspace_bytes;
-};
 
 // It holds no device between calls, so that destroying it calls no driver, which would break a graph capture.
 template <class Layer>
@@ -43,10 +31,6 @@ struct Planned {
     const std::unique_ptr<Device> loader = open_device(name_of(device.backend));
     Arena arena(*loader, at<std::byte>(memory), packed_bytes());
     layer.load(arena);
-  }
-
-  [[nodiscard]] LaunchContext context(const Launch& launch) const {
-    return {&device, at<void>(launch.stream), at<std::byte>(launch.workspace), launch.workspace_bytes};
   }
 };
 
@@ -71,7 +55,22 @@ void bind_views(nb::module_& module) {
   nb::class_<Launch>(module, "Launch").def(nb::init<uintptr_t, uintptr_t, int64_t>());
 }
 
+// Returns the global scale.
+float quantize_weight(const std::string& name, const MatrixView& weight, std::string_view format,
+                      uintptr_t codes, uintptr_t scales) {
+  const WeightFormat narrow =
+      weight.dtype == DType::kFloat16 ? WeightFormat::kFloat16 : WeightFormat::kBFloat16;
+  const WeightFormat plain = weight.dtype == DType::kFloat32 ? WeightFormat::kFloat32 : narrow;
+  const OwnedWeightMatrix result =
+      convert(WeightMatrix::dense(name, plain, weight.rows, weight.columns, weight.data),
+              parse_fp4_format(format, "format"));
+  std::ranges::copy(result.values, at<std::byte>(codes));
+  std::ranges::copy(result.scales, at<uint8_t>(scales));
+  return result.matrix.global_scale;
+}
+
 void bind_weights(nb::module_& module) {
+  module.def("quantize_weight", quantize_weight, WithoutGil());
   nb::class_<WeightMatrix>(module, "WeightMatrix")
       .def("__init__", [](WeightMatrix* self, const std::string& name, std::string_view format, int64_t rows,
                           int64_t columns, uintptr_t codes, uintptr_t scales, float global_scale) {
@@ -112,17 +111,17 @@ void bind_settings(nb::module_& module) {
 
 void run_linear(const Planned<Linear>& self, const MatrixView& input, const MatrixView& output,
                 const Launch& launch) {
-  self.layer.run(input, output, self.context(launch));
+  self.layer.run(input, output, launch.context(self.device));
 }
 
 void run_moe(const Planned<Moe>& self, const MatrixView& input, const MatrixView& router_logits,
              const MatrixView& output, const Launch& launch) {
-  self.layer.run(input, router_logits, output, self.context(launch));
+  self.layer.run(input, router_logits, output, launch.context(self.device));
 }
 
 void run_experts(const Planned<Moe>& self, const MatrixView& input, uintptr_t ids, const MatrixView& weights,
                  const MatrixView& output, const Launch& launch) {
-  self.layer.run_experts(input, at<const int32_t>(ids), weights, output, self.context(launch));
+  self.layer.run_experts(input, at<const int32_t>(ids), weights, output, launch.context(self.device));
 }
 
 }  // namespace

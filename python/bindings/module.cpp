@@ -73,6 +73,7 @@ NB_MODULE(_core, module) {
   nybble::python::bind_error(module);
   nybble::python::bind_engine(module);
   nybble::python::bind_layers(module);
+  nybble::python::bind_operations(module);
   nybble::python::bind_plan(module);
   nybble::python::bind_benchmarks(module);
 }

@@ -64,7 +64,7 @@ def messages(value: Any) -> Sequence[Mapping[str, Any]]:
     return items
 
 
-def _kernels(name: str, value: Any) -> dict[str, str]:
+def kernel_choices(name: str, value: Any) -> dict[str, str]:
     if not isinstance(value, Mapping):
         raise Error(f"{name} must be a dict from operation to kernel name, not {type(value).__name__}")
     return {text("an operation", operation): text("a kernel", kernel) for operation, kernel in value.items()}
@@ -80,7 +80,7 @@ def engine_options(*, only_to_plan: bool = False, **options: Any) -> EngineOptio
         "max_num_batched_tokens": integer,
         "max_num_seqs": integer,
         "gpu_memory_utilization": number,
-        "kernels": _kernels,
+        "kernels": kernel_choices,
     }
     given = {name: checks[name](name, value) for name, value in options.items() if value is not None}
     # The engine would say the same, but only after the weights have been downloaded.

@@ -269,6 +269,37 @@ def bench_decode(
     progress: _Progress | None = None,  # counts bytes loaded
 ) -> DecodeBenchmark: ...
 
+class FusionOptions:
+    def __init__(
+        self, width: int, tokens: Sequence[int], device: str, kernels: Mapping[str, str], /
+    ) -> None: ...
+
+@type_check_only
+class VariantTiming(TypedDict):
+    kernels: str
+    microseconds: float  # a call: the median over replays
+    spread: float  # (slowest replay - fastest) / median
+    relative_error: float  # of the worst timed output against the reference, on sampled rows
+
+@type_check_only
+class FusionTiming(TypedDict):
+    tokens: int
+    bytes: int  # that the fused operation must read and write
+    floor_microseconds: float  # for those bytes, at the measured rate of reading
+    fused: VariantTiming
+    unfused: VariantTiming
+
+@type_check_only
+class FusionBenchmark(TypedDict):
+    device: DeviceReport
+    measured_bytes_per_second: float
+    timings: list[FusionTiming]
+
+def bench_mhc(options: FusionOptions, progress: _Progress | None = None) -> FusionBenchmark: ...
+def bench_quantize(
+    options: FusionOptions, experts: int, progress: _Progress | None = None
+) -> FusionBenchmark: ...
+
 # Layers, over memory that the caller owns and keeps alive. Addresses are trusted.
 
 class DType(enum.Enum):
@@ -282,6 +313,9 @@ class MatrixView:
 class Launch:
     def __init__(self, stream: int, workspace: int, workspace_bytes: int, /) -> None:
         """`workspace` is aligned to 256 bytes and may hold anything."""
+
+def quantize_weight(name: str, weight: MatrixView, format: str, codes: int, scales: int, /) -> float:
+    """Writes the codes and block scales of a dense matrix on the host, and returns its global scale."""
 
 class WeightMatrix:
     def __init__(
@@ -353,3 +387,85 @@ class Moe(PlannedLayer):
         self, input: MatrixView, ids: int, weights: MatrixView, output: MatrixView, launch: Launch, /
     ) -> None:
         """`ids` is the address of dense int32 [tokens, top_k]."""
+
+# Operations that keep no weights. Their arguments are those of nybble/ops/mhc.h and quantize.h, in order.
+
+@type_check_only
+class WeightlessOperation:
+    def workspace_bytes(self, tokens: int, /) -> int: ...
+    def run(self, *arguments_then_launch: object) -> None: ...
+
+class MhcShape:
+    def __init__(self, hidden: int, dtype: DType, /) -> None: ...
+
+class MhcSettings:
+    def __init__(
+        self,
+        rms_epsilon: float,
+        pre_epsilon: float,
+        sinkhorn_epsilon: float,
+        post_scale: float,
+        sinkhorn_iterations: int,
+        epsilon_outside_root: bool,
+        norm_epsilon: float,
+        /,
+    ) -> None: ...
+
+class MhcMixing:
+    def __init__(self, post: MatrixView, combination: MatrixView, /) -> None: ...
+
+class MhcWeights:
+    def __init__(self, projection: int, scales: int, bases: int, norm: MatrixView | None) -> None: ...
+
+class MhcPre(WeightlessOperation):
+    def __init__(self, device: str, max_tokens: int, shape: MhcShape, settings: MhcSettings, /) -> None: ...
+
+class MhcPost(WeightlessOperation):
+    def __init__(self, device: str, max_tokens: int, shape: MhcShape, /) -> None: ...
+
+class MhcPostPre(WeightlessOperation):
+    def __init__(self, device: str, max_tokens: int, shape: MhcShape, settings: MhcSettings, /) -> None: ...
+
+class MhcHead(WeightlessOperation):
+    def __init__(self, device: str, max_tokens: int, shape: MhcShape, settings: MhcSettings, /) -> None: ...
+
+class MhcSinkhorn(WeightlessOperation):
+    def __init__(self, device: str, max_tokens: int, settings: MhcSettings, /) -> None: ...
+
+class BlockFormat(enum.Enum):
+    NVFP4 = 0
+    MXFP4 = 1
+    MXFP8 = 2
+
+class BlockScaledShape:
+    def __init__(self, format: BlockFormat, columns: int, swizzled: bool, experts: int, /) -> None: ...
+
+class BlockScaledView:
+    def __init__(
+        self,
+        codes: int,
+        scales: int,
+        scale_rows: int,
+        global_scales: int,
+        expert_offsets: int,
+        blockscale_offsets: int,
+        /,
+    ) -> None: ...
+
+class SiluAndMul(WeightlessOperation):
+    def __init__(self, device: str, max_tokens: int, columns: int, dtype: DType, /) -> None: ...
+
+class Quantize(WeightlessOperation):
+    def __init__(
+        self,
+        device: str,
+        max_tokens: int,
+        shape: BlockScaledShape,
+        dtype: DType,
+        silu_and_mul: bool,
+        zero_columns: int,
+        /,
+    ) -> None: ...
+
+class Dequantize(WeightlessOperation):
+    def __init__(self, device: str, max_tokens: int, shape: BlockScaledShape, dtype: DType, /) -> None: ...

@@ -3,7 +3,7 @@
 #include "nybble/bench/moe.h"
 #include "nybble/bench/moe_checker.h"
 #include "nybble/bench/routing.h"
-#include "nybble/bench/statistics.h"
+#include "nybble/bench/timing.h"
 #include "tests/engine/tiny_model.h"
 
 namespace nybble::test {
@@ -21,8 +21,8 @@ TEST(Statistics, QuantilesInterpolate) {
 }
 
 TEST(Checker, SamplesBothEndsAndNeverPassesNan) {
-  EXPECT_THAT(MoeChecker::sample_rows(1), ElementsAre(0));
-  EXPECT_THAT(MoeChecker::sample_rows(101), ElementsAre(0, 20, 40, 60, 80, 100));
+  EXPECT_THAT(sample_rows(1), ElementsAre(0));
+  EXPECT_THAT(sample_rows(101), ElementsAre(0, 20, 40, 60, 80, 100));
   const std::vector<float> expected = {3, 4};
   EXPECT_DOUBLE_EQ(relative_error(std::vector<float>{3, 5}, expected), 0.2);
   EXPECT_TRUE(std::isnan(relative_error(std::vector<float>{3, INFINITY}, expected)));

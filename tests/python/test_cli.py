@@ -29,10 +29,17 @@ def reply(folder, *turns, system=None, **sampling):
     return nybble.LLM(folder, device="cpu").chat(messages, max_tokens=8, **sampling).text
 
 
+def heed_ctrl_c():
+    """A shell has its background jobs ignore SIGINT, and their children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @contextmanager
 def running(*arguments, stdin=subprocess.PIPE):
     command = [*COMMAND, *map(str, arguments)]
-    with subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed_ctrl_c
+    ) as process:
         try:
             yield process
         finally:
@@ -53,7 +60,9 @@ def test_version():
     assert succeed("--version").stdout == f"nybble {nybble.__version__}\n"
 
 
-@pytest.mark.parametrize("command", ["run", "plan", "bench moe", "bench decode"])
+@pytest.mark.parametrize(
+    "command", ["run", "plan", "bench moe", "bench mhc", "bench quantize", "bench decode"]
+)
 def test_help(command):
     assert f"Usage: nybble {command}" in succeed(*command.split(), "--help").stdout
 

@@ -81,6 +81,24 @@ def test_bench_moe_in_fp8_gives_both_errors():
     assert "twice" in table.stderr
 
 
+@pytest.mark.parametrize(
+    ("arguments", "kernel", "bytes_for_five", "tolerance"),
+    [
+        ("mhc --hidden 64 --tokens 1,5", "avx2_mhc_post_pre", 5 * 10 * 64 * 2 + 24 * 256 * 4, 0.004),
+        ("quantize --width 64 --experts 3 --rows 1,5", "avx2_quantize", 5 * (256 + 32 + 4), 0),
+    ],
+)
+def test_bench_of_a_fusion(arguments, kernel, bytes_for_five, tolerance):
+    arguments = ("bench", *arguments.split(), "--device", "cpu")
+    one, five = report(*arguments)["timings"]
+    assert (one["tokens"], five["bytes"], five["fused"]["kernels"]) == (1, bytes_for_five, kernel)
+    assert " + " in five["unfused"]["kernels"]
+    for variant in (one["fused"], five["fused"], five["unfused"]):
+        assert variant["microseconds"] > 0
+        assert variant["relative_error"] <= tolerance
+    assert kernel in succeed(*arguments).stdout
+
+
 def test_bench_decode(chat_model, fast_device):
     arguments = ("bench", "decode", chat_model, "--context", 32, "--max-tokens", 4, "--device", fast_device)
     result = report(*arguments)
@@ -116,6 +134,12 @@ def test_a_time_below_its_floor_is_explained(recwarn):
         ("bench moe --tokens 0", "token"),
         ("bench moe --kernel linear=a", "moe"),
         ("bench moe --width 232", "232"),
+        ("bench mhc --kernel moe=a", "mhc_post_pre"),
+        ("bench mhc --device cpu --kernel mhc_post_pre=a", "avx2_mhc_post_pre"),
+        ("bench mhc --tokens 1000000", "65536"),
+        ("bench quantize --width 24", "multiple of 16"),
+        ("bench quantize --experts 0", "experts"),
+        ("plan gpt-oss-20b --kernel mhc_pre=avx2_mhc_pre", "mhc_pre"),
         ("bench decode --context 0", "context"),
     ],
 )

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import nybble
-from nybble._cli import bench, plan, run
+from nybble._cli import bench, bench_fusions, plan, run
 from nybble._terminal import note
 
 # Plain help and usage errors: rich would read them as markup, and is slow to import.
@@ -20,6 +20,8 @@ _app.command()(plan.plan)
 
 _bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 _bench.command()(bench.moe)
+_bench.command()(bench_fusions.mhc)
+_bench.command()(bench_fusions.quantize)
 _bench.command()(bench.decode)
 _app.add_typer(_bench, name="bench", help="Time kernels and models beside the limits of the hardware.")
 

@@ -1,4 +1,4 @@
-"""`nybble bench`."""
+"""`nybble bench moe` and `nybble bench decode`."""
 
 from __future__ import annotations
 
@@ -142,10 +142,7 @@ def _token_counts(tokens: str | None, device: str) -> list[int]:
     if tokens is None:
         on_gpu = device in ("auto", "cuda") and _core.why_unavailable("cuda") is None
         return _GPU_TOKENS if on_gpu else _CPU_TOKENS
-    try:
-        return [_arguments.integer("--tokens", int(count)) for count in tokens.split(",")]
-    except ValueError:
-        raise typer.BadParameter(f"{tokens!r} is not a list such as 1,8,32", param_hint="--tokens") from None
+    return options.parse_counts("--tokens", tokens)
 
 
 def _moe_kernels(choices: list[str] | None) -> list[str]:

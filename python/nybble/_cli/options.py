@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from nybble import _arguments
+
 Model = Annotated[
     str,
     typer.Argument(
@@ -37,6 +39,13 @@ Kernels = Annotated[
     list[str] | None, typer.Option("--kernel", metavar="OP=NAME", help="Force a kernel. May be repeated.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+
+def parse_counts(option: str, counts: str) -> list[int]:
+    try:
+        return [_arguments.integer(option, int(count)) for count in counts.split(",")]
+    except ValueError:
+        raise typer.BadParameter(f"{counts!r} is not a list such as 1,8,32", param_hint=option) from None
 
 
 def parse_kernel(choice: str) -> tuple[str, str]:

@@ -29,6 +29,18 @@ def tensor(name: str, value: object) -> torch.Tensor:
     return value
 
 
+def tensors(**values: object) -> list[torch.Tensor]:
+    return [tensor(name, value) for name, value in values.items()]
+
+
+def argument(
+    name: str, value: torch.Tensor, on: torch.device, allowed: Sequence[torch.dtype], expected: Sequence[int]
+) -> None:
+    device(name, value.device, on)
+    dtype(name, value, allowed)
+    shape(name, value.shape, expected)
+
+
 def dtype(name: str, value: torch.Tensor, allowed: Sequence[torch.dtype]) -> None:
     if value.dtype not in allowed:
         raise Error(f"{name} must be {' or '.join(map(str, allowed))}, not {value.dtype}")

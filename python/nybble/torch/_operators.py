@@ -1,4 +1,4 @@
-"""The custom operators, and the memory and stream that they borrow from torch.
+"""The layers' custom operators.
 
 An operator's arguments cannot include a C++ object. So it takes the tensor of packed weights, and finds the
 planned layer on that tensor's storage. That needs no table of live layers, and one compiled graph serves
@@ -6,7 +6,6 @@ all layers of one shape. The checks are inside the operators, so that compiled c
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -14,18 +13,9 @@ import torch
 
 from nybble import _core
 from nybble._core import Error
-from nybble.torch import _checks
+from nybble.torch import _checks, _launch
 
-# Planning for more costs nothing, but kernels number a call's (token, expert) pairs in 32 bits.
-MAX_TOKENS = 2**24
-
-_ALIGNMENT = 256  # of the core's memory; torch's host allocator gives less
 _GPU_ROW_ALIGNMENT = 16
-_DTYPES = {
-    torch.float32: _core.DType.FLOAT32,
-    torch.bfloat16: _core.DType.BFLOAT16,
-    torch.float16: _core.DType.FLOAT16,
-}
 _ATTRIBUTE = "_nybble_layer"
 
 _Layer = TypeVar("_Layer", _core.Linear, _core.Moe)
@@ -40,12 +30,12 @@ class _Loaded(Generic[_Layer]):
 
 def pack(plan: Callable[[str], _Layer], device: torch.device, inputs: int) -> torch.Tensor:
     """Plans a layer for `device` and loads it into a new tensor, which then stands for the layer."""
-    with _made_current(device):
+    with _launch.made_current(device):
         layer = plan(device.type)
-        packed = torch.zeros(layer.packed_bytes + _ALIGNMENT, dtype=torch.uint8, device=device)
+        packed = torch.zeros(layer.packed_bytes + _launch.ALIGNMENT, dtype=torch.uint8, device=device)
         if packed.is_cuda:  # the core packs on a stream of its own, and waits for that itself
             torch.cuda.current_stream(device).synchronize()
-        layer.load(_aligned_address(packed))
+        layer.load(_launch.aligned_address(packed))
     setattr(packed.untyped_storage(), _ATTRIBUTE, _Loaded(layer, inputs, packed.data_ptr()))
     return packed
 
@@ -57,28 +47,13 @@ def _loaded(packed: torch.Tensor) -> _Loaded[Any]:
     return loaded
 
 
-def _made_current(device: torch.device) -> AbstractContextManager[object]:
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-
-
-def _aligned_address(memory: torch.Tensor) -> int:
-    address = memory.data_ptr()
-    return address + -address % _ALIGNMENT
-
-
-def _view(matrix: torch.Tensor) -> _core.MatrixView:
-    rows, columns = matrix.shape
-    row_stride = matrix.stride(0) if rows > 1 else columns  # torch gives a single row any stride
-    return _core.MatrixView(matrix.data_ptr(), _DTYPES[matrix.dtype], rows, columns, row_stride)
-
-
 def _activations(x: torch.Tensor, columns: int, device: torch.device) -> torch.Tensor:
     """`x` in the dtype that the device's kernels take."""
     _checks.device("x", x.device, device)
     if x.dim() != 2 or x.shape[1] != columns:
         raise Error(f"x must have shape [tokens, {columns}], not {list(x.shape)}")
-    if len(x) > MAX_TOKENS:
-        raise Error(f"x has {len(x)} tokens, and a call takes at most {MAX_TOKENS}")
+    if len(x) > _launch.MAX_TOKENS:
+        raise Error(f"x has {len(x)} tokens, and a call takes at most {_launch.MAX_TOKENS}")
     _checks.rows("x", x)
     if not x.is_cuda:
         _checks.dtype("x", x, _checks.FLOATS)
@@ -94,30 +69,18 @@ def _activations(x: torch.Tensor, columns: int, device: torch.device) -> torch.T
 def _check_routing(
     name: str, matrix: torch.Tensor, x: torch.Tensor, columns: int, dtypes: Sequence[torch.dtype]
 ) -> None:
-    _checks.device(name, matrix.device, x.device)
-    _checks.dtype(name, matrix, dtypes)
-    _checks.shape(name, matrix.shape, (len(x), columns))
+    _checks.argument(name, matrix, x.device, dtypes, (len(x), columns))
     _checks.rows(name, matrix)
 
 
-def _launch(
+def _run(
     layer: _Layer, run: Callable[..., None], x: torch.Tensor, outputs: int, *routing: object
 ) -> torch.Tensor:
     """Calls run(x, *routing, output, launch). What `routing` points to must live until this returns."""
     output = x.new_empty((len(x), outputs))
     if len(x) == 0:
         return output
-    workspace_bytes = layer.workspace_bytes(len(x))
-    # It is freed while the kernels may still run: torch reuses it only for later work on the same stream.
-    workspace = x.new_empty(workspace_bytes + _ALIGNMENT, dtype=torch.uint8)
-    stream = torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else 0
-    with _made_current(x.device):
-        run(
-            _view(x),
-            *routing,
-            _view(output),
-            _core.Launch(stream, _aligned_address(workspace), workspace_bytes),
-        )
+    _launch.launch(layer, run, x.device, len(x), _launch.view(x), *routing, _launch.view(output))
     return output
 
 
@@ -126,7 +89,7 @@ def linear(x: torch.Tensor, packed: torch.Tensor, outputs: int) -> torch.Tensor:
     loaded = _loaded(packed)
     layer: _core.Linear = loaded.layer
     activations = _activations(_as_matrix(x), loaded.inputs, packed.device)
-    return _launch(layer, layer.run, activations, outputs).to(x.dtype).view(*x.shape[:-1], outputs)
+    return _run(layer, layer.run, activations, outputs).to(x.dtype).view(*x.shape[:-1], outputs)
 
 
 def _as_matrix(x: torch.Tensor) -> torch.Tensor:
@@ -147,7 +110,7 @@ def moe(x: torch.Tensor, packed: torch.Tensor, router_logits: torch.Tensor) -> t
     activations = _activations(x, loaded.inputs, packed.device)
     _check_routing("router_logits", router_logits, x, layer.router_experts, _checks.FLOATS)
     logits = router_logits.float()
-    return _launch(layer, layer.run, activations, loaded.inputs, _view(logits)).to(x.dtype)
+    return _run(layer, layer.run, activations, loaded.inputs, _launch.view(logits)).to(x.dtype)
 
 
 @torch.library.custom_op("nybble::_experts", mutates_args=())
@@ -162,7 +125,7 @@ def experts(
     if topk_ids.dtype == torch.int64:  # narrowing alone could wrap an id into range
         topk_ids = topk_ids.clamp(-1, layer.router_experts).int()
     ids, weights = topk_ids.contiguous(), topk_weights.float()
-    output = _launch(layer, layer.run_experts, activations, loaded.inputs, ids.data_ptr(), _view(weights))
+    output = _run(layer, layer.run_experts, activations, loaded.inputs, ids.data_ptr(), _launch.view(weights))
     return output.to(x.dtype)
 
 

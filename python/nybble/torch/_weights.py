@@ -6,7 +6,7 @@ import torch
 
 from nybble import _arguments, _core
 from nybble._core import Error
-from nybble.torch import _checks
+from nybble.torch import _checks, _launch
 
 # The columns that share a scale, and the scales' own dtype.
 _BLOCKS = {"nvfp4": (16, torch.float8_e4m3fn), "mxfp4": (32, torch.float8_e8m0fnu)}
@@ -46,6 +46,14 @@ class QuantizedWeight:
         self._scales = scales.detach().view(torch.uint8)
         self._global_scales = _global_scales(format, global_scale, len(codes) if codes.dim() == 3 else 1)
 
+    @classmethod
+    def quantize(cls, format: str, weight: torch.Tensor) -> "QuantizedWeight":
+        """Quantises float weights [E, N, K] or [N, K] as `nybble run --quantize` does, on the host.
+
+        The result is on the weights' device. For NVFP4, each expert gets its own global scale.
+        """
+        return quantize_weight("weight", format, weight)
+
     @property
     def format(self) -> str:
         return self._format
@@ -61,6 +69,30 @@ class QuantizedWeight:
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({self.format!r}, shape={self.shape}, device='{self.device}')"
+
+
+def quantize_weight(name: str, format: str, weight: torch.Tensor) -> QuantizedWeight:
+    block, _ = _checks.choice("format", format, _BLOCKS)
+    _checks.dtype(name, _checks.tensor(name, weight), _checks.FLOATS)
+    if weight.dim() not in (2, 3) or weight.numel() == 0:
+        raise Error(f"{name} must be [E, N, K] or [N, K] and not empty, not {list(weight.shape)}")
+    matrices = weight.detach() if weight.dim() == 3 else weight.detach()[None]
+    experts, rows, columns = matrices.shape
+    codes, scales = (
+        torch.empty(experts, rows, columns // share, dtype=torch.uint8, device="cpu") for share in (2, block)
+    )
+    global_scales = torch.empty(experts, dtype=torch.float32, device="cpu")
+    for expert in range(experts):
+        matrix = matrices[expert].cpu().contiguous()
+        global_scales[expert] = _core.quantize_weight(
+            f"{name}[{expert}]" if weight.dim() == 3 else name,
+            _launch.view(matrix),
+            format,
+            codes[expert].data_ptr(),
+            scales[expert].data_ptr(),
+        )
+    codes, scales = (part.view(*weight.shape[:-1], -1).to(weight.device) for part in (codes, scales))
+    return QuantizedWeight(format, codes, scales, global_scales if format == "nvfp4" else None)
 
 
 def _global_scales(format: str, value: object, experts: int) -> list[float]:

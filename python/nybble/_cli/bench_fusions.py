@@ -1,0 +1,84 @@
+"""`nybble bench mhc` and `nybble bench quantize`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from nybble import _arguments, _core
+from nybble._cli import options, output
+from nybble._terminal import progress_bar
+
+_MHC_TOKENS = [1, 8, 32, 384, 8192]
+_QUANTIZED_ROWS = [8, 256, 4096, 65536]
+
+
+def mhc(
+    tokens: Annotated[str | None, typer.Option(metavar="N,N,...", help="[default: 1,8,32,384,8192]")] = None,
+    hidden: Annotated[int, typer.Option(metavar="N", help="The width of each of the 4 streams.")] = 4096,
+    device: options.Device = "auto",
+    kernels: options.Kernels = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time mHC's post, pre and RMSNorm, fused and apart."""
+    counts = options.parse_counts("--tokens", tokens) if tokens is not None else _MHC_TOKENS
+    settings = _options(_arguments.integer("--hidden", hidden), counts, device, kernels)
+    with progress_bar("Timing") as progress:
+        report = _core.bench_mhc(settings, progress)
+    if as_json:
+        output.write_json({"hidden": hidden, **report})
+    else:
+        _write(f"mHC post, pre and RMSNorm: bf16, 4 streams of {hidden}", "Tokens", report)
+
+
+def quantize(
+    rows: Annotated[str | None, typer.Option(metavar="N,N,...", help="[default: 8,256,4096,65536]")] = None,
+    width: Annotated[int, typer.Option(metavar="N", help="Columns of the result.")] = 768,
+    experts: Annotated[int, typer.Option(metavar="N", help="They share the rows evenly.")] = 128,
+    device: options.Device = "auto",
+    kernels: options.Kernels = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time SiLU-multiply and NVFP4 quantisation by expert, fused and apart."""
+    counts = options.parse_counts("--rows", rows) if rows is not None else _QUANTIZED_ROWS
+    settings = _options(_arguments.integer("--width", width), counts, device, kernels)
+    with progress_bar("Timing") as progress:
+        report = _core.bench_quantize(settings, _arguments.integer("--experts", experts), progress)
+    if as_json:
+        output.write_json({"width": width, "experts": experts, **report})
+    else:
+        _write(f"SiLU-multiply, then NVFP4: bf16, width {width}, {experts} experts", "Rows", report)
+
+
+def _options(width: int, counts: list[int], device: str, kernels: list[str] | None) -> _core.FusionOptions:
+    choices = _arguments.kernel_choices("--kernel", options.parse_kernels(kernels))
+    return _core.FusionOptions(width, counts, _arguments.text("--device", device), choices)
+
+
+def _write(operation: str, unit: str, report: _core.FusionBenchmark) -> None:
+    output.write_facts(
+        {
+            "Operation": operation,
+            "Device": report["device"]["name"],
+            "Measured": f"{report['measured_bytes_per_second'] / 1e9:.1f} GB/s",
+        }
+    )
+    output.write("\n")
+    figures = [unit, "Fused µs", "Floor µs", "Time/floor", "Spread", "Error", "Apart µs", "Gain"]
+    output.write_table([*figures, "Kernel"], map(_row, report["timings"]), numeric=figures)
+
+
+def _row(timing: _core.FusionTiming) -> list[str]:
+    fused, unfused = timing["fused"], timing["unfused"]
+    return [
+        str(timing["tokens"]),
+        f"{fused['microseconds']:.1f}",
+        f"{timing['floor_microseconds']:.1f}",
+        f"{fused['microseconds'] / timing['floor_microseconds']:.2f}",
+        f"{fused['spread']:.1%}",
+        f"{fused['relative_error']:.4f}",
+        f"{unfused['microseconds']:.1f}",
+        f"{unfused['microseconds'] / fused['microseconds']:.2f}",
+        fused["kernels"],
+    ]

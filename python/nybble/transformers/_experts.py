@@ -1,0 +1,77 @@
+"""transformers' routed experts, quantised and run by `nybble.torch.MoE`. The model's own router stays."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+from nybble._core import Error
+from nybble.torch import MoE
+from nybble.torch._weights import quantize_weight
+
+_GPT_OSS_SHARPNESS = 1.702
+
+
+class _Parts(NamedTuple):
+    gate: torch.Tensor  # [experts, width, hidden], as is up
+    up: torch.Tensor
+    down: torch.Tensor  # [experts, hidden, width]
+    options: dict[str, Any]  # for MoE
+
+
+def _halves(experts: Any) -> _Parts:
+    if experts.config.hidden_act not in ("silu", "swish"):
+        raise Error(f"the activation is {experts.config.hidden_act}, not SiLU")
+    gate, up = experts.gate_up_proj.chunk(2, dim=1)
+    return _Parts(gate, up, experts.down_proj, {"limit": getattr(experts, "limit", None)})
+
+
+def _interleaved(experts: Any) -> _Parts:
+    if experts.alpha != _GPT_OSS_SHARPNESS:
+        raise Error(f"the activation's alpha is {experts.alpha}, not {_GPT_OSS_SHARPNESS}")
+    gate_up, bias = experts.gate_up_proj.mT, experts.gate_up_proj_bias
+    options = {
+        "activation": "gpt-oss",
+        "limit": experts.limit,
+        "gate_bias": bias[:, 0::2],
+        "up_bias": bias[:, 1::2],
+        "down_bias": experts.down_proj_bias,
+    }
+    return _Parts(gate_up[:, 0::2], gate_up[:, 1::2], experts.down_proj.mT, options)
+
+
+_FAMILIES: dict[type, Callable[[Any], _Parts]] = {
+    DeepseekV4Experts: _halves,
+    Qwen3MoeExperts: _halves,
+    GptOssExperts: _interleaved,
+}
+
+
+class QuantizedExperts(torch.nn.Module):
+    def __init__(self, experts: Any, format: str) -> None:
+        super().__init__()
+        if type(experts) not in _FAMILIES:
+            known = ", ".join(family.__name__ for family in _FAMILIES)
+            raise Error(f"{type(experts).__name__} is not one of the unquantised {known}")
+        weight = experts.down_proj
+        if type(weight.data) is not torch.Tensor:
+            raise Error(f"the weights are {type(weight.data).__name__}s, not plain tensors")
+        if weight.is_cuda and weight.dtype == torch.float32:
+            raise Error("on a GPU the model must be bf16 or fp16, not float32")
+        parts = _FAMILIES[type(experts)](experts)
+        gate, up, down = (
+            quantize_weight(name, format, getattr(parts, name)) for name in ("gate", "up", "down")
+        )
+        self.format = format
+        self.layer = MoE(gate, up, down, experts.config.num_experts_per_tok, **parts.options)
+        self.register_state_dict_pre_hook(_refuse_to_save)  # type: ignore[no-untyped-call]
+
+    def forward(self, hidden_states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return self.layer.experts(hidden_states, ids, weights)
+
+
+def _refuse_to_save(module: torch.nn.Module, prefix: str, keep_vars: bool) -> None:
+    raise Error(f"{prefix.rstrip('.')} was quantised by accelerate(), and a saved model would lack it")

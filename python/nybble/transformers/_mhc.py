@@ -1,0 +1,99 @@
+"""DeepSeek-V4's decoder layer and head on the mHC kernels.
+
+A module keeps its parameters and hooks, and only its class changes, so the model saves and loads as before.
+"""
+
+from typing import Any
+
+import torch
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4DecoderLayer, DeepseekV4HyperHead
+
+from nybble._core import Error
+from nybble.torch import mhc_fused_post_pre, mhc_head, mhc_post, mhc_pre
+
+_POST_SCALE = 2.0
+
+
+class FusedDecoderLayer(DeepseekV4DecoderLayer):
+    """Its input and output are whole residuals, as `output_hidden_states` expects of every layer."""
+
+    def forward(
+        self, hidden_states: torch.Tensor, input_ids: torch.Tensor | None = None, **kwargs: Any
+    ) -> torch.Tensor:
+        attention_norm, mlp_norm = self.input_layernorm, self.post_attention_layernorm
+        post, comb, collapsed = mhc_pre(hidden_states, **_pre_arguments(self.attn_hc, attention_norm))
+        attended, _ = self.self_attn(_as_norm_gives(collapsed, attention_norm), **kwargs)
+        hidden_states, post, comb, collapsed = mhc_fused_post_pre(
+            *_promoted(attended, hidden_states), post, comb, **_pre_arguments(self.ffn_hc, mlp_norm)
+        )
+        output = self.mlp(_as_norm_gives(collapsed, mlp_norm), input_ids=input_ids)
+        return mhc_post(*_promoted(output, hidden_states), post, comb)
+
+
+class FusedHyperHead(DeepseekV4HyperHead):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return _collapse(self, x)
+
+
+def _collapse(head: DeepseekV4HyperHead, residual: torch.Tensor) -> torch.Tensor:
+    fn, scale, base = head.hc_fn.float(), head.hc_scale.float(), head.hc_base.float()
+    return mhc_head(residual, fn, scale, base, head.input_norm.eps, head.eps)
+
+
+def _pre_arguments(connection: Any, norm: Any) -> dict[str, Any]:
+    return {
+        "fn": connection.fn.float(),
+        "hc_scale": connection.scale.float(),
+        "hc_base": connection.base.float(),
+        "rms_eps": connection.input_norm.eps,
+        "hc_pre_eps": connection.hc_eps,
+        "hc_sinkhorn_eps": connection.hc_eps,
+        "hc_post_mult_value": _POST_SCALE,
+        "sinkhorn_repeat": connection.hc_sinkhorn_iters,
+        "norm_weight": norm.weight,
+        "norm_eps": norm.variance_epsilon,
+    }
+
+
+# transformers may keep norms in float32 in a bf16 model. These two follow its promotion of dtypes.
+
+
+def _as_norm_gives(normalized: torch.Tensor, norm: Any) -> torch.Tensor:
+    return normalized.to(torch.promote_types(normalized.dtype, norm.weight.dtype))
+
+
+def _promoted(first: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    dtype = torch.promote_types(first.dtype, second.dtype)
+    return first.to(dtype), second.to(dtype)
+
+
+def has_hyper_connections(module: torch.nn.Module) -> bool:
+    return isinstance(module, DeepseekV4DecoderLayer | DeepseekV4HyperHead)
+
+
+def bypassed_modules(module: Any) -> list[torch.nn.Module]:
+    """The children that `module` will no longer call."""
+    if isinstance(module, DeepseekV4HyperHead):
+        return [module.input_norm]
+    children = (module.attn_hc, module.ffn_hc, module.input_layernorm, module.post_attention_layernorm)
+    return [descendant for child in children for descendant in child.modules()]
+
+
+def fuse(module: Any) -> str:
+    """Says what now runs, or raises why nothing can. A call on no tokens finds out what a real one would."""
+    if isinstance(module, FusedDecoderLayer | FusedHyperHead):
+        raise Error("already on nybble's kernels")
+    if type(module) is DeepseekV4HyperHead:
+        _collapse(module, _no_tokens(module.hc_fn, module.hc_mult))
+        module.__class__ = FusedHyperHead
+        return "mhc_head"
+    if type(module) is not DeepseekV4DecoderLayer:
+        raise Error(f"{type(module).__name__} is a subclass, which may compute something else")
+    residual = _no_tokens(module.attn_hc.fn, module.attn_hc.hc_mult)
+    mhc_pre(residual, **_pre_arguments(module.attn_hc, module.input_layernorm))
+    module.__class__ = FusedDecoderLayer
+    return "mhc_pre, mhc_fused_post_pre and mhc_post, with both norms"
+
+
+def _no_tokens(projection: torch.Tensor, streams: int) -> torch.Tensor:
+    return projection.new_empty((0, streams, projection.shape[1] // streams), dtype=torch.bfloat16)

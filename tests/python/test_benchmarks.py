@@ -198,3 +198,9 @@ def test_the_plot_names_each_line(results, tmp_path):
     python("-m", "benchmarks.report", results, "--plot", tmp_path / "plot.svg")
     plot = (tmp_path / "plot.svg").read_text()
     assert all(f">{name}<" in plot for name in ("small", "nybble", "humming", "floor"))
+
+
+def test_the_mhc_swap_saves_launches():
+    output = python("-m", "benchmarks.accelerate", "--hidden", 64, "--layers", 1, "--steps", 1)
+    before, after = (int(output.split(f"| {name} | ")[1].split()[0]) for name in ("before", "after"))
+    assert 0 < after < before - 200

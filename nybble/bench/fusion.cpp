@@ -12,19 +12,21 @@ constexpr int64_t kMostCalls = 256;
 constexpr int64_t kMostWidth = 1 << 16;
 constexpr int64_t kMostActivations = 1 << 28;
 
-void check_options(const FusionOptions& options, const std::vector<std::string_view>& operations) {
-  require(options.width >= 1 && options.width <= kMostWidth, "the width must be from 1 to ", kMostWidth,
+void check_options(const FusionOptions& options, const FusionNames& names) {
+  require(options.width >= 1 && options.width <= kMostWidth, names.width, " must be from 1 to ", kMostWidth,
           ", not ", options.width);
-  require(!options.tokens.empty(), "the benchmark needs at least one token count");
+  require(!options.tokens.empty(), names.tokens, " needs at least one count");
   for (const int64_t tokens : options.tokens) {
-    require(tokens >= 1 && tokens <= kMostActivations / options.width, "a token count must be from 1 to ",
-            kMostActivations / options.width, " at this width, not ", tokens);
+    require(tokens >= 1 && tokens <= kMostActivations / options.width, "with ", names.width, " ",
+            options.width, ", each of ", names.tokens, " must be from 1 to ",
+            kMostActivations / options.width, ", not ", tokens);
   }
   std::string known;
-  for (const std::string_view operation : operations) known += concat(known.empty() ? "" : ", ", operation);
+  for (const std::string_view operation : names.operations)
+    known += concat(known.empty() ? "" : ", ", operation);
   for (const auto& [operation, kernel] : options.kernels) {
-    require(std::ranges::count(operations, operation) > 0, "this benchmark does not run the operation '",
-            operation, "'; it runs ", known);
+    require(std::ranges::count(names.operations, operation) > 0,
+            "this benchmark does not run the operation '", operation, "'; it runs ", known);
   }
 }
 
@@ -47,9 +49,9 @@ VariantTiming time_variant(Device& device, const std::function<std::unique_ptr<F
 
 }  // namespace
 
-FusionResult time_fusion(const FusionOptions& options, const std::vector<std::string_view>& operations,
+FusionResult time_fusion(const FusionOptions& options, const FusionNames& names,
                          const MakeFusionCall& make_call, const TimingProgress& progress) {
-  check_options(options, operations);
+  check_options(options, names);
   const std::unique_ptr<Device> device = open_device(options.device);
   FusionResult result{device->description()};
   if (progress) progress(0, std::ssize(options.tokens));

@@ -60,8 +60,15 @@ class FusionCall {
 
 using MakeFusionCall = std::function<std::unique_ptr<FusionCall>(Device&, const PlanOptions&, bool fused)>;
 
-// `operations` are those whose kernels the user may choose. A call takes its options' max_tokens tokens.
-FusionResult time_fusion(const FusionOptions& options, const std::vector<std::string_view>& operations,
+// What the user calls the options, and the operations whose kernels the user may choose.
+struct FusionNames {
+  std::string_view width;
+  std::string_view tokens;
+  std::vector<std::string_view> operations;
+};
+
+// A call takes its options' max_tokens tokens.
+FusionResult time_fusion(const FusionOptions& options, const FusionNames& names,
                          const MakeFusionCall& make_call, const TimingProgress& progress);
 
 }  // namespace nybble::bench

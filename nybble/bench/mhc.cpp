@@ -103,7 +103,8 @@ FusionResult benchmark_mhc(const FusionOptions& options, const TimingProgress& p
   const auto make_call = [&](Device& device, const PlanOptions& plan, bool fused) {
     return std::make_unique<MhcCall>(device, MhcShape{options.width}, plan, fused);
   };
-  return time_fusion(options, {MhcPostPreOp::kName, MhcPostOp::kName, MhcPreOp::kName}, make_call, progress);
+  return time_fusion(options, {"hidden", "tokens", {MhcPostPreOp::kName, MhcPostOp::kName, MhcPreOp::kName}},
+                     make_call, progress);
 }
 
 }  // namespace nybble::bench

@@ -121,7 +121,8 @@ FusionResult benchmark_quantize(const FusionOptions& options, int64_t experts,
   const auto make_call = [&](Device& device, const PlanOptions& plan, bool fused) {
     return std::make_unique<QuantizeCall>(device, shape, plan, fused);
   };
-  return time_fusion(options, {QuantizeOp::kName, SiluAndMulOp::kName}, make_call, progress);
+  return time_fusion(options, {"width", "rows", {QuantizeOp::kName, SiluAndMulOp::kName}}, make_call,
+                     progress);
 }
 
 }  // namespace nybble::bench

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "nybble/core/matrix_view.h"
 #include "nybble/formats/minifloat.h"
 
 namespace nybble {
@@ -73,6 +74,14 @@ NYBBLE_HOST_DEVICE inline float block_step(BlockFormat format, uint8_t scale, fl
   if (!(global_scale > 0)) return 0;
   const float step = E4M3::decode(scale) / global_scale;
   return step > FLT_MAX ? FLT_MAX : step;
+}
+
+// A code times its step can round up past the type that it came from. NaN stays NaN.
+NYBBLE_HOST_DEVICE inline float saturate(float value, DType dtype) {
+  const float narrow = dtype == DType::kFloat16 ? 65504.0F : 0x1.FEp127F;
+  const float largest = dtype == DType::kFloat32 ? FLT_MAX : narrow;
+  value = value > largest ? largest : value;
+  return value < -largest ? -largest : value;
 }
 
 // Block-scaled tensor cores read scales in tiles of 128 rows by 4 columns.

@@ -32,6 +32,12 @@ def number(name: str, value: Any) -> float:
         raise Error(f"{name} is out of range") from None
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int) or value not in (0, 1):
+        raise Error(f"{name} must be True or False, not {type(value).__name__}")
+    return bool(value)
+
+
 def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise Error(f"{name} must be a string, not {type(value).__name__}")

@@ -1,6 +1,7 @@
 """nybble.transformers.accelerate, on small random models."""
 
 import copy
+import pickle
 import weakref
 
 import pytest
@@ -108,6 +109,31 @@ def test_a_saved_and_loaded_model_is_the_original(tmp_path):
     torch.testing.assert_close(loaded(PROMPT).logits, expected, atol=2e-4, rtol=0)
 
 
+def test_float32_norms_in_a_bf16_model_promote_as_before(tmp_path):
+    make_model().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    seen = []
+    model.model.layers[0].self_attn.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].dtype))
+    model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, output: output.float())
+    with torch.autocast("cpu"):
+        expected = model(PROMPT).logits.float()
+        assert len(accelerate(model).replaced) == 3
+        assert position_errors(model(PROMPT).logits.detach(), expected.detach()).median() <= 0.04
+    assert seen == [torch.float32, torch.float32]
+
+
+def test_parameters_that_require_gradients_compile_but_do_not_train():
+    model = make_model().requires_grad_(True)
+    accelerate(model, experts="mxfp4")
+    mlp, x = model.model.layers[1].mlp, random(1, 5, 128).requires_grad_()
+    streams = random(1, 5, 4, 128)
+    for module, given in ((mlp, x), (model.model.hc_head, streams)):
+        for output in (module(given), torch.compile(module, backend="aot_eager", fullgraph=True)(given)):
+            torch.testing.assert_close(output, module(given))
+            with pytest.raises(nybble.Error, match="no backward pass"):
+                output.sum().backward()
+
+
 def put_experts_on_grid(model, format):
     for name, weight in model.named_parameters():
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
@@ -134,6 +160,8 @@ def test_experts_that_fp4_holds_exactly_keep_their_logits(family, format, device
     assert position_errors(model(PROMPT.to(device)).logits, expected).median() <= 0.04
     with pytest.raises(nybble.Error, match=r"layers\.0\.mlp\.experts was quantised"):
         model.state_dict()
+    with pytest.raises(nybble.Error, match="cannot be pickled"):
+        pickle.dumps(model)
     again = accelerate(model, experts="mxfp4")
     assert not again.replaced
     assert again.left["model.layers.0.mlp.experts"] == f"already quantised to {format}"
@@ -160,6 +188,11 @@ def test_what_cannot_be_replaced_is_left_with_the_reason():
     assert "down[3] cannot be quantised" in report.left["model.layers.0.mlp.experts"]
     assert "hooks" in report.left["model.layers.1"]
 
+    model = make_model()
+    model.model.layers[1].post_attention_layernorm = torch.nn.RMSNorm(128)
+    assert "RMSNorm is not transformers' own" in accelerate(model).left["model.layers.1"]
+
+    assert not accelerate(make_model().double(), experts="nvfp4").replaced
     assert "gelu" in str(accelerate(make_model("qwen3_moe", hidden_act="gelu"), experts="nvfp4"))
     assert "meta" in accelerate(make_model().to("meta")).left["model.layers.0"]
     assert str(accelerate(make_model("llama"))).startswith("left the model: LlamaForCausalLM has neither")

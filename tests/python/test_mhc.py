@@ -201,7 +201,7 @@ def test_torch_compile():
 
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in (5, 40):
-        residual = post_inputs([tokens], 64)["residual"]
+        residual = post_inputs([tokens], 64)["residual"].requires_grad_()
         assert_equal(compiled(residual), model(residual))
 
 
@@ -226,6 +226,8 @@ def test_torch_compile():
         ("rms_eps", -1, "negative"),
         ("hc_sinkhorn_eps", math.nan, "finite"),
         ("hc_pre_eps", "1e-6", "a number"),
+        ("n_splits", torch.zeros(64), "an integer"),
+        ("eps_outside_sqrt", torch.zeros(64), "True or False"),
         ("sinkhorn_repeat", 0, "from 1 to 1000"),
         ("sinkhorn_repeat", 2.5, "an integer"),
     ],
@@ -249,3 +251,5 @@ def test_sinkhorn_and_head_name_a_wrong_argument():
         hc_split_sinkhorn(torch.zeros(1, 24), scale, base, sinkhorn_iters=10**6)
     with pytest.raises(nybble.Error, match=r"fn must have shape \[4, 32\]"):
         mhc_head(torch.zeros(1, 4, 8), **weights(8))
+    with pytest.raises(nybble.Error, match="norm_eps needs norm_weight"):
+        mhc_head(torch.zeros(1, 4, 8), **weights(8, mixes=4), norm_eps=1e-6)

@@ -170,6 +170,13 @@ def test_an_extreme_global_scale_serves_values_that_suit_it(size, global_scale):
     assert (restored.double() - values).norm() < 0.2 * values.double().norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_largest_values_come_back_finite(dtype):
+    values = torch.finfo(dtype).max * torch.tensor([[1, -1] * 16], dtype=dtype)
+    assert torch.equal(kernels.mxfp4_dequant(*kernels.mxfp4_quant(values), dtype=dtype), values)
+    assert torch.equal(kernels.mxfp8_dequant(*kernels.mxfp8_quant(values), dtype=dtype), values)
+
+
 def test_nan_spoils_only_its_own_block():
     values = activations(2, 64)
     values[1, 40] = math.nan
@@ -200,7 +207,11 @@ def test_torch_compile():
 
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     for counts in ([3, 0, 4], [130, 9, 1]):
-        arguments = (activations(sum(counts), 128), torch.tensor([1.0, 2, 3]), *offsets(counts))
+        arguments = (
+            activations(sum(counts), 128).requires_grad_(),
+            torch.tensor([1.0, 2, 3]),
+            *offsets(counts),
+        )
         assert_same_bytes(compiled(*arguments), model(*arguments))
 
 
@@ -252,6 +263,7 @@ def test_the_other_functions_name_a_wrong_argument():
         "input must end in a dimension that 2": lambda: kernels.silu_and_mul(values[:, :3]),
         r"scales must have shape \[5, 2\]": lambda: kernels.mxfp4_dequant(codes, scales, False),
         "scales must be torch.float8_e4m3fn": lambda: kernels.scaled_fp4_dequant(codes, scales, ONE),
+        "is_sf_swizzled_layout must be": lambda: kernels.mxfp4_dequant(codes, scales, torch.float32),
         "codes must be": lambda: kernels.mxfp4_dequant(values, scales),
         "dtype must be": lambda: kernels.mxfp4_dequant(codes, scales, dtype=torch.int8),
     }.items():

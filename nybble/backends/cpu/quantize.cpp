@@ -111,6 +111,7 @@ void launch_dequantize(const DequantizeOp& op, const DequantizeOp::Arguments& ar
         decode_block(shape.format, codes + code_bytes(shape.format, column),
                      block_step(shape.format, scale, place->global_scale), &values[column - first]);
       }
+      for (int64_t index = 0; index < count; ++index) values[index] = saturate(values[index], op.dtype);
       store_chunk(arguments.output, row, first, count, values.data());
     });
   });

@@ -77,8 +77,9 @@ void run(const DequantizeOp& op, const DequantizeOp::Arguments& arguments) {
     for (int64_t column = 0; place && column < shape.columns; ++column) {
       const uint8_t scale =
           input.scales[shape.scale_offset(place->scale_row, column / block_size(shape.format))];
-      values[column] = decode(shape.format, input.codes + row * shape.row_bytes(), column) *
-                       block_step(shape.format, scale, place->global_scale);
+      values[column] = saturate(decode(shape.format, input.codes + row * shape.row_bytes(), column) *
+                                    block_step(shape.format, scale, place->global_scale),
+                                op.dtype);
     }
     write_row(arguments.output, row, values);
   }

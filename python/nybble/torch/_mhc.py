@@ -38,6 +38,7 @@ def mhc_pre(
     Returns:
         post_layer_mix [..., 4, 1] and comb_res_mix [..., 4, 4] in float32, and layer_input [..., hidden].
     """
+    _check_hints(n_splits=n_splits, n_splits_pre=n_splits_pre)
     outputs: tuple[torch.Tensor, torch.Tensor, torch.Tensor] = operators.pre(
         *_checks.tensors(residual=residual, fn=fn, hc_scale=hc_scale, hc_base=hc_base),
         *_norm(norm_weight, norm_eps),
@@ -48,7 +49,7 @@ def mhc_pre(
             hc_post_mult_value=hc_post_mult_value,
         ),
         _arguments.integer("sinkhorn_repeat", sinkhorn_repeat),
-        bool(eps_outside_sqrt),
+        _arguments.flag("eps_outside_sqrt", eps_outside_sqrt),
     )
     return outputs
 
@@ -93,6 +94,7 @@ def mhc_fused_post_pre(
     Returns:
         The new residual, then what `mhc_pre` returns.
     """
+    _check_hints(n_splits=n_splits, tile_n=tile_n)
     outputs: tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor] = operators.post_pre(
         *_checks.tensors(x=x, residual=residual, post_layer_mix=post_layer_mix, comb_res_mix=comb_res_mix),
         *_checks.tensors(fn=fn, hc_scale=hc_scale, hc_base=hc_base),
@@ -104,7 +106,7 @@ def mhc_fused_post_pre(
             hc_post_mult_value=hc_post_mult_value,
         ),
         _arguments.integer("sinkhorn_repeat", sinkhorn_repeat),
-        bool(eps_outside_sqrt),
+        _arguments.flag("eps_outside_sqrt", eps_outside_sqrt),
     )
     return outputs
 
@@ -125,11 +127,13 @@ def mhc_head(
 
     `fn`, `hc_scale` and `hc_base` are float32 [4, 4 * hidden], [1] and [4]. The rest is as for `mhc_pre`.
     """
+    if norm_weight is None and norm_eps is not None:  # SGLang's head means rms_eps by this name
+        raise Error("norm_eps needs norm_weight; the epsilon of the streams' RMS is rms_eps")
     output: torch.Tensor = operators.head(
         *_checks.tensors(residual=residual, fn=fn, hc_scale=hc_scale, hc_base=hc_base),
         *_norm(norm_weight, norm_eps),
         *_numbers(rms_eps=rms_eps, hc_pre_eps=hc_pre_eps),
-        bool(eps_outside_sqrt),
+        _arguments.flag("eps_outside_sqrt", eps_outside_sqrt),
     )
     return output
 
@@ -150,6 +154,13 @@ def hc_split_sinkhorn(
         _arguments.number("eps", eps),
     )
     return outputs
+
+
+def _check_hints(**hints: object) -> None:
+    """They are unused, but an argument that lands in one by mistake must not vanish."""
+    for name, hint in hints.items():
+        if hint is not None:
+            _arguments.integer(name, hint)
 
 
 def _numbers(**values: object) -> list[float]:

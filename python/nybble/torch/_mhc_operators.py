@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nybble import _core
 from nybble._core import Error
-from nybble.torch import _checks, _launch
+from nybble.torch import _backward, _checks, _launch
 
 STREAMS = 4
 _MIXES = STREAMS * (2 + STREAMS)
@@ -254,3 +254,4 @@ post.register_fake(_new_residual)
 post_pre.register_fake(_new_post_pre_outputs)
 head.register_fake(_new_collapsed)
 sinkhorn.register_fake(_new_sinkhorn_outputs)
+_backward.refuse_for(pre, post, post_pre, head, sinkhorn)

@@ -13,7 +13,7 @@ import torch
 
 from nybble import _core
 from nybble._core import Error
-from nybble.torch import _checks, _launch
+from nybble.torch import _backward, _checks, _launch
 
 _GPU_ROW_ALIGNMENT = 16
 _ATTRIBUTE = "_nybble_layer"
@@ -138,3 +138,6 @@ def _fake_linear(x: torch.Tensor, packed: torch.Tensor, outputs: int) -> torch.T
 @experts.register_fake
 def _fake_moe(x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
     return x.new_empty(x.shape)
+
+
+_backward.refuse_for(linear, moe, experts)

@@ -4,6 +4,8 @@ A quantiser takes [..., K] as M rows and returns codes [M, K/2] (MXFP8: [M, K]) 
 scales are in the 128x4 layout, with M rounded up to 128 and the blocks of a row to 4; padding is zero.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -30,12 +32,12 @@ def scaled_fp4_quant(
 
     Args:
         input_global_scale: one float32, about 6 · 448 over the tensor's largest magnitude.
-        backend: which of vLLM's products will read the result. "trtllm" needs another layout, and is refused.
+        backend: which of vLLM's products will read the result. "trtllm" is refused for 32 rows or fewer.
         padded_n: a larger K for the result, whose extra columns are zero.
     """
-    if "trtllm" in _arguments.text("backend", backend):
-        raise Error(f"backend {backend!r} needs scales in the 8x4 layout, and nybble writes only 128x4")
     tensors = _checks.tensors(input=input, input_global_scale=input_global_scale)
+    if "trtllm" in _arguments.text("backend", backend) and math.prod(input.shape[:-1]) <= 32:
+        raise Error(f"backend {backend!r} needs 8x4 scales for 32 rows or fewer; nybble writes only 128x4")
     padded = None if padded_n is None else _arguments.integer("padded_n", padded_n)
     return _quantize("nvfp4", *tensors, swizzled=is_sf_swizzled_layout, padded=padded)
 
@@ -64,7 +66,9 @@ def scaled_fp4_experts_quant(
         blockscale_offsets: the same with each count rounded up to 128: where its rows of scales start.
         topk: not used. vLLM sizes the scales by it; here they have enough rows for any offsets.
     """
-    return _quantize_experts(input_tensor, input_global_scale, expert_offsets, blockscale_offsets, False)
+    return _quantize_experts(
+        input_tensor, input_global_scale, expert_offsets, blockscale_offsets, topk, False
+    )
 
 
 def silu_and_mul_scaled_fp4_experts_quant(
@@ -75,7 +79,7 @@ def silu_and_mul_scaled_fp4_experts_quant(
     topk: int,
 ) -> tuple[Tensor, Tensor]:
     """The bytes of `scaled_fp4_experts_quant(silu_and_mul(input_tensor), ...)`, in one pass."""
-    return _quantize_experts(input_tensor, input_global_scale, expert_offsets, blockscale_offsets, True)
+    return _quantize_experts(input_tensor, input_global_scale, expert_offsets, blockscale_offsets, topk, True)
 
 
 def mxfp4_quant(input: Tensor, is_sf_swizzled_layout: bool = True) -> tuple[Tensor, Tensor]:
@@ -141,14 +145,20 @@ def _quantize(
     padded: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     outputs: tuple[Tensor, Tensor] = operators.quantize(
-        values, list(scaling), format, bool(swizzled), gated, padded
+        values.detach(),
+        _detached(scaling),
+        format,
+        _arguments.flag("is_sf_swizzled_layout", swizzled),
+        gated,
+        padded,
     )
     return outputs
 
 
 def _quantize_experts(
-    values: Tensor, global_scales: Tensor, offsets: Tensor, scale_offsets: Tensor, gated: bool
+    values: Tensor, global_scales: Tensor, offsets: Tensor, scale_offsets: Tensor, topk: int, gated: bool
 ) -> tuple[Tensor, Tensor]:
+    _arguments.integer("topk", topk)
     tensors = _checks.tensors(
         input_tensor=values,
         input_global_scale=global_scales,
@@ -163,5 +173,12 @@ def _dequantize(
 ) -> Tensor:
     if dtype not in _checks.FLOATS:
         raise Error(f"dtype must be {' or '.join(map(str, _checks.FLOATS))}, not {dtype}")
-    output: Tensor = operators.dequantize(codes, scales, list(scaling), format, bool(swizzled), dtype)
+    output: Tensor = operators.dequantize(
+        codes, scales, _detached(scaling), format, _arguments.flag("is_sf_swizzled_layout", swizzled), dtype
+    )
     return output
+
+
+def _detached(tensors: tuple[Tensor, ...]) -> list[Tensor]:
+    """Codes have no gradient, so autograd need not trace what they were made from."""
+    return [tensor.detach() for tensor in tensors]

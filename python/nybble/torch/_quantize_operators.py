@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nybble import _core
 from nybble._core import Error
-from nybble.torch import _checks, _launch
+from nybble.torch import _backward, _checks, _launch
 
 _TILE_ROWS, _TILE_COLUMNS = 128, 4
 
@@ -197,3 +197,4 @@ def dequantize(
 silu_and_mul.register_fake(_new_activated)
 quantize.register_fake(_new_quantized)
 dequantize.register_fake(_new_dequantized)
+_backward.refuse_for(silu_and_mul)

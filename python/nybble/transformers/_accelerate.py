@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 import torch
+from transformers import PreTrainedModel
 
 from nybble._core import Error
 from nybble.transformers import _experts, _mhc
@@ -28,7 +29,7 @@ class Report:
         return "\n".join(lines)
 
 
-def accelerate(model: torch.nn.Module, *, experts: str | None = None) -> Report:
+def accelerate(model: PreTrainedModel, *, experts: str | None = None) -> Report:
     """Changes `model` in place to use nybble's kernels. Put it on its device, in its dtype, first.
 
     DeepSeek-V4's hyper-connections and the norms after them become fused mHC kernels, on the same parameters.
@@ -38,7 +39,7 @@ def accelerate(model: torch.nn.Module, *, experts: str | None = None) -> Report:
             and runs them in `nybble.torch.MoE`. Their own weights are freed, so the model can then be neither
             saved nor moved.
     """
-    if not isinstance(model, torch.nn.Module):
+    if not isinstance(model, PreTrainedModel):
         raise Error(f"model must be a transformers model, not {type(model).__name__}")
     if experts not in (None, "mxfp4", "nvfp4"):
         raise Error(f"experts must be None, 'mxfp4' or 'nvfp4', not {experts!r}")
@@ -56,7 +57,7 @@ def accelerate(model: torch.nn.Module, *, experts: str | None = None) -> Report:
     return report
 
 
-def _swap(model: torch.nn.Module, name: str, experts: str | None) -> str | None:
+def _swap(model: PreTrainedModel, name: str, experts: str | None) -> str | None:
     """What now runs at `name`, or None if nybble has nothing for it. An `Error` says why it was left."""
     try:
         module = model.get_submodule(name)
@@ -65,10 +66,10 @@ def _swap(model: torch.nn.Module, name: str, experts: str | None) -> str | None:
     if _mhc.has_hyper_connections(module):
         _require_no_hooks(*_mhc.bypassed_modules(module))
         _require_own_forward(module)
-        return _mhc.fuse(module)
+        return _mhc.fuse(module, model.dtype)
     if name.endswith("shared_experts"):
         raise Error("only routed experts are quantised")
-    if not name or not type(module).__name__.endswith("Experts"):
+    if not type(module).__name__.endswith("Experts"):
         return None
     if isinstance(module, _experts.QuantizedExperts):
         raise Error(f"already quantised to {module.format}")

@@ -1,7 +1,7 @@
 """transformers' routed experts, quantised and run by `nybble.torch.MoE`. The model's own router stays."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
@@ -71,6 +71,9 @@ class QuantizedExperts(torch.nn.Module):
 
     def forward(self, hidden_states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         return self.layer.experts(hidden_states, ids, weights)
+
+    def __getstate__(self) -> NoReturn:
+        raise Error("experts that accelerate() has quantised cannot be pickled or copied")
 
 
 def _refuse_to_save(module: torch.nn.Module, prefix: str, keep_vars: bool) -> None:

@@ -6,12 +6,25 @@ A module keeps its parameters and hooks, and only its class changes, so the mode
 from typing import Any
 
 import torch
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4DecoderLayer, DeepseekV4HyperHead
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
+    DeepseekV4DecoderLayer,
+    DeepseekV4HyperConnection,
+    DeepseekV4HyperHead,
+    DeepseekV4RMSNorm,
+    DeepseekV4UnweightedRMSNorm,
+)
 
 from nybble._core import Error
 from nybble.torch import mhc_fused_post_pre, mhc_head, mhc_post, mhc_pre
 
 _POST_SCALE = 2.0
+_STOCK_CLASSES = (
+    DeepseekV4DecoderLayer,
+    DeepseekV4HyperConnection,
+    DeepseekV4HyperHead,
+    DeepseekV4RMSNorm,
+    DeepseekV4UnweightedRMSNorm,
+)
 
 
 class FusedDecoderLayer(DeepseekV4DecoderLayer):
@@ -72,28 +85,30 @@ def has_hyper_connections(module: torch.nn.Module) -> bool:
 
 
 def bypassed_modules(module: Any) -> list[torch.nn.Module]:
-    """The children that `module` will no longer call."""
+    """The descendants that `module` will no longer call."""
     if isinstance(module, DeepseekV4HyperHead):
         return [module.input_norm]
     children = (module.attn_hc, module.ffn_hc, module.input_layernorm, module.post_attention_layernorm)
     return [descendant for child in children for descendant in child.modules()]
 
 
-def fuse(module: Any) -> str:
+def fuse(module: Any, dtype: torch.dtype) -> str:
     """Says what now runs, or raises why nothing can. A call on no tokens finds out what a real one would."""
     if isinstance(module, FusedDecoderLayer | FusedHyperHead):
         raise Error("already on nybble's kernels")
-    if type(module) is DeepseekV4HyperHead:
-        _collapse(module, _no_tokens(module.hc_fn, module.hc_mult))
+    for part in (module, *bypassed_modules(module)):
+        if type(part) not in _STOCK_CLASSES:
+            raise Error(f"{type(part).__name__} is not transformers' own class, and may compute otherwise")
+    if isinstance(module, DeepseekV4HyperHead):
+        _collapse(module, _no_tokens(module.hc_fn, module.hc_mult, dtype))
         module.__class__ = FusedHyperHead
         return "mhc_head"
-    if type(module) is not DeepseekV4DecoderLayer:
-        raise Error(f"{type(module).__name__} is a subclass, which may compute something else")
-    residual = _no_tokens(module.attn_hc.fn, module.attn_hc.hc_mult)
-    mhc_pre(residual, **_pre_arguments(module.attn_hc, module.input_layernorm))
+    sites = ((module.attn_hc, module.input_layernorm), (module.ffn_hc, module.post_attention_layernorm))
+    for connection, norm in sites:
+        mhc_pre(_no_tokens(connection.fn, connection.hc_mult, dtype), **_pre_arguments(connection, norm))
     module.__class__ = FusedDecoderLayer
     return "mhc_pre, mhc_fused_post_pre and mhc_post, with both norms"
 
 
-def _no_tokens(projection: torch.Tensor, streams: int) -> torch.Tensor:
-    return projection.new_empty((0, streams, projection.shape[1] // streams), dtype=torch.bfloat16)
+def _no_tokens(projection: torch.Tensor, streams: int, dtype: torch.dtype) -> torch.Tensor:
+    return projection.new_empty((0, streams, projection.shape[1] // streams), dtype=dtype)

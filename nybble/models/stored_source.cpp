@@ -139,6 +139,9 @@ class StoredSource final : public WeightSource {
       fail(store_.where(name), " has no place in the ", model.architecture,
            " that config.json describes, and leaving it out could change the output");
     }
+    const std::string next_layer = concat("model.layers.", model.layers.size(), ".input_layernorm.weight");
+    require(std::ranges::count(names, next_layer) == 0, "config.json has num_hidden_layers ",
+            model.layers.size(), ", but the checkpoint has more layers, such as ", next_layer);
     if (!names.empty())
       warnings_.push_back(concat(store_.where(names.front()), and_others(names.size()), " is not used"));
   }

@@ -30,9 +30,11 @@ void rank(std::vector<Candidate>& candidates) {
   });
 }
 
-std::string list_reasons(const std::vector<Candidate>& candidates) {
+// Only the reasons of the user's choice, if there is one.
+std::string list_reasons(const std::vector<Candidate>& candidates, std::string_view choice) {
   std::string text;
   for (const Candidate& candidate : candidates) {
+    if (!choice.empty() && candidate.kernel != choice) continue;
     for (const std::string& reason : candidate.assessment.reasons) {
       text += concat("\n  ", candidate.kernel, ": ", reason);
     }
@@ -86,7 +88,7 @@ OperationPlan detail::plan_ranges(std::string_view operation, std::string proble
     rank(candidates);
     if (!candidates.front().assessment.reasons.empty()) {
       fail("no kernel can run ", operation, " (", plan.problem, ") at ", tokens, " token(s) on ", device.name,
-           ":", list_reasons(candidates));
+           ":", list_reasons(candidates, choice != options.kernels.end() ? choice->second : ""));
     }
     int64_t first_tokens = covered + 1;
     if (!plan.ranges.empty() && plan.ranges.back().chosen().kernel == candidates.front().kernel) {

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nybble import _arguments, _core
+from nybble._core import Error
 from nybble._files import read_optional_json
 
 # Settings that change transformers' output and that the engine lacks, each with the value that does nothing.
@@ -59,11 +60,20 @@ class GenerationDefaults:
     def __init__(self, folder: Path) -> None:
         path = folder / "generation_config.json"
         config = {name: value for name, value in read_optional_json(path).items() if value is not None}
-        self._samples = bool(config.get("do_sample"))
+        self._samples = _arguments.flag(f"do_sample in {path}", config.get("do_sample", False))
         self._temperature = _arguments.number(f"temperature in {path}", config.get("temperature", 1.0))
         self._top_k = _arguments.integer(f"top_k in {path}", config.get("top_k", 0))
         self._top_p = _arguments.number(f"top_p in {path}", config.get("top_p", 1.0))
         self._max_tokens = _arguments.integer(f"max_new_tokens in {path}", config.get("max_new_tokens", 0))
+        if self._max_tokens < 0:
+            raise Error(f"max_new_tokens in {path} must not be negative, and is {self._max_tokens}")
+        try:
+            _core.check_sampling(temperature=self._temperature, top_k=self._top_k, top_p=self._top_p)
+        except Error as error:
+            if self._samples:
+                raise Error(f"{path}: {error}") from error
+            # A file that asks for greedy decoding may hold anything here, since transformers never looks.
+            self._temperature, self._top_k, self._top_p = 1.0, 0, 1.0
         ignored = [
             f"{name}={config[name]}" for name, off in _NOT_APPLIED.items() if config.get(name, off) != off
         ]

@@ -76,7 +76,8 @@ TEST(Planner, RefusesAChoiceThatCannotRun) {
       [] {
         plan({.kernels = {{"sample", "unfit"}}});
       },
-      ThrowsMessage<Error>(HasSubstr("unfit: dislikes the shape")));
+      ThrowsMessage<Error>(
+          testing::AllOf(HasSubstr("unfit: dislikes the shape"), testing::Not(HasSubstr("the user chose")))));
   EXPECT_THAT(
       [] {
         plan({.kernels = {{"sample", "on_the_host"}}});

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+import nybble
 from checkpoints import TOKENS, assert_agrees, load, make_checkpoint, position_errors
 from checkpoints.quantizers import Quantized, mxfp4, nvfp4, off_grid, on_grid
 
@@ -186,3 +187,10 @@ def test_tensors_outside_the_model_are_reported(tmp_path):
     checkpoint.tensors[f"{ATTENTION}.rotary_emb.inv_freq"] = torch.ones(64)
     with pytest.warns(UserWarning, match=r"model\.layers\.2\.mlp\.up_proj\.weight is not used"):
         assert_right(checkpoint, tmp_path)
+
+
+def test_a_config_with_too_few_layers_is_refused(tmp_path):
+    checkpoint = make_checkpoint("qwen3")
+    checkpoint.config["num_hidden_layers"] = 1
+    with pytest.raises(nybble.Error, match="num_hidden_layers 1, but the checkpoint has more"):
+        load(checkpoint.write(tmp_path), "cpu")

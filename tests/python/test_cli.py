@@ -97,8 +97,35 @@ def test_a_dash_reads_one_prompt_from_stdin(chat_model):
 def test_a_model_without_a_template_completes_text(chat_model):
     write_byte_tokenizer(chat_model)
     expected = nybble.LLM(chat_model, device="cpu").generate("Once", max_tokens=8).text
-    assert succeed("run", chat_model, "-p", "Once", *SHORT).stdout == shown(expected)
+    result = succeed("run", chat_model, "-p", "Once", *SHORT)
+    assert result.stdout == shown(expected)
+    assert "no chat template" in result.stderr
     assert "chat template" in refusal("run", chat_model, "-p", "Once", "--system", "Be brief")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "complaint"),
+    [
+        ("chat_template.jinja", "", "empty prompt"),
+        ("chat_template.jinja", None, "cannot read"),
+        ("tokenizer_config.json", None, "cannot read"),
+        ("tokenizer.json", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("generation_config.json", '{"do_sample": true, "top_p": 1.5}', "top_p"),
+        ("generation_config.json", '{"do_sample": "false"}', "do_sample"),
+        ("generation_config.json", '{"max_new_tokens": -1}', "max_new_tokens"),
+    ],
+)
+def test_a_bad_text_file_is_named_before_loading(chat_model, name, text, complaint):
+    path = chat_model / name
+    path.unlink(missing_ok=True)
+    if text is None:
+        path.symlink_to(chat_model / "gone")
+    else:
+        path.write_text(text)
+    message = refusal("run", chat_model, "-p", "Hi", *SHORT)
+    assert name in message
+    assert complaint in message
+    assert "Loaded" not in message
 
 
 def test_generated_weights_without_a_tokenizer_print_token_ids(chat_model):

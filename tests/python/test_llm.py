@@ -21,7 +21,8 @@ def llm(chat_model):
 
 def test_the_public_names():
     names = {name for name in dir(nybble) if not name.startswith("_")}
-    assert names - {"torch"} == {"Completion", "Error", "LLM"}  # a submodule shows once it is imported
+    submodules = {"torch", "transformers"}  # they show once they are imported
+    assert names - submodules == {"Completion", "Error", "LLM"}
     methods = [name for name in dir(nybble.LLM) if not name.startswith("_")]
     assert methods == ["chat", "generate", "logits", "stream", "stream_chat"]
 
@@ -119,6 +120,7 @@ def test_the_checkpoints_end_tokens_stop_the_output(llm, chat_model):
     ("config", "given", "meant"),
     [
         ({"temperature": 3}, {}, {"temperature": 0}),
+        ({"do_sample": False, "top_p": 0.0}, {}, {"temperature": 0}),
         ({"do_sample": True, "top_k": None}, {}, {"temperature": 1}),
         ({"do_sample": True, "temperature": 3, "top_k": 9}, {}, {"temperature": 3, "top_k": 9}),
         ({"do_sample": True, "temperature": 3, "top_p": 0.5}, {}, {"temperature": 3, "top_p": 0.5}),

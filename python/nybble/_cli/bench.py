@@ -52,6 +52,8 @@ def moe(
 ) -> None:
     """Time one MoE layer, from router logits to combined output."""
     shape = _moe_shape(model, weight_format, hidden=hidden, width=width, experts=experts, top_k=top_k)
+    if shape != _core.moe_shapes()[model]:
+        model = "custom"
     device = _arguments.text("--device", device)
     counts = _token_counts(tokens, device)
     with progress_bar("Timing") as progress:

@@ -85,6 +85,9 @@ def run(
     if isinstance(messages, list):
         conversation.prompt(messages[0], limit)
 
+    if codec.has_tokenizer and not codec.has_chat_template:
+        note(f"{checkpoint.name} has no chat template, so each prompt is continued as plain text.")
+
     started = time.perf_counter()
     generator = TextGenerator(checkpoint, codec, engine_options)
     engine, seconds = generator.engine, time.perf_counter() - started

@@ -12,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from nybble._core import Error
-from nybble._files import read_text
+from nybble._files import is_present, read_text
 from nybble._text.tokenizer import Tokenizer
 
 
@@ -29,14 +29,17 @@ class ChatTemplate:
         """The prompt that asks for the assistant's next turn."""
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._special_tokens}
         try:
-            return self._template.render({**defaults, **variables, "messages": messages})
+            text = self._template.render({**defaults, **variables, "messages": messages})
         except Exception as error:  # A template is a program, and can raise anything.
             raise Error(f"the chat template in {self._origin} refused the messages: {error}") from error
+        if not text:
+            raise Error(f"the chat template in {self._origin} makes an empty prompt of the messages")
+        return text
 
 
 def load_chat_template(folder: Path, tokenizer: Tokenizer) -> ChatTemplate | None:
     origin = folder / "chat_template.jinja"
-    if origin.exists():
+    if is_present(origin):
         return ChatTemplate(read_text(origin), origin, tokenizer.special_tokens)
     origin = folder / "tokenizer_config.json"
     source = tokenizer.config.get("chat_template")

@@ -10,19 +10,16 @@ from nybble import _arguments, _core
 from nybble._cli import options, output
 from nybble._terminal import progress_bar
 
-_MHC_TOKENS = [1, 8, 32, 384, 8192]
-_QUANTIZED_ROWS = [8, 256, 4096, 65536]
-
 
 def mhc(
-    tokens: Annotated[str | None, typer.Option(metavar="N,N,...", help="[default: 1,8,32,384,8192]")] = None,
+    tokens: Annotated[str, typer.Option(metavar="N,N,...")] = "1,8,32,384,8192",
     hidden: Annotated[int, typer.Option(metavar="N", help="The width of each of the 4 streams.")] = 4096,
     device: options.Device = "auto",
     kernels: options.Kernels = None,
     as_json: options.Json = False,
 ) -> None:
     """Time mHC's post, pre and RMSNorm, fused and apart."""
-    counts = options.parse_counts("--tokens", tokens) if tokens is not None else _MHC_TOKENS
+    counts = options.parse_counts("--tokens", tokens)
     settings = _options(_arguments.integer("--hidden", hidden), counts, device, kernels)
     with progress_bar("Timing") as progress:
         report = _core.bench_mhc(settings, progress)
@@ -33,7 +30,7 @@ def mhc(
 
 
 def quantize(
-    rows: Annotated[str | None, typer.Option(metavar="N,N,...", help="[default: 8,256,4096,65536]")] = None,
+    rows: Annotated[str, typer.Option(metavar="N,N,...")] = "8,256,4096,65536",
     width: Annotated[int, typer.Option(metavar="N", help="Columns of the result.")] = 768,
     experts: Annotated[int, typer.Option(metavar="N", help="They share the rows evenly.")] = 128,
     device: options.Device = "auto",
@@ -41,7 +38,7 @@ def quantize(
     as_json: options.Json = False,
 ) -> None:
     """Time SiLU-multiply and NVFP4 quantisation by expert, fused and apart."""
-    counts = options.parse_counts("--rows", rows) if rows is not None else _QUANTIZED_ROWS
+    counts = options.parse_counts("--rows", rows)
     settings = _options(_arguments.integer("--width", width), counts, device, kernels)
     with progress_bar("Timing") as progress:
         report = _core.bench_quantize(settings, _arguments.integer("--experts", experts), progress)

@@ -3,7 +3,6 @@
 #include "nybble/bench/device_matrix.h"
 #include "nybble/bench/timing.h"
 #include "nybble/bench/workspace.h"
-#include "nybble/layers/operation.h"
 
 namespace nybble::bench {
 
@@ -25,16 +24,14 @@ std::vector<float> MoeChecker::run(Activations activations, std::span<const floa
   weights.gate_up.shape = op.gate_up;
   weights.down.shape = op.down;
   const int64_t rows = std::ssize(input) / op.hidden();
-  const Operation<MoeOp> operation(op, device_->description(), {.max_tokens = rows});
+  const ReadyOperation<MoeOp> operation(*device_, op, {.max_tokens = rows});
 
   DeviceMatrix inputs(*device_, DType::kFloat32, rows, op.hidden());
   DeviceMatrix logits(*device_, DType::kFloat32, rows, op.experts());
   const DeviceMatrix outputs(*device_, DType::kFloat32, rows, op.hidden());
   inputs.upload(input);
   logits.upload(router_logits);
-  const Workspace workspace(*device_, operation.plan());
-  operation.run({inputs.view(), {logits.view()}, weights.gate_up, weights.down, outputs.view()},
-                workspace.context());
+  operation.run({inputs.view(), {logits.view()}, weights.gate_up, weights.down, outputs.view()});
   return outputs.download(sample_rows(rows));
 }
 

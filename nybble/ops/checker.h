@@ -20,11 +20,10 @@ class Checker {
 
   void matrix(std::string_view name, const MatrixView& view, int64_t rows, int64_t columns,
               DType dtype) const {
-    require(view.rows == rows && view.columns == columns && rows >= 0, operation_, ": ", name, " must be [",
-            rows, ", ", columns, "], not [", view.rows, ", ", view.columns, "]");
-    require(view.dtype == dtype, operation_, ": ", name, " must be ", name_of(dtype), ", not ",
-            name_of(view.dtype));
-    require(view.row_stride >= columns, operation_, ": the rows of ", name, " overlap");
+    that(view.rows == rows && view.columns == columns && rows >= 0, name, " must be [", rows, ", ", columns,
+         "], not [", view.rows, ", ", view.columns, "]");
+    that(view.dtype == dtype, name, " must be ", name_of(dtype), ", not ", name_of(view.dtype));
+    that(view.row_stride >= columns, "the rows of ", name, " overlap");
     if (rows > 0) pointer(name, view.data);
   }
 
@@ -33,8 +32,8 @@ class Checker {
                       DType dtype) const {
     matrix(name, view, rows, columns, dtype);
     if (device_.backend != Backend::kCuda) return;
-    require(reinterpret_cast<uintptr_t>(view.data) % 16 == 0 && view.row_stride * size_of(dtype) % 16 == 0,
-            operation_, ": every row of ", name, " must start on a 16-byte boundary");
+    that(reinterpret_cast<uintptr_t>(view.data) % 16 == 0 && view.row_stride * size_of(dtype) % 16 == 0,
+         "every row of ", name, " must start on a 16-byte boundary");
   }
 
   void activations(std::string_view name, const MatrixView& view, int64_t rows, int64_t columns) const {
@@ -44,13 +43,13 @@ class Checker {
   // The input of a product, which on a GPU may also be fp16.
   void product_input(const MatrixView& view, int64_t columns) const {
     if (device_.backend != Backend::kCuda) return activations("input", view, view.rows, columns);
-    require(view.dtype != DType::kFloat32, operation_, ": input must be bf16 or fp16, not float32");
+    that(view.dtype != DType::kFloat32, "input must be bf16 or fp16, not float32");
     aligned_matrix("input", view, view.rows, columns, view.dtype);
   }
 
   void same_type(const MatrixView& input, const MatrixView& output) const {
-    require(output.dtype == input.dtype, operation_, ": output must be ", name_of(input.dtype),
-            ", as input is, not ", name_of(output.dtype));
+    that(output.dtype == input.dtype, "output must be ", name_of(input.dtype), ", as input is, not ",
+         name_of(output.dtype));
   }
 
   // Whether kernels can expand the weights exactly to the type that they multiply this input in.
@@ -59,22 +58,22 @@ class Checker {
     weight(name, packed, shape);
     const bool float16 = input == DType::kFloat16;
     if (shape.activations == Activations::kFp8) {
-      require(!float16, operation_, ": FP8 activations are made from bf16 input, not fp16; ",
-              "pass bf16, or build the layer without FP8 activations");
-      require(packed.exponents.span() <= kWidestFp8Span, operation_, ": the block scales of ", name, " span ",
-              packed.exponents.span(), " powers of two, and FP8 activations allow at most ", kWidestFp8Span,
-              "; build the layer without FP8 activations");
+      that(!float16, "FP8 activations are made from bf16 input, not fp16; ",
+           "pass bf16, or build the layer without FP8 activations");
+      that(packed.exponents.span() <= kWidestFp8Span, "the block scales of ", name, " span ",
+           packed.exponents.span(), " powers of two, and FP8 activations allow at most ", kWidestFp8Span,
+           "; build the layer without FP8 activations");
     } else if (float16) {
-      require(is_fp4(shape.format), operation_, ": fp16 input needs nvfp4 or mxfp4 weights, and ", name,
-              " is ", name_of(shape.format), "; pass bf16");
+      that(is_fp4(shape.format), "fp16 input needs nvfp4 or mxfp4 weights, and ", name, " is ",
+           name_of(shape.format), "; pass bf16");
     }
   }
 
   void weight(std::string_view name, const PackedWeight& packed, const WeightShape& shape) const {
     pointer(name, packed.data);
-    require(packed.shape == shape, operation_, ": ", name, " is not of the planned shape and format");
-    require(packed.layout == device_.backend, operation_, ": ", name, " is packed for the ",
-            name_of(packed.layout), " back end, not for ", name_of(device_.backend));
+    that(packed.shape == shape, name, " is not of the planned shape and format");
+    that(packed.layout == device_.backend, name, " is packed for the ", name_of(packed.layout),
+         " back end, not for ", name_of(device_.backend));
   }
 
   void paged_batch(const RaggedBatch& batch, const KvCacheView& cache) const {
@@ -84,12 +83,12 @@ class Checker {
     pointer("batch.page_table", batch.page_table);
     pointer("cache.keys", cache.keys);
     pointer("cache.values", cache.values);
-    require(cache.dtype == DType::kBFloat16 || device_.backend == Backend::kReference, operation_,
-            ": the KV cache must be bf16");
+    that(cache.dtype == DType::kBFloat16 || device_.backend == Backend::kReference,
+         "the KV cache must be bf16");
   }
 
   void pointer(std::string_view name, const void* address) const {
-    require(address != nullptr, operation_, ": ", name, " is null");
+    that(address != nullptr, name, " is null");
   }
 
  private:

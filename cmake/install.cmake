@@ -17,7 +17,8 @@ install(TARGETS ${targets} EXPORT nybble ARCHIVE ${component} INCLUDES DESTINATI
 # The back ends' own headers stay private.
 set(headers ${CMAKE_INSTALL_INCLUDEDIR}/nybble)
 install(DIRECTORY nybble/core nybble/formats nybble/ops nybble/plan nybble/layers DESTINATION ${headers}
-        ${component} FILES_MATCHING PATTERN "*.h" PATTERN "event_count.h" EXCLUDE PATTERN "checker.h" EXCLUDE)
+        ${component} FILES_MATCHING PATTERN "*.h" PATTERN "event_count.h" EXCLUDE PATTERN "checker.h" EXCLUDE
+        PATTERN "comma_separated.h" EXCLUDE)
 install(FILES nybble/backends/backends.h nybble/backends/device.h DESTINATION ${headers}/backends ${component})
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/nybble)

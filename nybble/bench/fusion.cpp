@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "nybble/bench/timing.h"
+#include "nybble/core/comma_separated.h"
 
 namespace nybble::bench {
 namespace {
@@ -21,12 +22,10 @@ void check_options(const FusionOptions& options, const FusionNames& names) {
             options.width, ", each of ", names.tokens, " must be from 1 to ",
             kMostActivations / options.width, ", not ", tokens);
   }
-  std::string known;
-  for (const std::string_view operation : names.operations)
-    known += concat(known.empty() ? "" : ", ", operation);
   for (const auto& [operation, kernel] : options.kernels) {
     require(std::ranges::count(names.operations, operation) > 0,
-            "this benchmark does not run the operation '", operation, "'; it runs ", known);
+            "this benchmark does not run the operation '", operation, "'; it runs ",
+            comma_separated(names.operations));
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "nybble/checkpoint/json.h"
 #include "nybble/checkpoint/text.h"
+#include "nybble/core/comma_separated.h"
 
 namespace nybble {
 namespace {
@@ -85,11 +86,7 @@ void require_exact_tiling(std::vector<std::pair<std::string, Tensor>>& tensors,
 
 }  // namespace
 
-std::string describe_shape(const TensorShape& shape) {
-  std::string text;
-  for (const int64_t extent : shape) text += concat(text.empty() ? "" : ", ", extent);
-  return concat("[", text, "]");
-}
+std::string describe_shape(const TensorShape& shape) { return concat("[", comma_separated(shape), "]"); }
 
 std::vector<std::pair<std::string, Tensor>> parse_safetensors(std::span<const std::byte> bytes,
                                                               const std::string& file) {

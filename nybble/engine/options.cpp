@@ -2,18 +2,17 @@
 
 #include <algorithm>
 
+#include "nybble/core/comma_separated.h"
+
 namespace nybble {
 namespace {
 
 constexpr int64_t kMostBatchedTokens = 1 << 17;
 
 void check_operation_name(std::string_view name) {
-  std::string known;
-  for (const std::string_view operation : DecoderKernelLists<>::operation_names()) {
-    if (operation == name) return;
-    known += concat(known.empty() ? "" : ", ", operation);
-  }
-  fail("there is no operation named '", name, "' to choose a kernel for; the operations are ", known);
+  const std::vector<std::string_view> known = DecoderKernelLists<>::operation_names();
+  require(std::ranges::count(known, name) > 0, "there is no operation named '", name,
+          "' to choose a kernel for; the operations are ", comma_separated(known));
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "nybble/checkpoint/mapped_file.h"
+#include "nybble/core/comma_separated.h"
 #include "nybble/models/assemble.h"
 #include "nybble/models/built_in.h"
 #include "nybble/models/families/families.h"
@@ -23,10 +24,8 @@ ConfigFiles read_configs(const std::string& location, bool generate_weights) {
   require(!location.ends_with(".gguf"), location,
           " is a GGUF file, which nybble does not read; use the model's safetensors release");
   require(!is_listed(location), location, " is not a folder; give the folder that holds config.json");
-  std::string names;
-  for (const std::string& name : built_in_models()) names += concat(names.empty() ? "" : ", ", name);
   fail("there is no folder '", location, "'",
-       generate_weights ? ", and the built-in configs are " + names : "");
+       generate_weights ? ", and the built-in configs are " + comma_separated(built_in_models()) : "");
 }
 
 void read_end_tokens(const ConfigFiles& files, Model& model) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "nybble/core/comma_separated.h"
+
 namespace nybble {
 namespace {
 
@@ -14,14 +16,13 @@ int64_t next_probe(int64_t tokens) {
 
 void apply_user_choice(std::string_view operation, const std::string& choice,
                        std::vector<Candidate>& candidates) {
-  std::string known;
   bool found = false;
   for (Candidate& candidate : candidates) {
-    known += concat(known.empty() ? "" : ", ", candidate.kernel);
     found |= candidate.kernel == choice;
     candidate.assessment.reject_unless(candidate.kernel == choice, "the user chose ", choice);
   }
-  require(found, "this device has no ", operation, " kernel named '", choice, "'; it has ", known);
+  require(found, "this device has no ", operation, " kernel named '", choice, "'; it has ",
+          comma_separated(candidates, &Candidate::kernel));
 }
 
 void rank(std::vector<Candidate>& candidates) {

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "nybble/core/comma_separated.h"
+
 namespace nybble {
 namespace {
 
@@ -20,12 +22,10 @@ constexpr auto kFamilies = std::to_array<Family>({
 });
 
 const Family& find_family(const Json& name, std::string_view Family::*field) {
-  std::string supported;
   for (const Family& family : kFamilies) {
     if (name.text() == family.*field) return family;
-    supported += concat(supported.empty() ? "" : ", ", family.*field);
   }
-  name.refuse_unsupported(supported);
+  name.refuse_unsupported(comma_separated(kFamilies, field));
 }
 
 }  // namespace

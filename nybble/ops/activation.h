@@ -3,8 +3,6 @@
 #include <cmath>
 #include <limits>
 
-#include "nybble/core/portable.h"
-
 namespace nybble {
 
 // h = a·σ(sharpness·a)·(b + up_offset), where a = min(gate, limit) and b = clamp(up, ±limit).
@@ -18,17 +16,11 @@ struct GatedActivation {
 
   template <class Real>
   Real operator()(Real gate, Real up) const {
-    return apply(gate, up, [](Real value, Real exponent) { return value / (1 + std::exp(exponent)); });
-  }
-
-  // For back ends with a faster way to get damped(value, exponent) = value / (1 + exp(exponent)).
-  template <class Real, class Damped>
-  NYBBLE_HOST_DEVICE Real apply(Real gate, Real up, Damped damped) const {
     // Comparisons, because fmin and fmax would turn NaN into the limit.
     if (gate > limit) gate = limit;
     if (up > limit) up = limit;
     if (up < -limit) up = -limit;
-    return damped(gate, -sharpness * gate) * (up + up_offset);
+    return gate / (1 + std::exp(-sharpness * gate)) * (up + up_offset);
   }
 
   bool operator==(const GatedActivation&) const = default;

@@ -44,21 +44,19 @@ TEST(LookupWord, EveryPairSurvivesAsBFloat16) {
 }
 
 TEST(LookupWord, EveryPairIsExactAsE5M2AtEveryScaleOfTheSpan) {
-  for (const int greatest : {kWidestFp8Span, 127, 254}) {
-    for (int below = 0; below <= kWidestFp8Span; ++below) {
-      const float scale = std::ldexp(1.0F, kFp8GreatestExponent - below);
-      for_every_pair(encode_lookup_pair, [&](uint32_t word, int index, int pair) {
-        const Fp8Codes codes = decode_lookup_word(word, greatest - below, greatest);
-        EXPECT_EQ(E5M2::decode(codes.first >> 8 * index & 0xFF), E2M1::decode(pair & 15) * scale);
-        EXPECT_EQ(E5M2::decode(codes.second >> 8 * index & 0xFF), E2M1::decode(pair >> 4) * scale);
-      });
-    }
+  for (int below = 0; below <= kWidestFp8Span; ++below) {
+    const float scale = std::ldexp(1.0F, kFp8GreatestExponent - below);
+    for_every_pair(encode_lookup_pair, [&](uint32_t word, int index, int pair) {
+      const Fp8Codes codes = decode_lookup_word(word, kWidestFp8Span - below);
+      EXPECT_EQ(E5M2::decode(codes.first >> 8 * index & 0xFF), E2M1::decode(pair & 15) * scale);
+      EXPECT_EQ(E5M2::decode(codes.second >> 8 * index & 0xFF), E2M1::decode(pair >> 4) * scale);
+    });
   }
 }
 
 TEST(LookupWord, AZeroBlockMayHaveAnyScale) {
   for (uint32_t exponent = 0; exponent <= 200; ++exponent) {
-    const Fp8Codes codes = decode_lookup_word(encode_lookup_pair(0x88, 1), exponent, 200);
+    const Fp8Codes codes = decode_lookup_word(encode_lookup_pair(0x88, 1), exponent + kWidestFp8Span - 200);
     EXPECT_EQ((codes.first | codes.second) & 0x7F7F7F7F, 0U);
   }
 }

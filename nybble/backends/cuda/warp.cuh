@@ -100,6 +100,17 @@ __device__ inline float fast_reciprocal(float value) {
   return reciprocal;
 }
 
+// Unlike fminf and fmaxf, these keep NaN.
+__device__ inline float at_most(float value, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
+__device__ inline float at_least(float value, float limit) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
 // sum += factor · values
 __device__ inline void add_scaled(float4& sum, float factor, float4 values) {
   sum = {fmaf(factor, values.x, sum.x), fmaf(factor, values.y, sum.y), fmaf(factor, values.z, sum.z),

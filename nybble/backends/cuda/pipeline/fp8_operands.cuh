@@ -31,9 +31,10 @@ struct Fp8Tiles {
   __device__ uint4 step(int index, const WeightView& weight) const {
     const Mxfp4Codes& tile = tiles[index / 2];
     const int run = index % 2;
+    const auto offset = static_cast<uint32_t>(kWidestFp8Span - weight.greatest_exponent);
     const auto expand = [&](uint32_t word, int half) {
-      return decode_lookup_word(word, __byte_perm(tile.scales, 0, 0x4440 + 2 * half + run),
-                                weight.greatest_exponent);
+      // One dot product both picks the scale's byte and adds the offset.
+      return decode_lookup_word(word, __dp4a(tile.scales, 1U << 8 * (2 * half + run), offset));
     };
     const Fp8Codes low = expand(run == 0 ? tile.codes.x : tile.codes.y, 0);
     const Fp8Codes high = expand(run == 0 ? tile.codes.z : tile.codes.w, 1);

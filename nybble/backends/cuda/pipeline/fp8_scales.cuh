@@ -29,7 +29,7 @@ __device__ __forceinline__ void hold_activated(const Writer& writer, const WarpS
   const int place = fp8_place(warp * kWarpStrips * 8 + lane_index() / 4);
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
-    if (group * 8 >= tokens) break;
+    if (group % 4 == 0 && group * 8 >= tokens) break;  // seldom, so that the exponentials overlap
 #pragma unroll
     for (int token = 0; token < 2; ++token) {
       const int offset = held_offset(lane_index() % 4 * 2 + token, place) + group * held_offset(8, 0);
@@ -108,17 +108,31 @@ class ScaleGatherer {
   int32_t rows_[2] = {};
 };
 
-// Takes a multiplier's sums from one stage's units to the next stage's, or after the last stage to the units
-// that WeightView::factor expects. Each lane works out the ratios of every 32nd token.
+// A warp works out the ratios that take sums from a stage's units to the next stage's, or after the last
+// stage to the units that WeightView::factor expects.
+__device__ __forceinline__ void work_out_ratios(const StageScales& scales, bool last, ScaleRatios& ratios) {
+  constexpr float kFinalUnits = 1 << (kFp8GreatestExponent - 1);
+  const auto two_from = [&](int token) {
+    const float2 own = *reinterpret_cast<const float2*>(scales.own + token);
+    float2 next = *reinterpret_cast<const float2*>(scales.next + token);
+    if (last) next = {kFinalUnits, kFinalUnits};
+    return float2{own.x * fast_reciprocal(next.x), own.y * fast_reciprocal(next.y)};
+  };
+  const int first_token = lane_index() / 4 * 16 + lane_index() % 4 * 2;
+  const float2 low = two_from(first_token);
+  const float2 high = two_from(first_token + 8);
+  ratios[lane_index() / 4][lane_index() % 4] = {low.x, low.y, high.x, high.y};
+  __syncwarp();
+}
+
 template <int kTokens>
 class Rescaler {
  public:
-  __device__ __forceinline__ Rescaler(const StageScales& scales, bool last) {
-    constexpr float kFinalUnits = 1 << (kFp8GreatestExponent - 1);
+  // The loads all start here. Left to the assembler, each would wait for its turn among the multiplications.
+  __device__ __forceinline__ explicit Rescaler(const ScaleRatios& ratios) {
 #pragma unroll
-    for (int index = 0; index < ceil_div(kTokens, 32); ++index) {
-      const int token = index * 32 + lane_index();
-      ratios_[index] = scales.own[token] * fast_reciprocal(last ? kFinalUnits : scales.next[token]);
+    for (int index = 0; index < ceil_div(kTokens, 16); ++index) {
+      ratios_[index] = ptx::load_in_order(ptx::shared_address(&ratios[index][lane_index() % 4]));
     }
   }
 
@@ -126,21 +140,18 @@ class Rescaler {
     for (auto& strip : sums) ptx::pin<kTokens / 8>(strip);
 #pragma unroll
     for (int group = 0; group < kTokens / 8; ++group) {
+      const float4 four = ratios_[group / 2];
+      const float two[2] = {group % 2 == 0 ? four.x : four.z, group % 2 == 0 ? four.y : four.w};
+      for (auto& strip : sums) {
 #pragma unroll
-      for (int token = 0; token < 2; ++token) {
-        const float ratio =
-            __shfl_sync(kAllLanes, ratios_[group / 4], group % 4 * 8 + lane_index() % 4 * 2 + token);
-        for (auto& strip : sums) {
-          strip[group][token] *= ratio;
-          strip[group][2 + token] *= ratio;
-        }
+        for (int index = 0; index < 4; ++index) strip[group][index] *= two[index % 2];
       }
     }
     for (auto& strip : sums) ptx::pin<kTokens / 8>(strip);
   }
 
  private:
-  float ratios_[ceil_div(kTokens, 32)];
+  float4 ratios_[ceil_div(kTokens, 16)];
 };
 
 }  // namespace nybble::cuda::pipeline

@@ -2,8 +2,9 @@
 #include <cudaTypedefs.h>
 
 #include "nybble/backends/cuda/launch.cuh"
-#include "nybble/backends/cuda/pipeline/feeders.cuh"
+#include "nybble/backends/cuda/pipeline/gatherer.cuh"
 #include "nybble/backends/cuda/pipeline/multiplier.cuh"
+#include "nybble/backends/cuda/pipeline/scheduler.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 
 namespace nybble::cuda {
@@ -28,12 +29,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   ptx::let_next_kernel_start();  // only after the wait: the combine reads the routing before its own
 
   if (warp < kMultiplierWarps) {
-    ptx::grow_registers<216>();
+    ptx::grow_registers<224>();
     Multiplier<Tile>(shared, warp).run(parameters);
   } else {
-    ptx::shrink_registers<72>();
+    ptx::shrink_registers<56>();
     if (warp < kMultiplierWarps + kGathererWarps) {
-      gather_input(parameters, shared, threadIdx.x - kMultiplierWarps * 32);
+      Gatherer<Tile>(parameters, shared, threadIdx.x - kMultiplierWarps * 32).run();
     } else if (warp > kMultiplierWarps + kGathererWarps) {
       publish_items(parameters, shared);
     } else if (lane_index() == 0) {

@@ -26,7 +26,7 @@ struct PipelineShape {
 
   [[nodiscard]] NYBBLE_HOST_DEVICE constexpr int shared_bytes() const {
     constexpr int kControlBytes = 9 * 1024;  // barriers, items, and room to transpose results
-    constexpr int kFp8StateBytes = kItemTokens * (kFp8BlockColumns + 8) * 4;  // results, and scales
+    constexpr int kFp8StateBytes = kItemTokens * (kFp8BlockColumns + 16) * 4;  // results, scales and ratios
     // wgmma's swizzle repeats every 1024 bytes, so stages start on such boundaries.
     const int stage_bytes = round_up(kItemInputBytes + kItemStrips * strip_bytes(), 1024);
     return stages() * stage_bytes + kControlBytes + (fp8 ? kFp8StateBytes : 0);

@@ -9,6 +9,8 @@
 
 #include <cuda.h>
 
+#include <cuda/atomic>
+
 #include "nybble/backends/cuda/pipeline/fp8_operands.cuh"
 #include "nybble/backends/cuda/pipeline/launchers.h"
 #include "nybble/backends/cuda/ptx/barrier.cuh"
@@ -54,6 +56,12 @@ struct alignas(16) Item {
   int first_strip;
   int part;
 };
+
+// How many gated items of a token tile are in memory.
+__device__ inline auto finished_items(const Parameters& parameters, const Item& item) {
+  return ::cuda::atomic_ref<int32_t, ::cuda::thread_scope_device>(
+      parameters.grouped.counters[1 + item.tile_index]);
+}
 
 // One role's place in a ring.
 template <int kSlots>
@@ -110,6 +118,9 @@ struct StageScales {
   float next[kItemTokens];
 };
 
+// [16 tokens][t]: for tokens 2·t, 2·t + 1, 2·t + 8 and 2·t + 9, whose sums are in lanes 4·g + t.
+using ScaleRatios = float4[kItemTokens / 16][4];
+
 template <int kStages, bool kUsed>
 struct Fp8State {};
 
@@ -117,6 +128,7 @@ template <int kStages>
 struct Fp8State<kStages, true> {
   alignas(128) std::byte activated[kItemTokens * kFp8BlockColumns * sizeof(float)];  // a gated item's results
   StageScales scales[kStages];
+  ScaleRatios ratios[kMultiplierWarps];
 };
 
 template <class Tile>
@@ -141,8 +153,8 @@ struct SharedState {
   __device__ void initialize() {
     stage_ring.initialize(1 + kGathererWarps * 32, kMultiplierWarps);
     // The publisher frees an item's slot last: after the multipliers have stored it.
-    item_ring.initialize(1, kGathererWarps + 1);
-    for (ptx::Barrier& barrier : item_stored) barrier.initialize(kMultiplierWarps);
+    item_ring.initialize(1, (kGathererWarps + 1) * 32);
+    for (ptx::Barrier& barrier : item_stored) barrier.initialize(kMultiplierWarps * 32);
   }
 
   __device__ Item read_item(ItemCursor cursor) {

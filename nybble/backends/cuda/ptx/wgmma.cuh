@@ -45,6 +45,16 @@ __device__ inline uint4 pinned(uint4 operand) {
   return operand;
 }
 
+// A load from shared memory that keeps its place among the fences and waits above.
+__device__ inline float4 load_in_order(SharedAddress address) {
+  float4 values;
+  asm volatile("ld.volatile.shared.v4.f32 {%0,%1,%2,%3}, [%4];"
+               : "=f"(values.x), "=f"(values.y), "=f"(values.z), "=f"(values.w)
+               : "r"(address)
+               : "memory");
+  return values;
+}
+
 // A warpgroup gives up registers, or takes those that others gave up.
 template <int kRegisters>
 __device__ inline void shrink_registers() {

@@ -53,16 +53,16 @@ struct Fp8Codes {
   uint32_t second;
 };
 
-// `exponent` is the block's UE8M0 byte. It is at most kWidestFp8Span below `greatest`, or the block is zero.
-NYBBLE_HOST_DEVICE inline Fp8Codes decode_lookup_word(uint32_t word, uint32_t exponent, int greatest) {
+// `steps` is the block's UE8M0 byte, less the tensor's greatest, plus kWidestFp8Span. It is not negative,
+// unless the block is zero.
+NYBBLE_HOST_DEVICE inline Fp8Codes decode_lookup_word(uint32_t word, uint32_t steps) {
   // The eight magnitudes at the least scale. Each step up adds 1 to their exponent fields, except for zero.
   constexpr uint32_t kLowTable = 0x0A080400;
   constexpr uint32_t kHighTable = 0x12100E0C;
   constexpr uint32_t kLowStep = 0x04040400;
   constexpr uint32_t kHighStep = 0x04040404;
-  const auto shift = static_cast<uint32_t>(kWidestFp8Span - greatest);
-  const uint32_t low = exponent * kLowStep + (kLowTable + shift * kLowStep);
-  const uint32_t high = exponent * kHighStep + (kHighTable + shift * kHighStep);
+  const uint32_t low = steps * kLowStep + kLowTable;
+  const uint32_t high = steps * kHighStep + kHighTable;
   const uint32_t magnitudes = word & 0x77777777;
   return {select_bytes(low, high, magnitudes) | (word & 0x80808080),
           select_bytes(low, high, magnitudes >> 16) | (word << 4 & 0x80808080)};

@@ -94,10 +94,12 @@ class RowPairWriter {
 
   __device__ RowFinish finish(int half) const { return half == 0 ? low_ : high_; }
 
+  // GatedActivation, in the fewest instructions.
   __device__ float activate(GatedActivation activation, float gate_sum, float up_sum) const {
-    return activation.apply(low_(gate_sum), high_(up_sum), [](float gate, float exponent) {
-      return gate * fast_reciprocal(1 + fast_exp2(exponent * kLog2E));
-    });
+    const float gate = at_most(low_(gate_sum), activation.limit);
+    const float up = at_least(at_most(high_(up_sum), activation.limit), -activation.limit);
+    const float sigmoid = fast_reciprocal(1 + fast_exp2(gate * (-activation.sharpness * kLog2E)));
+    return gate * sigmoid * (up + activation.up_offset);
   }
 
   __device__ void store(const StripGeometry& geometry, GatedActivation activation, const OutputView& output,

@@ -2,6 +2,8 @@
 
 import inspect
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -16,7 +18,17 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
 
 import nybble
 from nybble.torch import hc_split_sinkhorn, mhc_fused_post_pre, mhc_head, mhc_post, mhc_pre
-from torch_layers import random
+from torch_layers import (
+    assert_graph_replays,
+    compile_for,
+    gpu_launches,
+    misaligned,
+    moved,
+    on_cuda,
+    on_each_device,
+    on_hopper,
+    random,
+)
 
 TOLERANCE = 0.004
 NUMBERS = {
@@ -28,26 +40,39 @@ NUMBERS = {
 }
 
 
-def weights(hidden, mixes=24, sharpness=1.0):
-    return {
+with_usual_and_huge_logits = pytest.mark.parametrize(
+    "sharpness", [1, 300], ids=["usual logits", "huge logits"]
+)
+
+
+def weights(hidden, mixes=24, sharpness=1.0, device="cpu"):
+    tensors = {
         "fn": random(mixes, 4 * hidden, seed=1) / math.sqrt(4 * hidden),
         "hc_scale": sharpness * torch.tensor([0.7, 1.3, 2.1][: 3 if mixes == 24 else 1]),
         "hc_base": random(mixes, seed=2),
     }
+    return moved(tensors, device)
 
 
-def norm(hidden):
-    return {"norm_weight": (1 + random(hidden, seed=3) / 2).bfloat16(), "norm_eps": 1e-5}
+def norm(hidden, device="cpu", dtype=torch.bfloat16):
+    return {"norm_weight": (1 + random(hidden, seed=3) / 2).to(device, dtype), "norm_eps": 1e-5}
 
 
-def post_inputs(outer, hidden, dtype=torch.bfloat16):
+def post_inputs(outer, hidden, dtype=torch.bfloat16, device="cpu"):
     """The streams differ in size and the mixing is far from symmetric, so a transposition shows."""
-    return {
+    sizes = torch.tensor([[0.5], [1], [2], [4]], device=device)
+    tensors = {
         "x": random(*outer, hidden, seed=4).to(dtype),
-        "residual": (random(*outer, 4, hidden, seed=5) * torch.tensor([[0.5], [1], [2], [4]])).to(dtype),
+        "residual": (random(*outer, 4, hidden, seed=5).to(device) * sizes).to(dtype),
         "post_layer_mix": 2 * random(*outer, 4, 1, seed=6).sigmoid(),
         "comb_res_mix": (3 * random(*outer, 4, 4, seed=7)).softmax(-1),
     }
+    return moved(tensors, device)
+
+
+def fused_arguments(tokens, hidden, device):
+    inputs = post_inputs([tokens], hidden, device=device)
+    return {**inputs, **weights(hidden, device=device), **NUMBERS, **norm(hidden, device)}
 
 
 def exact_post(x, residual, post_layer_mix, comb_res_mix):
@@ -56,7 +81,7 @@ def exact_post(x, residual, post_layer_mix, comb_res_mix):
 
 
 def exact_mixing(mixes, scale, base, pre_eps, sinkhorn_eps, post_scale, iterations):
-    logits = mixes.double() * scale.double().repeat_interleave(torch.tensor([4, 4, 16])) + base.double()
+    logits = mixes.double() * scale.double()[[0] * 4 + [1] * 4 + [2] * 16] + base.double()
     comb = logits[..., 8:].unflatten(-1, (4, 4)).softmax(-1) + sinkhorn_eps
     for dimension in [-2] + [-1, -2] * (iterations - 1):
         comb = comb / (comb.sum(dimension, keepdim=True) + sinkhorn_eps)
@@ -77,9 +102,10 @@ def exact_pre(
 
 
 def assert_close(actual, expected, tolerance=TOLERANCE):
-    for got, wanted in zip(actual, expected, strict=True):
-        assert got.shape == wanted.shape
-        assert (got.double() - wanted.double()).norm() <= tolerance * wanted.double().norm()
+    for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        assert (got.shape, got.device) == (wanted.shape, wanted.device)
+        error, size = float((got.double() - wanted.double()).norm()), float(wanted.double().norm())
+        assert error <= tolerance * size, f"output {index}"
 
 
 def assert_equal(actual, expected):
@@ -93,24 +119,70 @@ def transformers_pre(residual, fn, hc_scale, hc_base, norm_weight, norm_eps):
     layer_norm = DeepseekV4RMSNorm(hidden, norm_eps)
     layer_norm.load_state_dict({"weight": norm_weight})
     with torch.no_grad():
-        post, comb, collapsed = connection(residual[None])
-        return post[0].unsqueeze(-1), comb[0], layer_norm(collapsed[0].float())
+        post, comb, collapsed = connection.to(residual.device)(residual[None])
+        return post[0].unsqueeze(-1), comb[0], layer_norm.to(residual.device)(collapsed[0].float())
 
 
-@pytest.mark.parametrize("sharpness", [1, 300], ids=["usual logits", "huge logits"])
+def assert_agrees_with_transformers_and_float64(device, tokens, hidden, sharpness):
+    inputs, layer_norm = post_inputs([tokens], hidden, device=device), norm(hidden, device)
+    parameters = weights(hidden, sharpness=sharpness, device=device)
+    residual, *fused = mhc_fused_post_pre(**inputs, **parameters, **NUMBERS, **layer_norm)
+    assert [output.dtype for output in fused] == [torch.float32, torch.float32, torch.bfloat16]
+    unfused_residual = mhc_post(**inputs)
+    unfused = mhc_pre(residual, **parameters, **NUMBERS, **layer_norm)
+    assert_close([residual, unfused_residual], [exact_post(**inputs)] * 2)
+    exact = exact_pre(residual, *parameters.values(), *NUMBERS.values(), **layer_norm)
+    assert_close(fused, exact)
+    assert_close(unfused, exact)
+    assert_close(fused, transformers_pre(residual, **parameters, **layer_norm))
+    assert_same = assert_equal if device == "cpu" else assert_close  # a GPU's kernels order their sums freely
+    assert_same([residual, *fused], [unfused_residual, *unfused])
+
+
+@on_each_device
+@with_usual_and_huge_logits
 @pytest.mark.parametrize(
     ("tokens", "hidden"),
-    [*((tokens, 4096) for tokens in (0, 1, 2, 8, 32, 33, 384)), (33, 7168), (8192, 128), (5, 3)],
+    [*((tokens, 4096) for tokens in (0, 1, 2, 8, 32, 33, 384)), (33, 7168), (8192, 128)],
 )
-def test_fused_agrees_with_transformers_and_float64(tokens, hidden, sharpness):
-    inputs, parameters = post_inputs([tokens], hidden), weights(hidden, sharpness=sharpness)
-    residual, *outputs = mhc_fused_post_pre(**inputs, **parameters, **NUMBERS, **norm(hidden))
-    assert [output.dtype for output in outputs] == [torch.float32, torch.float32, torch.bfloat16]
+def test_agrees_with_transformers_and_float64(device, tokens, hidden, sharpness):
+    assert_agrees_with_transformers_and_float64(device, tokens, hidden, sharpness)
+
+
+@on_cuda
+@with_usual_and_huge_logits
+@pytest.mark.parametrize(
+    ("tokens", "hidden"), [*((tokens, 7168) for tokens in (0, 1, 2, 8, 32, 384, 8192)), (8192, 4096)]
+)
+def test_large_sizes_agree_too(device, tokens, hidden, sharpness):
+    assert_agrees_with_transformers_and_float64(device, tokens, hidden, sharpness)
+
+
+@with_usual_and_huge_logits
+def test_the_cpu_takes_any_width(sharpness):
+    assert_agrees_with_transformers_and_float64("cpu", 5, 3, sharpness)
+
+
+@on_each_device
+@pytest.mark.parametrize("tokens", [7, 70])
+@pytest.mark.parametrize(
+    ("hidden", "numbers", "outside", "norm_dtype"),
+    [
+        (8, (0.4, 0.03, 0.0, 2.5, 1), False, None),
+        (72, (0.4, 0.0, 0.03, 1.0, 2), True, torch.float16),
+        (1000, (0.0, 0.4, 0.4, 2.5, 3), False, torch.float32),
+        (16384, (0.03, 0.03, 0.4, 1.0, 4), True, torch.bfloat16),
+    ],
+)
+def test_widths_and_settings_in_bf16(device, tokens, hidden, numbers, outside, norm_dtype):
+    inputs = post_inputs([tokens], hidden, device=device)
+    shared = (*weights(hidden, device=device).values(), *numbers)
+    options = {**norm(hidden, device, norm_dtype), "norm_eps": 5.0} if norm_dtype else {}
+    residual, *fused = mhc_fused_post_pre(*inputs.values(), *shared, **options, eps_outside_sqrt=outside)
     assert_close([residual], [exact_post(**inputs)])
-    assert_close(outputs, exact_pre(residual, *parameters.values(), *NUMBERS.values(), **norm(hidden)))
-    assert_close(outputs, transformers_pre(residual, **parameters, **norm(hidden)))
-    assert torch.equal(residual, mhc_post(**inputs))
-    assert_equal(outputs, mhc_pre(residual, **parameters, **NUMBERS, **norm(hidden)))
+    exact = exact_pre(residual, *shared, **options, outside=outside)
+    assert_close(fused, exact)
+    assert_close(mhc_pre(residual, *shared, **options, eps_outside_sqrt=outside), exact)
 
 
 @settings(max_examples=40)
@@ -131,22 +203,34 @@ def test_every_setting_is_honoured(outer, hidden, epsilons, post_scale, iteratio
     assert_close(mhc_pre(*arguments, **options, eps_outside_sqrt=outside), expected, 1e-5)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_head_agrees_with_transformers(dtype):
-    residual, parameters = post_inputs([2, 7], 200, dtype)["residual"], weights(200, mixes=4)
-    head = DeepseekV4HyperHead(DeepseekV4Config(hidden_size=200)).requires_grad_(False)
+def assert_head_agrees_with_transformers(device, outer, hidden, dtype):
+    residual = post_inputs(outer, hidden, dtype, device)["residual"]
+    parameters, layer_norm = weights(hidden, mixes=4, device=device), norm(hidden, device)
+    head = DeepseekV4HyperHead(DeepseekV4Config(hidden_size=hidden)).requires_grad_(False).to(device)
     head.load_state_dict({f"hc_{name.removeprefix('hc_')}": value for name, value in parameters.items()})
     collapsed = mhc_head(residual, **parameters)
     assert collapsed.dtype == dtype
     assert_close([collapsed], [head(residual)])
-    normed = torch.rms_norm(head(residual).float(), [200], norm(200)["norm_weight"].float(), 1e-5)
-    assert_close([mhc_head(residual, **parameters, **norm(200))], [normed])
+    normed = torch.rms_norm(head(residual).float(), [hidden], layer_norm["norm_weight"].float(), 1e-5)
+    assert_close([mhc_head(residual, **parameters, **layer_norm)], [normed])
 
 
+@on_each_device
+@pytest.mark.parametrize(("outer", "hidden"), [((2, 7), 200), ((1, 1), 4096), ((3, 50), 7168), ((1, 0), 64)])
+def test_head_agrees_with_transformers(device, outer, hidden):
+    assert_head_agrees_with_transformers(device, outer, hidden, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_the_cpus_head_takes_other_dtypes(dtype):
+    assert_head_agrees_with_transformers("cpu", (2, 7), 200, dtype)
+
+
+@on_each_device
 @pytest.mark.parametrize("size", [1, 1e4, 1e30])
-@pytest.mark.parametrize("outer", [(2, 5), (1, 0), ()])
-def test_split_sinkhorn(outer, size):
-    mixes, (_, scale, base) = size * random(*outer, 24), weights(8).values()
+@pytest.mark.parametrize("outer", [(2, 5), (1, 0), (), (1001,)])
+def test_split_sinkhorn(device, outer, size):
+    mixes, (_, scale, base) = size * random(*outer, 24).to(device), weights(8, device=device).values()
     assert_close(
         hc_split_sinkhorn(mixes, scale, base), exact_mixing(mixes, scale, base, 1e-6, 1e-6, 2, 20), 1e-4
     )
@@ -167,31 +251,37 @@ def test_arguments_go_by_position_and_hints_change_nothing():
     assert torch.equal(mhc_post(**inputs), expected[0])
 
 
-def test_any_strides_give_the_same_result():
-    arguments = {**post_inputs([6], 40), **weights(40), **norm(40), **NUMBERS}
+@on_each_device
+def test_any_strides_and_addresses_give_the_same_result(device):
+    arguments = fused_arguments(6, 40, device)
     expected = mhc_fused_post_pre(**arguments)
     for name, value in arguments.items():
         if isinstance(value, torch.Tensor):
             scattered = torch.stack([value, value.flip(0)], dim=-1)[..., 0]
             spaced = torch.stack([value, value.flip(0)], dim=1)[:, 0]
-            for strided in (scattered, spaced):
+            for strided in (scattered, spaced, *misaligned(value)):
                 assert_equal(mhc_fused_post_pre(**{**arguments, name: strided}), expected)
     copies = arguments["x"].unsqueeze(1).expand(-1, 4, -1)  # the first layer's residual
-    assert_equal(mhc_pre(copies, **weights(40), **NUMBERS), mhc_pre(copies.clone(), **weights(40), **NUMBERS))
+    rest = {**weights(40, device=device), **NUMBERS}
+    assert_equal(mhc_pre(copies, **rest), mhc_pre(copies.clone(), **rest))
 
 
-def test_a_nan_token_harms_no_other():
-    inputs, rest = post_inputs([9], 64), {**weights(64), **NUMBERS, **norm(64)}
-    clean = mhc_fused_post_pre(**inputs, **rest)
-    inputs["x"][4, 7] = math.nan
-    others = torch.arange(9) != 4
-    outputs = mhc_fused_post_pre(**inputs, **rest)
+@on_each_device
+@pytest.mark.parametrize("tokens", [9, 70])
+def test_a_nan_token_harms_no_other(device, tokens):
+    arguments = fused_arguments(tokens, 64, device)
+    clean = mhc_fused_post_pre(**arguments)
+    arguments["x"][4, 7] = math.nan
+    others = torch.arange(tokens, device=device) != 4
+    outputs = mhc_fused_post_pre(**arguments)
     assert_equal([output[others] for output in outputs], [output[others] for output in clean])
     assert outputs[3][4].isnan().all()
 
 
-def test_torch_compile():
-    parameters, head, layer_norm = weights(64), weights(64, mixes=4), norm(64)
+def every_function(hidden, device):
+    """Each takes what the one before it wrote."""
+    parameters, head = weights(hidden, device=device), weights(hidden, mixes=4, device=device)
+    layer_norm = norm(hidden, device)
 
     def model(residual):
         *mixing, x = mhc_pre(residual, **parameters, **NUMBERS)
@@ -199,10 +289,77 @@ def test_torch_compile():
         x = mhc_head(mhc_post(x, residual, *mixing), **head)
         return x, *hc_split_sinkhorn(x[:, :24].float(), parameters["hc_scale"], parameters["hc_base"])
 
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    return model
+
+
+@on_each_device
+def test_torch_compile(device):
+    model = every_function(64, device)
+    compiled = compile_for(device, model)
     for tokens in (5, 40):
-        residual = post_inputs([tokens], 64)["residual"].requires_grad_()
+        residual = post_inputs([tokens], 64, device=device)["residual"].requires_grad_()
         assert_equal(compiled(residual), model(residual))
+
+
+@on_cuda
+@pytest.mark.parametrize("tokens", [1, 32, 384])
+def test_a_captured_graph_replays_on_new_inputs(device, tokens):
+    residuals = [[random(tokens, 4, 4096, seed=seed).to(device, torch.bfloat16)] for seed in range(3)]
+    assert_graph_replays(every_function(4096, device), *residuals)
+
+
+FIRST_CALL_IS_CAPTURED = """
+import torch
+from nybble.torch import mhc_pre
+
+residual = torch.randn(3, 4, 4096, device="cuda").bfloat16()
+weights = [torch.randn(shape, device="cuda") / 100 for shape in [(24, 4 * 4096), (3,), (24,)]]
+arguments = residual, *weights, 1e-6, 1e-6, 1e-6, 2.0, 20
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    outputs = mhc_pre(*arguments)
+graph.replay()
+assert all(map(torch.equal, outputs, mhc_pre(*arguments)))
+"""
+
+
+@on_cuda
+def test_a_process_may_capture_its_very_first_call(device):
+    """That call starts the library's own CUDA runtime, plans, and loads the kernel."""
+    result = subprocess.run([sys.executable, "-c", FIRST_CALL_IS_CAPTURED], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@on_hopper
+@pytest.mark.parametrize("hidden", [4096, 7168])
+def test_the_fused_form_is_one_launch_up_to_32_tokens(device, hidden):
+    calls = [fused_arguments(tokens, hidden, device) for tokens in (1, 2, 8, 17, 32)]
+    launches = gpu_launches(lambda: [mhc_fused_post_pre(**arguments) for arguments in calls])
+    assert len(launches) == len(calls), launches
+
+
+@on_cuda
+@pytest.mark.parametrize(
+    ("hidden", "dtype", "complaint"),
+    [
+        (64, torch.float32, "^residual must be torch.bfloat16 on a GPU"),
+        (64, torch.float16, "^residual must be torch.bfloat16 on a GPU"),
+        (68, torch.bfloat16, "^residual .* 8 divides"),
+        (16392, torch.bfloat16, "no kernel can run .*16392"),
+    ],
+)
+def test_a_gpu_refuses_what_its_kernels_lack(device, hidden, dtype, complaint):
+    with pytest.raises(nybble.Error, match=complaint):
+        mhc_fused_post_pre(**fused_arguments(3, hidden, device) | post_inputs([3], hidden, dtype, device))
+
+
+@on_cuda
+def test_an_argument_left_on_the_host_is_named(device):
+    arguments = fused_arguments(3, 64, device)
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor) and name != "residual":
+            with pytest.raises(nybble.Error, match=f"^{name} must be on device cuda"):
+                mhc_fused_post_pre(**{**arguments, name: value.cpu()})
 
 
 @pytest.mark.parametrize(

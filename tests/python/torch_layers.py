@@ -21,7 +21,7 @@ def _device(name, needs_hopper=False):
     if name == "cuda" and not reason and not torch.cuda.is_available():
         reason = "torch cannot use a GPU"
     if needs_hopper and not reason and torch.cuda.get_device_capability() != (9, 0):
-        reason = "FP8 activations need a Hopper GPU"
+        reason = "the test needs a Hopper GPU"
     return pytest.param(
         name, marks=pytest.mark.skipif(bool(reason), reason=f"{name} is not available: {reason}")
     )
@@ -34,6 +34,51 @@ on_hopper = pytest.mark.parametrize("device", [_device("cuda", needs_hopper=True
 
 def random(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def moved(arguments, device):
+    """A dict of arguments, with its tensors on `device`."""
+    return {name: value.to(device) if torch.is_tensor(value) else value for name, value in arguments.items()}
+
+
+def misaligned(values):
+    """Views of equal values: one that starts an element late, and one with an element between its rows."""
+    rows, row = values.shape[:1].numel(), values.shape[1:].numel()
+    late = values.new_empty(values.numel() + 1)[1:].view(values.shape)
+    spaced = values.new_empty(rows, row + 1)[:, :row].view(values.shape)
+    return late.copy_(values), spaced.copy_(values)
+
+
+def compile_for(device, function):
+    """On the CPU, inductor would spend its time in the C++ compiler."""
+    how = {"options": {"compile_threads": 1}} if device == "cuda" else {"backend": "aot_eager"}
+    return torch.compile(function, fullgraph=True, dynamic=True, **how)
+
+
+def assert_graph_replays(function, *input_sets):
+    """It is captured on zeros, without a call before, and must then write every byte of its outputs."""
+    static = [torch.zeros_like(tensor) for tensor in input_sets[0]]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [output.view(torch.uint8) for output in function(*static)]
+    for tensors in input_sets:
+        for target, source in zip(static, tensors, strict=True):
+            target.copy_(source)
+        for output in outputs:
+            output.fill_(0xFF)
+        graph.replay()
+        for index, (output, expected) in enumerate(zip(outputs, function(*tensors), strict=True)):
+            assert torch.equal(output, expected.view(torch.uint8)), f"output {index}"
+
+
+def gpu_launches(call):
+    """The names of the kernels, copies and fills that a second call puts on the GPU."""
+    call()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(acc_events=True) as profile:
+        call()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
 
 
 def inputs(tokens, device, seed=0):

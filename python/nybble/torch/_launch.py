@@ -13,6 +13,7 @@ from nybble import _core
 MAX_TOKENS = 2**24
 
 ALIGNMENT = 256  # of the core's memory; torch's host allocator gives less
+GPU_ROW_ALIGNMENT = 16  # GPU kernels move this many bytes at a time
 DTYPES = {
     torch.float32: _core.DType.FLOAT32,
     torch.bfloat16: _core.DType.BFLOAT16,
@@ -41,14 +42,34 @@ def view(matrix: torch.Tensor) -> _core.MatrixView:
     return _core.MatrixView(matrix.data_ptr(), DTYPES[matrix.dtype], rows, columns, row_stride)
 
 
+def has_aligned_rows(matrix: torch.Tensor) -> bool:
+    """Whether every row starts where its device's kernels can read it."""
+    if not matrix.is_cuda:
+        return True
+    row_bytes = matrix.stride(0) * matrix.element_size() if len(matrix) > 1 else 0
+    return matrix.data_ptr() % GPU_ROW_ALIGNMENT == 0 and row_bytes % GPU_ROW_ALIGNMENT == 0
+
+
 def as_rows(values: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    """`values` as a matrix that `view` can describe. It is copied only if its strides allow nothing else."""
+    """`values` as a matrix for `view`. It is copied only if its strides or address allow nothing else."""
     matrix = values.reshape(rows, columns)
-    return matrix if matrix.stride(1) == 1 and matrix.stride(0) >= columns else matrix.contiguous()
+    if matrix.stride(1) == 1 and matrix.stride(0) >= columns and has_aligned_rows(matrix):
+        return matrix
+    return matrix.clone(memory_format=torch.contiguous_format)
+
+
+def as_dense(values: torch.Tensor) -> torch.Tensor:
+    """`values` for a kernel that takes only their address: without gaps, and aligned as a row is."""
+    if values.is_contiguous() and not (values.is_cuda and values.data_ptr() % GPU_ROW_ALIGNMENT):
+        return values
+    return values.clone(memory_format=torch.contiguous_format)
 
 
 def planner(plan: Callable[..., _Plan]) -> Callable[..., _Plan]:
-    """Turns plan(device name, *problem) into a function of (device, *problem) that remembers its plans."""
+    """Turns plan(device name, *problem) into a function of (device, *problem) that remembers its plans.
+
+    Planning queues no work and a plan holds nothing on the device, so the first call may be a captured one.
+    """
 
     @functools.lru_cache(maxsize=256)
     def cached(device: torch.device, *problem: Hashable) -> _Plan:
@@ -66,9 +87,11 @@ def launch(
     planned: Planned, run: Callable[..., None], device: torch.device, tokens: int, *arguments: object
 ) -> None:
     """Calls run(*arguments, launch). What the arguments point to must live until this returns."""
-    workspace_bytes = planned.workspace_bytes(tokens)
-    # It is freed while the kernels may still run: torch reuses it only for later work on the same stream.
-    workspace = torch.empty(workspace_bytes + ALIGNMENT, dtype=torch.uint8, device=device)
+    address = 0
+    if workspace_bytes := planned.workspace_bytes(tokens):
+        # It is freed while the kernels may still run: torch reuses it only for later work on the same stream.
+        workspace = torch.empty(workspace_bytes + ALIGNMENT, dtype=torch.uint8, device=device)
+        address = aligned_address(workspace)
     stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
     with made_current(device):
-        run(*arguments, _core.Launch(stream, aligned_address(workspace), workspace_bytes))
+        run(*arguments, _core.Launch(stream, address, workspace_bytes))

@@ -68,6 +68,8 @@ class _Call:
                 f"residual has shape {list(residual.shape)}, so {residual.shape[-2]} streams; "
                 f"only {STREAMS} are supported"
             )
+        if residual.is_cuda:
+            _check_for_gpu(residual)
         self._residual = residual
         self._outer, self._hidden = residual.shape[:-2], residual.shape[-1]
         self._tokens = self._outer.numel()
@@ -95,7 +97,7 @@ class _Call:
     ) -> _core.MhcWeights:
         device = self._residual.device
         _checks.argument("fn", fn, device, (torch.float32,), (mixes, STREAMS * self._hidden))
-        dense = [fn.contiguous(), *_scale_and_base(scale, base, device, mixes)]
+        dense = [_launch.as_dense(fn), *_scale_and_base(scale, base, device, mixes)]
         norm_row = None
         if norm is not None:
             _checks.argument("norm_weight", norm, device, _checks.FLOATS, (self._hidden,))
@@ -108,6 +110,15 @@ class _Call:
         device = self._residual.device
         planned = _plan(device, operation, self._hidden, self._residual.dtype, *settings)
         _launch.launch(planned, planned.run, device, self._tokens, *arguments)
+
+
+def _check_for_gpu(residual: Tensor) -> None:
+    """The planner would refuse these too, but could not name the argument."""
+    if residual.dtype != torch.bfloat16:
+        raise Error(f"residual must be torch.bfloat16 on a GPU, not {residual.dtype}")
+    hidden, multiple = residual.shape[-1], _launch.GPU_ROW_ALIGNMENT // residual.element_size()
+    if hidden % multiple:
+        raise Error(f"residual must have a hidden size that {multiple} divides on a GPU, not {hidden}")
 
 
 def _scale_and_base(scale: Tensor, base: Tensor, device: torch.device, mixes: int) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,6 @@ from nybble import _core
 from nybble._core import Error
 from nybble.torch import _backward, _checks, _launch
 
-_GPU_ROW_ALIGNMENT = 16
 _ATTRIBUTE = "_nybble_layer"
 
 _Layer = TypeVar("_Layer", _core.Linear, _core.Moe)
@@ -60,9 +59,10 @@ def _activations(x: torch.Tensor, columns: int, device: torch.device) -> torch.T
         return x.float()
     if x.dtype not in (torch.bfloat16, torch.float16):
         raise Error(f"x must be torch.bfloat16 or torch.float16 on a GPU, not {x.dtype}")
-    row_bytes = x.stride(0) * x.element_size() if len(x) > 1 else 0
-    if x.data_ptr() % _GPU_ROW_ALIGNMENT or row_bytes % _GPU_ROW_ALIGNMENT:
-        raise Error(f"x must have an offset and row stride that are multiples of {_GPU_ROW_ALIGNMENT} bytes")
+    if not _launch.has_aligned_rows(x):
+        raise Error(
+            f"x must have an offset and row stride that are multiples of {_launch.GPU_ROW_ALIGNMENT} bytes"
+        )
     return x
 
 

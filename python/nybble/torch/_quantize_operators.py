@@ -133,7 +133,8 @@ def _new_dequantized(
 @torch.library.custom_op("nybble::_silu_and_mul", mutates_args=())
 def silu_and_mul(values: Tensor) -> Tensor:
     _checks.dtype("input", values, _checks.FLOATS)
-    _check_columns("input", values, 2)
+    half_multiple = _launch.GPU_ROW_ALIGNMENT // values.element_size() if values.is_cuda else 1
+    _check_columns("input", values, 2 * half_multiple)
     rows, columns = _rows_and_columns(values)
     planned = _plan_silu_and_mul(values.device, columns // 2, values.dtype)
     matrix, output = _launch.as_rows(values, rows, columns), _new_activated(values)
@@ -184,7 +185,7 @@ def dequantize(
 
     planned = _plan_dequantize(codes.device, shape, dtype)
     output = _new_dequantized(codes, scales, scaling, format, swizzled, dtype)
-    codes, scales = (part.view(torch.uint8).contiguous() for part in (codes, scales))
+    codes, scales = (_launch.as_dense(part.view(torch.uint8)) for part in (codes, scales))
     quantized = _quantized_view(
         codes, scales, scale_rows - scale_rows % _TILE_ROWS if swizzled else rows, scaling
     )

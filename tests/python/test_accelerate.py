@@ -13,7 +13,7 @@ from checkpoints import quantizers
 from checkpoints.families import TOKENS, VOCABULARY, make_config
 from nybble.torch import Linear, QuantizedWeight
 from nybble.transformers import accelerate
-from torch_layers import on_each_device, random, relative_error
+from torch_layers import gpu_launches, on_cuda, on_each_device, random, relative_error
 
 PROMPT = torch.tensor([TOKENS[:35], TOKENS[35:]])
 DEEPSEEK = {
@@ -88,14 +88,77 @@ def position_errors(actual, expected):
     return (actual.float().cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)
 
 
-def test_in_bf16_the_swap_adds_no_error():
-    model = make_model().bfloat16()
+@on_each_device
+def test_in_bf16_the_swap_adds_no_error(device):
+    model, prompt = make_model().bfloat16(), PROMPT.to(device)
     exact = copy.deepcopy(model).float()(PROMPT).logits
-    before = position_errors(model(PROMPT).logits, exact).median()
-    accelerate(model)
-    logits = model(PROMPT).logits
+    before = position_errors(model.to(device)(prompt).logits, exact).median()
+    assert len(accelerate(model).replaced) == 3
+    logits = model(prompt).logits
     assert logits.dtype == torch.bfloat16
     assert position_errors(logits, exact).median() <= 1.1 * before
+
+
+def test_bf16_weights_are_widened_once_and_can_still_be_loaded():
+    model = make_model().bfloat16()
+    state = copy.deepcopy(model.state_dict())
+    accelerate(model)
+    widened = {name for name, weight in model.named_parameters() if weight.dtype != torch.bfloat16}
+    assert widened == {name for name in state if "_hc." in name or "hc_head." in name}
+    assert model.dtype == torch.bfloat16
+    torch.testing.assert_close(model.state_dict(), state, atol=0, rtol=0, check_dtype=False)
+    before = model(PROMPT).logits
+    state["model.layers.0.ffn_hc.fn"].neg_()
+    model.load_state_dict(state)
+    assert position_errors(model(PROMPT).logits, before.float()).median() > 0.1
+
+
+@on_cuda
+def test_the_swap_saves_a_decode_steps_launches(device):
+    model, token = make_model().to(device, torch.bfloat16), PROMPT[:1, :1].to(device)
+    before = gpu_launches(lambda: model(token))
+    accelerate(model)
+    after = gpu_launches(lambda: model(token))
+    assert 0 < len(after) < len(before) - 4 * 100  # four hyper-connections
+
+
+@on_cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_gpu_leaves_hyper_connections_that_are_not_bf16(device, dtype):
+    model, prompt = make_model().to(device, dtype), PROMPT.to(device)
+    expected = model(prompt).logits
+    report = accelerate(model)
+    assert not report.replaced
+    for name in ("model.layers.0", "model.hc_head"):
+        assert f"bfloat16 on a GPU, not {dtype}" in report.left[name]
+    assert {weight.dtype for weight in model.parameters()} == {dtype}
+    assert position_errors(model(prompt).logits, expected.float().cpu()).median() <= 0.01
+
+
+def run_on(device, module):
+    """Moves one module of a model on the host, and its inputs and output with it."""
+
+    def move(value):
+        if isinstance(value, dict):
+            return {name: move(part) for name, part in value.items()}
+        if isinstance(value, tuple):
+            return tuple(map(move, value))
+        return value.to(device) if torch.is_tensor(value) else value
+
+    module.to(device)
+    module.register_forward_pre_hook(lambda _, *inputs: move(inputs), with_kwargs=True)
+    module.register_forward_hook(lambda _, inputs, output: output.cpu())
+
+
+@on_cuda
+@pytest.mark.parametrize(("dtype", "left"), [(torch.bfloat16, []), (torch.float32, ["model.layers.0"])])
+def test_each_module_is_judged_on_its_own_device(device, dtype, left):
+    model = make_model().to(dtype)
+    expected = copy.deepcopy(model).float()(PROMPT).logits
+    run_on(device, model.model.layers[0])
+    report = accelerate(model)
+    assert [name for name in report.left if "experts" not in name] == left
+    assert position_errors(model(PROMPT, use_cache=False).logits, expected).median() <= 0.04
 
 
 def test_a_saved_and_loaded_model_is_the_original(tmp_path):
@@ -120,6 +183,21 @@ def test_float32_norms_in_a_bf16_model_promote_as_before(tmp_path):
         assert len(accelerate(model).replaced) == 3
         assert position_errors(model(PROMPT).logits.detach(), expected.detach()).median() <= 0.04
     assert seen == [torch.float32, torch.float32]
+
+
+@on_cuda
+@pytest.mark.parametrize("first_layer_is_left", [False, True])
+def test_float32_norms_in_a_bf16_model_run_on_a_gpu(device, first_layer_is_left, tmp_path):
+    exact = make_model()
+    put_experts_on_grid(exact, "mxfp4")
+    exact.save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16).to(device)
+    if first_layer_is_left:
+        model.model.layers[0].input_layernorm.register_forward_hook(lambda *arguments: None)
+    assert len(accelerate(model, experts="mxfp4").replaced) == 5 - first_layer_is_left
+    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+        logits = model(PROMPT.to(device)).logits
+    assert position_errors(logits, exact(PROMPT).logits).median() <= 0.04
 
 
 def test_parameters_that_require_gradients_compile_but_do_not_train():

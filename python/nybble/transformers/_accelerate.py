@@ -33,6 +33,7 @@ def accelerate(model: PreTrainedModel, *, experts: str | None = None) -> Report:
     """Changes `model` in place to use nybble's kernels. Put it on its device, in its dtype, first.
 
     DeepSeek-V4's hyper-connections and the norms after them become fused mHC kernels, on the same parameters.
+    Any of the hyper-connections' own that are not float32 are widened to it. On a GPU the model must be bf16.
 
     Args:
         experts: "mxfp4" or "nvfp4" also quantises the routed experts of DeepSeek-V4, Qwen3-MoE and gpt-oss,
@@ -51,7 +52,7 @@ def accelerate(model: PreTrainedModel, *, experts: str | None = None) -> Report:
             if outcome := _swap(model, name, experts):
                 report.replaced[name] = outcome
         except Error as reason:
-            report.left[name] = str(reason)
+            report.left[name] = " ".join(str(reason).split())  # the planner gives a line for each kernel
     if not report.replaced and not report.left:
         report.left[""] = f"{type(model).__name__} has neither hyper-connections nor experts"
     return report

@@ -66,10 +66,13 @@ class QuantizedExperts(torch.nn.Module):
             quantize_weight(name, format, getattr(parts, name)) for name in ("gate", "up", "down")
         )
         self.format = format
+        self._dtype = weight.dtype
         self.layer = MoE(gate, up, down, experts.config.num_experts_per_tok, **parts.options)
         self.register_state_dict_pre_hook(_refuse_to_save)  # type: ignore[no-untyped-call]
 
     def forward(self, hidden_states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        if hidden_states.is_cuda and hidden_states.dtype == torch.float32:  # from a norm kept in float32
+            return self.layer.experts(hidden_states.to(self._dtype), ids, weights).float()
         return self.layer.experts(hidden_states, ids, weights)
 
     def __getstate__(self) -> NoReturn:

@@ -1,6 +1,7 @@
 """DeepSeek-V4's decoder layer and head on the mHC kernels.
 
 A module keeps its parameters and hooks, and only its class changes, so the model saves and loads as before.
+The kernels' float32 weights are widened once, in place, which is how transformers loads them too.
 """
 
 from typing import Any
@@ -33,6 +34,8 @@ class FusedDecoderLayer(DeepseekV4DecoderLayer):
     def forward(
         self, hidden_states: torch.Tensor, input_ids: torch.Tensor | None = None, **kwargs: Any
     ) -> torch.Tensor:
+        if not _kernels_take(hidden_states):
+            return super().forward(hidden_states, input_ids, **kwargs)
         attention_norm, mlp_norm = self.input_layernorm, self.post_attention_layernorm
         post, comb, collapsed = mhc_pre(hidden_states, **_pre_arguments(self.attn_hc, attention_norm))
         attended, _ = self.self_attn(_as_norm_gives(collapsed, attention_norm), **kwargs)
@@ -45,7 +48,12 @@ class FusedDecoderLayer(DeepseekV4DecoderLayer):
 
 class FusedHyperHead(DeepseekV4HyperHead):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return _collapse(self, x)
+        return _collapse(self, x) if _kernels_take(x) else super().forward(x)
+
+
+def _kernels_take(residual: torch.Tensor) -> bool:
+    """In a bf16 model with float32 norms, a layer that was left hands on a float32 residual."""
+    return not residual.is_cuda or residual.dtype == torch.bfloat16
 
 
 def _collapse(head: DeepseekV4HyperHead, residual: torch.Tensor) -> torch.Tensor:
@@ -75,9 +83,10 @@ def _as_norm_gives(normalized: torch.Tensor, norm: Any) -> torch.Tensor:
     return normalized.to(torch.promote_types(normalized.dtype, norm.weight.dtype))
 
 
-def _promoted(first: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    dtype = torch.promote_types(first.dtype, second.dtype)
-    return first.to(dtype), second.to(dtype)
+def _promoted(output: torch.Tensor, residual: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """But on a GPU the residual stays bf16, since the kernels there take nothing else."""
+    dtype = residual.dtype if residual.is_cuda else torch.promote_types(output.dtype, residual.dtype)
+    return output.to(dtype), residual.to(dtype)
 
 
 def has_hyper_connections(module: torch.nn.Module) -> bool:
@@ -101,11 +110,16 @@ def fuse(module: Any, dtype: torch.dtype) -> str:
             raise Error(f"{type(part).__name__} is not transformers' own class, and may compute otherwise")
     if isinstance(module, DeepseekV4HyperHead):
         _collapse(module, _no_tokens(module.hc_fn, module.hc_mult, dtype))
+        module.float()
         module.__class__ = FusedHyperHead
         return "mhc_head"
-    sites = ((module.attn_hc, module.input_layernorm), (module.ffn_hc, module.post_attention_layernorm))
-    for connection, norm in sites:
-        mhc_pre(_no_tokens(connection.fn, connection.hc_mult, dtype), **_pre_arguments(connection, norm))
+    residual = _no_tokens(module.attn_hc.fn, module.attn_hc.hc_mult, dtype)
+    post, comb, x = mhc_pre(residual, **_pre_arguments(module.attn_hc, module.input_layernorm))
+    mlp_arguments = _pre_arguments(module.ffn_hc, module.post_attention_layernorm)
+    mhc_fused_post_pre(x, residual, post, comb, **mlp_arguments)
+    mhc_post(x, residual, post, comb)
+    module.attn_hc.float()
+    module.ffn_hc.float()
     module.__class__ = FusedDecoderLayer
     return "mhc_pre, mhc_fused_post_pre and mhc_post, with both norms"
 

@@ -12,7 +12,7 @@ from benchmarks.isolation import Record, describe_failure, run_jobs
 from benchmarks.options import make_parser, positive
 from benchmarks.problem import SHAPES, Problem, Shape, parse_shape
 from benchmarks.routings import rotating_logits
-from benchmarks.timing import Call, Method, checked_rows, device_name, judge, random_input, time_calls
+from benchmarks.timing import Call, Method, checked_rows, device_name, judge, random_input, settle, time_calls
 
 
 @dataclass
@@ -49,23 +49,17 @@ class MoeJob:
                 self._layers(shape)
             except Exception as error:
                 self._build_failures[shape] = describe_failure(error)
-                self._settle()
+                settle(self.device)
         if shape in self._build_failures:
             yield cell | self._build_failures[shape]
         else:
             yield from self._measure_cell(*self._layers(shape), cell["skew"], cell["tokens"])
 
-    def _settle(self) -> None:
-        """Raises if an error has spoilt the CUDA context, which ends the process."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
-
     def _release(self) -> None:
         """The GPU cannot hold every contender's every layer, so only those that are slow to build stay."""
         if not self.contender.packs_on_host:
             self._built.clear()
-        self._settle()
+        settle(self.device)
 
     def _cell(self, shape: Shape, skew: float, tokens: int) -> Record:
         return {"layer": "moe", "shape": shape.name, "skew": skew, "tokens": tokens, "contender": self.name}
@@ -108,7 +102,7 @@ class MoeJob:
                 result = judge(timing, rows, expected, contender.tolerance)
             except Exception as error:
                 result = describe_failure(error)
-                self._settle()
+                settle(self.device)
             results.append(cell | {"variant": variant} | result)
             yield results[-1]
 
@@ -119,7 +113,7 @@ class MoeJob:
                 best["products_microseconds"] = self._time_products(calls[best["variant"]])
             except Exception as error:
                 best["products_reason"] = describe_failure(error)["reason"]
-                self._settle()
+                settle(self.device)
             yield best
 
     def _time_products(self, calls: Sequence[functools.partial[torch.Tensor]]) -> float:

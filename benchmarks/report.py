@@ -14,6 +14,7 @@ from typing import Any
 Record = dict[str, Any]
 
 _BF16_PEERS = ("humming", "triton_kernels", "marlin", "torch-bf16")
+_MHC_PEERS = ("sglang", "torch.compile")
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,8 @@ def markdown(records: Sequence[Record], limits: Limits) -> str:
         parts += ["## The peers' two products alone", _products(make_panels(records, "moe", 0, limits))]
     if panels := make_panels(records, "linear", 0, limits):
         parts += ["## The linear layer, outputs by inputs", _times(panels)]
+    if panels := make_panels(records, "mhc", 0, limits):
+        parts += ["## mHC: post, pre and RMSNorm", _times(panels), *_comparison(panels, "nybble", _MHC_PEERS)]
     if failures := _failures(records):
         parts += ["## Not timed", failures]
     return "\n\n".join(parts) + "\n"

@@ -102,5 +102,12 @@ def judge(timing: Timing, rows: torch.Tensor, expected: torch.Tensor, tolerance:
     return {"status": "ok", **fields}
 
 
+def settle(device: torch.device) -> None:
+    """Frees cached memory. It raises if an error has spoilt the CUDA context, which ends the process."""
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"

@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-torch = pytest.importorskip("torch", reason="the benchmarks need torch")
+from torch_layers import on_each_device
 
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
@@ -200,7 +201,39 @@ def test_the_plot_names_each_line(results, tmp_path):
     assert all(f">{name}<" in plot for name in ("small", "nybble", "humming", "floor"))
 
 
-def test_the_mhc_swap_saves_launches():
-    output = python("-m", "benchmarks.accelerate", "--hidden", 64, "--layers", 1, "--steps", 1)
+@on_each_device
+def test_the_mhc_command_times_and_checks_nybble(device, tmp_path):
+    path = tmp_path / "results.jsonl"
+    sizes = ["--hidden", 256, "--tokens", 1, 40]
+    python("-m", "benchmarks.mhc", path, "--quick", "--device", device, "--contenders", "nybble", *sizes)
+    records = read(path)
+    assert [(record["tokens"], record["status"]) for record in records] == [(1, "ok"), (40, "ok")]
+    assert all(0 < record["error"] < 0.004 and record["microseconds"] > 0 for record in records)
+    assert records[0]["bytes"] == 2 * (5 * 256 * 2) + 24 * 1024 * 4
+    report = python("-m", "benchmarks.report", path)
+    assert all(text in report for text in ("## mHC", "**hidden 256**", "| nybble |"))
+
+
+def test_every_output_of_every_mhc_variant_is_checked(load, monkeypatch):
+    contenders = load("contenders.mhc")
+    right = contenders.CONTENDERS["nybble"].variants()["fused"]
+
+    def spoil(index):
+        return lambda *call: [part * (1.1 if i == index else 1) for i, part in enumerate(right(*call))]
+
+    variants = {
+        "broken": lambda *call: 1 / 0,
+        **{str(index): spoil(index) for index in range(4)},
+        "right": right,
+    }
+    monkeypatch.setitem(contenders.CONTENDERS, "peer", contenders.Contender("torch", lambda: variants))
+    job = load("mhc").MhcJob("peer", 64, 3, load("timing").Method(least_graph_bytes=0), CPU)
+    assert [record["status"] for record in job.measure(job.cells()[0])] == ["failed", *["wrong"] * 4, "ok"]
+
+
+@on_each_device
+def test_the_mhc_swap_saves_launches(device):
+    sizes = ["--hidden", 64, "--layers", 1, "--steps", 1]
+    output = python("-m", "benchmarks.accelerate", "--device", device, *sizes)
     before, after = (int(output.split(f"| {name} | ")[1].split()[0]) for name in ("before", "after"))
     assert 0 < after < before - 200

@@ -18,8 +18,9 @@ using Graph = std::function<void()>;
 
 // The best rates that the device reached when asked.
 struct MeasuredLimits {
-  double bytes_per_second = 0;  // reading memory
-  double flops_per_second = 0;  // products in the back end's main precision
+  double bytes_per_second = 0;       // reading memory
+  double flops_per_second = 0;       // products in the back end's main precision
+  double copy_bytes_per_second = 0;  // counting both the bytes read and those written
 };
 
 // A back end's memory and its one queue of work. Kernels are not here: they are in the catalogue.

@@ -65,7 +65,7 @@ FusionResult time_fusion(const FusionOptions& options, const FusionNames& names,
   }
   result.limits = device->measure_limits();
   for (FusionTiming& timing : result.timings) {
-    timing.floor_microseconds = 1e6 * static_cast<double>(timing.bytes) / result.limits.bytes_per_second;
+    timing.floor_microseconds = 1e6 * static_cast<double>(timing.bytes) / result.limits.copy_bytes_per_second;
   }
   return result;
 }

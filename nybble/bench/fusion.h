@@ -27,7 +27,7 @@ struct VariantTiming {
 struct FusionTiming {
   int64_t tokens = 0;
   int64_t bytes = 0;              // that the fused operation must read and write
-  double floor_microseconds = 0;  // for those bytes, at the measured rate of reading
+  double floor_microseconds = 0;  // for those bytes, at the measured rate of copying
   VariantTiming fused = {};
   VariantTiming unfused = {};
 };

@@ -26,6 +26,8 @@ std::string_view name_of(Feature feature) {
       return "programmatic dependent launch";
     case Feature::kWarpgroupMma:
       return "warpgroup products (wgmma)";
+    case Feature::kWideClusters:
+      return "clusters of 16 thread blocks";
   }
   return "unknown";
 }

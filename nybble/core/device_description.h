@@ -18,7 +18,10 @@ enum class Feature : uint8_t {
   kAsyncCopy,        // cp.async
   kDependentLaunch,  // a kernel may start while the one before it finishes
   kWarpgroupMma,     // wgmma
+  kWideClusters,     // clusters of kWideClusterBlocks, each block with all the shared memory that it may have
 };
+
+constexpr int kWideClusterBlocks = 16;
 
 std::string_view name_of(Backend backend);
 std::string_view name_of(Feature feature);

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "nybble/core/portable.h"
+
 namespace nybble {
 
 // Element types of activations and of the KV cache.
@@ -28,7 +30,7 @@ struct MatrixView {
   }
 
   template <class Element>
-  [[nodiscard]] Element* row(int64_t index) const {
+  [[nodiscard]] NYBBLE_HOST_DEVICE Element* row(int64_t index) const {
     return static_cast<Element*>(data) + index * row_stride;
   }
 

@@ -91,6 +91,12 @@ class Checker {
     that(address != nullptr, name, " is null");
   }
 
+  void aligned_pointer(std::string_view name, const void* address) const {
+    pointer(name, address);
+    that(device_.backend != Backend::kCuda || reinterpret_cast<uintptr_t>(address) % 16 == 0, name,
+         " must start on a 16-byte boundary");
+  }
+
  private:
   std::string_view operation_;
   const DeviceDescription& device_;

@@ -44,7 +44,7 @@ class MhcChecker : public Checker {
   }
 
   void weights(const MhcWeights& weights, const MhcShape& shape) const {
-    pointer("weights.projection", weights.projection);
+    aligned_pointer("weights.projection", weights.projection);
     pointer("weights.scales", weights.scales);
     pointer("weights.bases", weights.bases);
     if (weights.norm.data != nullptr) {

@@ -23,6 +23,8 @@ struct MhcShape {
   bool operator==(const MhcShape&) const = default;
 };
 
+// Like any weights, these must be complete before the previous kernel starts: a GPU fetches them while it
+// runs.
 struct MhcWeights {
   const float* projection = nullptr;  // [24, 4 * hidden]; the head's is [4, 4 * hidden]
   const float* scales = nullptr;      // [3]; the head's is [1]

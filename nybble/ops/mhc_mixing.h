@@ -33,9 +33,25 @@ NYBBLE_HOST_DEVICE Real inverse_rms(const MhcSettings& settings, Real mean_squar
                                             : std::sqrt(mean_square + settings.rms_epsilon));
 }
 
+// On a GPU, exact division would take most of a call's time at few tokens. This one is good to 22 bits.
+template <class Real>
+NYBBLE_HOST_DEVICE Real divide(Real value, Real divisor) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(divisor));
+  return value * divisor;
+#else
+  return value / divisor;
+#endif
+}
+
 template <class Real>
 NYBBLE_HOST_DEVICE Real sigmoid(Real logit) {
-  return 1 / (1 + std::exp(-logit));
+  return divide<Real>(1, 1 + std::exp(-logit));
+}
+
+template <class Real>
+NYBBLE_HOST_DEVICE Real pre_weight(const MhcSettings& settings, Real mix, float scale, float base) {
+  return sigmoid(mix * scale + base) + settings.pre_epsilon;
 }
 
 // Each of the next three takes a token's mixes [24], scales [3] and bases [24]. pre_weights reads only the
@@ -45,7 +61,7 @@ template <class Real>
 NYBBLE_HOST_DEVICE void pre_weights(const MhcSettings& settings, const Real* mixes, const float* scales,
                                     const float* bases, Real* pre) {
   for (int stream = 0; stream < kMhcStreams; ++stream) {
-    pre[stream] = sigmoid(mixes[stream] * scales[0] + bases[stream]) + settings.pre_epsilon;
+    pre[stream] = pre_weight(settings, mixes[stream], scales[0], bases[stream]);
   }
 }
 
@@ -63,9 +79,10 @@ template <class Real>
 NYBBLE_HOST_DEVICE void normalize_lines(Real* matrix, int along, float epsilon) {
   for (int line = 0; line < kMhcStreams; ++line) {
     Real* first = matrix + line * (kMhcStreams / along);
-    Real sum = 0;
+    Real sum = epsilon;
     for (int index = 0; index < kMhcStreams; ++index) sum += first[index * along];
-    for (int index = 0; index < kMhcStreams; ++index) first[index * along] /= sum + epsilon;
+    for (int index = 0; index < kMhcStreams; ++index)
+      first[index * along] = divide(first[index * along], sum);
   }
 }
 

@@ -26,7 +26,7 @@ void check_quantized(const Checker& check, const BlockScaledShape& shape, const 
   const int64_t least_rows = shape.experts == 0 ? rows : 0;
   check.that(view.scale_rows >= least_rows, "scale_rows must be at least ", least_rows, ", not ",
              view.scale_rows);
-  if (rows > 0) check.pointer("codes", view.codes);
+  if (rows > 0) check.aligned_pointer("codes", view.codes);
   if (view.scale_rows > 0) check.pointer("scales", view.scales);
   check.that((view.global_scales != nullptr) == (shape.format == BlockFormat::kNvfp4),
              "global_scales must be given for nvfp4, and for no other format");

@@ -23,7 +23,7 @@ const std::map<std::string_view, DeviceDescription>& presets() {
       {"h100",
        {.name = "NVIDIA H100 80GB HBM3",
         .backend = Backend::kCuda,
-        .features = {kBFloat16Mma, kAsyncCopy, kDependentLaunch, kWarpgroupMma},
+        .features = {kBFloat16Mma, kAsyncCopy, kDependentLaunch, kWarpgroupMma, kWideClusters},
         .processors = 132,
         .shared_memory_per_block = 227 * kKibibyte,
         .memory_bytes = 81559 * kMebibyte,

@@ -132,7 +132,7 @@ nb::dict to_dict(const bench::FusionResult& measured) {
   }
   nb::dict result;
   result["device"] = python::to_dict(measured.device);
-  result["measured_bytes_per_second"] = measured.limits.bytes_per_second;
+  result["measured_bytes_per_second"] = measured.limits.copy_bytes_per_second;
   result["timings"] = timings;
   return result;
 }

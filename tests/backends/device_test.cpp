@@ -45,6 +45,7 @@ TEST_P(EveryDevice, TooLittleMemoryNamesThePurposeAndSize) {
 TEST_P(EveryDevice, LargeReadsAndProductsGiveFiniteLimits) {
   const MeasuredLimits limits = device().measure_limits();
   EXPECT_TRUE(std::isfinite(limits.bytes_per_second) && limits.bytes_per_second > 0);
+  EXPECT_TRUE(std::isfinite(limits.copy_bytes_per_second) && limits.copy_bytes_per_second > 0);
   EXPECT_TRUE(std::isfinite(limits.flops_per_second) && limits.flops_per_second > 0);
 }
 

@@ -134,8 +134,11 @@ class MhcTest : public KernelTest<Op> {
     for (const int64_t tokens : {31, 32, 384}) expect_agreement({{128}, tokens});
   }
 
+  // Enough that every persistent block takes more tiles than it can keep waiting for Sinkhorn's iteration.
+  void large_batch() { expect_agreement({{8}, 70001}); }
+
   void widths_and_strides() {
-    for (const int64_t hidden : {8, 160, 520, 4096, 7168}) {
+    for (const int64_t hidden : {8, 160, 520, 4096, 7168, 16384}) {
       expect_agreement({.shape = {hidden}, .tokens = 7, .spacing = Spacing::kPadded});
     }
   }
@@ -153,6 +156,7 @@ class MhcTest : public KernelTest<Op> {
 #define NYBBLE_TEST_MHC(Suite)                              \
   using Suite = MhcTest<Suite##Op>;                         \
   TEST_P(Suite, EveryTokenCount) { every_token_count(); }   \
+  TEST_P(Suite, LargeBatch) { large_batch(); }              \
   TEST_P(Suite, WidthsAndStrides) { widths_and_strides(); } \
   TEST_P(Suite, SettingsAndTypes) { settings_and_types(); } \
   NYBBLE_TEST_AGAINST_REFERENCE(Suite, Suite##Op)

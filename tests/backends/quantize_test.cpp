@@ -113,6 +113,7 @@ TEST_P(Quantize, FormatsLayoutsAndStrides) {
       expect_agreement(problem);
     }
     expect_agreement(expert_case(format, 96));
+    expect_agreement(random_case({format, 96}, 5, DType::kFloat32));
   }
 }
 

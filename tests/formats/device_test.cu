@@ -12,6 +12,7 @@
 #include <array>
 
 #include "nybble/core/random.h"
+#include "nybble/formats/e2m1_word.h"
 #include "nybble/formats/fp4_block.h"
 #include "tests/formats/oracle.h"
 
@@ -30,12 +31,24 @@ NYBBLE_HOST_DEVICE uint32_t unless_nan(uint32_t code, float value) {
   return detail::is_nan(value) ? 0 : code;
 }
 
+// The value in each place of a word in turn, among others that all differ.
+struct WordOfValues {
+  float values[8] = {0.5F, -1, 1.5F, -2, 3, -4, 6, -0.0F};
+
+  NYBBLE_HOST_DEVICE explicit WordOfValues(float value) {
+    values[mix_bits(bit_cast<uint32_t>(value)) % 8] = detail::is_nan(value) ? std::fabs(value) : value;
+  }
+};
+
 struct Encode {
   NYBBLE_HOST_DEVICE Words operator()(uint32_t bits) const {
     const auto value = bit_cast<float>(bits);
-    return {E2M1::encode(value), unless_nan(E4M3::encode(value), value),
-            unless_nan(E5M2::encode(value), value), unless_nan(BFloat16::encode(value), value),
-            UE8M0::encode_ceiling(value)};
+    return {E2M1::encode(value),
+            unless_nan(E4M3::encode(value), value),
+            unless_nan(E5M2::encode(value), value),
+            unless_nan(BFloat16::encode(value), value),
+            UE8M0::encode_ceiling(value),
+            encode_e2m1_word(WordOfValues(value).values)};
   }
 };
 
@@ -57,6 +70,10 @@ struct EncodeWithCuda {
 #ifdef NYBBLE_HAS_CUDA_FP4
     words[0] = __nv_cvt_float_to_fp4(value, __NV_E2M1, cudaRoundNearest);
     words[4] = __nv_cvt_float_to_e8m0(value, __NV_SATFINITE, cudaRoundPosInf);
+    words[5] = 0;
+    for (const float each : WordOfValues(value).values) {
+      words[5] = words[5] >> 4 | uint32_t{__nv_cvt_float_to_fp4(each, __NV_E2M1, cudaRoundNearest)} << 28;
+    }
 #endif
     return words;
   }

@@ -2,28 +2,69 @@
 #include <gmock/gmock.h>
 
 #include "nybble/layers/operation.h"
+#include "nybble/plan/presets.h"
 #include "tests/support/devices.h"
 
 namespace nybble {
 namespace {
 
+using testing::Each;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-// A kernel that no catalogue has stands for the stand-alone operation being switched off.
+// Every device at hand or in a preset, and each GPU again with only 99 KiB of shared memory.
+std::vector<DeviceDescription> devices() {
+  std::vector<DeviceDescription> found;
+  for (const Backend backend : {Backend::kReference, Backend::kCpu, Backend::kCuda}) {
+    if (!test::why_unavailable(backend)) found.push_back(test::shared_device(backend).description());
+  }
+  for (const std::string_view name : preset_names()) {
+    found.insert(found.end(), 2, describe_device(name));
+    found.back().shared_memory_per_block = 99 << 10;
+  }
+  return found;
+}
+
+// Each of the catalogue's kernels, and one that it lacks, which stands for the operation being switched off.
+template <class Op>
+std::vector<std::string> choices_for() {
+  std::vector<std::string> names = {"none"};
+  for (const Kernel<Op>& kernel : catalogue().kernels<Op>()) names.emplace_back(kernel.name);
+  return names;
+}
+
+std::vector<std::string_view> fused_kernels(int64_t hidden, const DeviceDescription& device,
+                                            const PlanOptions& options = {}) {
+  const Operation<MhcPostPreOp> fused({{hidden}}, device, options);
+  std::vector<std::string_view> kernels;
+  for (const int64_t tokens : {1, 32, 33, 2048})
+    kernels.push_back(fused.plan().range_for(tokens).chosen().kernel);
+  return kernels;
+}
+
 TEST(FusedMhcPlan, IgnoresWhatIsChosenForTheStandAloneKernels) {
-  for (const Backend backend : {Backend::kReference, Backend::kCpu}) {
-    if (test::why_unavailable(backend)) continue;
-    const DeviceDescription& device = test::shared_device(backend).description();
-    const MhcShape shape{7168};
-    const auto choice = [&](const PlanOptions& options) {
-      return Operation<MhcPostPreOp>({shape}, device, options).plan().range_for(32).chosen().kernel;
-    };
-    const PlanOptions no_pre{.kernels = {{"mhc_pre", "none"}}};
-    const PlanOptions neither{.kernels = {{"mhc_pre", "none"}, {"mhc_post", "none"}}};
-    EXPECT_THROW(Operation<MhcPreOp>({shape}, device, no_pre), Error);
-    EXPECT_EQ(choice(no_pre), choice({}));
-    EXPECT_EQ(choice(neither), choice({}));
+  for (const DeviceDescription& device : devices()) {
+    for (const int64_t hidden : {64, 4096, 7168}) {
+      SCOPED_TRACE(concat(device.name, ", ", device.shared_memory_per_block, " bytes, hidden ", hidden));
+      EXPECT_THROW(Operation<MhcPreOp>({{hidden}}, device, {.kernels = {{"mhc_pre", "none"}}}), Error);
+      const auto unforced = fused_kernels(hidden, device);
+      for (const std::string& pre : choices_for<MhcPreOp>()) {
+        for (const std::string& post : choices_for<MhcPostOp>()) {
+          EXPECT_EQ(fused_kernels(hidden, device, {.kernels = {{"mhc_pre", pre}, {"mhc_post", post}}}),
+                    unforced);
+        }
+      }
+    }
+  }
+}
+
+TEST(FusedMhcPlan, IsOneLaunchWhereClustersFit) {
+  DeviceDescription small = describe_device("h100");
+  small.shared_memory_per_block = 99 << 10;
+  for (const int64_t hidden : {4096, 7168}) {
+    EXPECT_THAT(fused_kernels(hidden, describe_device("h100")), Each("cuda_mhc_post_pre_cluster"));
+    EXPECT_THAT(fused_kernels(hidden, describe_device("a100")), Each("cuda_mhc_post_pre_split"));
+    EXPECT_THAT(fused_kernels(hidden, small), Each("cuda_mhc_post_pre_split"));
   }
 }
 

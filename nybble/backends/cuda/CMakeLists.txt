@@ -3,8 +3,10 @@ nybble_library(cuda USES plan SOURCES
   attention/catalogue.cpp
   catalogue.cpp
   linear/catalogue.cpp
+  mhc/catalogue.cpp
   moe/catalogue.cpp
   product/cost.cpp
+  quantize/catalogue.cpp
   rowwise/catalogue.cpp
   sampling/catalogue.cpp
   weights/layout.cpp)
@@ -25,6 +27,10 @@ target_sources(nybble_cuda PRIVATE
   linear/split.cu
   linear/strip.cu
   linear/tiled.cu
+  mhc/cluster.cu
+  mhc/post.cu
+  mhc/sinkhorn.cu
+  mhc/split.cu
   moe/combine.cu
   moe/direct.cu
   moe/grouped.cu
@@ -32,6 +38,9 @@ target_sources(nybble_cuda PRIVATE
   moe/routing.cu
   pipeline/fp8_quantizer.cu
   pipeline/kernel.cu
+  quantize/dequantize.cu
+  quantize/quantize.cu
+  quantize/silu_and_mul.cu
   rowwise/add_norm.cu
   rowwise/embedding.cu
   rowwise/rope.cu

@@ -14,9 +14,17 @@ namespace nybble::cuda {
 
 inline std::vector<Feature> tensor_core_features() { return {Feature::kBFloat16Mma, Feature::kAsyncCopy}; }
 
+// For a kernel whose time is that of moving its data.
+inline Assessment assess_one_pass(int64_t bytes, const DeviceDescription& device) {
+  return {.microseconds = roofline_microseconds(device, static_cast<double>(bytes), 0),
+          .precision = "float32"};
+}
+
 void add_attention_kernels(Catalogue& catalogue);
 void add_linear_kernels(Catalogue& catalogue);
+void add_mhc_kernels(Catalogue& catalogue);
 void add_moe_kernels(Catalogue& catalogue);
+void add_quantize_kernels(Catalogue& catalogue);
 void add_rowwise_kernels(Catalogue& catalogue);
 void add_sampling_kernels(Catalogue& catalogue);
 

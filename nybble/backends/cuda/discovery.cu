@@ -32,7 +32,7 @@ void require_gpu() {
 }
 
 // A feature counts only if the code that will run was compiled to use it.
-std::set<Feature> usable_features(const cudaDeviceProp& gpu) {
+std::set<Feature> usable_features(const cudaDeviceProp& gpu, const DeviceDescription& device) {
   cudaFuncAttributes code{};
   const cudaError_t status = cudaFuncGetAttributes(&code, probe_kernel);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
@@ -46,6 +46,11 @@ std::set<Feature> usable_features(const cudaDeviceProp& gpu) {
   // Graphs can capture dependent launches from CUDA 12.3.
   if (code.ptxVersion >= 90 && CUDART_VERSION >= 12030) features.insert(Feature::kDependentLaunch);
   if (code.maxThreadsPerBlock == kHasWgmmaMark) features.insert(Feature::kWarpgroupMma);
+  // Whether so many multiprocessors are near enough together depends on the product, and on any partitioning.
+  const LaunchShape widest{dim3(kWideClusterBlocks), 32, device.shared_memory_per_block, kWideClusterBlocks};
+  if (code.ptxVersion >= 90 && resident_clusters(probe_kernel, widest, device) > 0) {
+    features.insert(Feature::kWideClusters);
+  }
   return features;
 }
 
@@ -65,15 +70,17 @@ DeviceDescription describe_current_gpu() {
   // Dense bf16 operations that a multiprocessor does in a cycle. Only the ranking of kernels depends on it.
   const bool data_center = gpu.minor == 0 && gpu.major <= 10;
   const double flops_per_cycle = !data_center ? 1024 : gpu.major == 8 ? 2048 : 4096;
-  return {.name = gpu.name,
-          .backend = Backend::kCuda,
-          .features = usable_features(gpu),
-          .processors = gpu.multiProcessorCount,
-          .shared_memory_per_block = static_cast<int64_t>(gpu.sharedMemPerBlockOptin),
-          .memory_bytes = static_cast<int64_t>(gpu.totalGlobalMem),
-          .bytes_per_second = 2e3 * attribute(cudaDevAttrMemoryClockRate, ordinal) * gpu.memoryBusWidth / 8,
-          .flops_per_second =
-              1e3 * attribute(cudaDevAttrClockRate, ordinal) * flops_per_cycle * gpu.multiProcessorCount};
+  DeviceDescription device{
+      .name = gpu.name,
+      .backend = Backend::kCuda,
+      .processors = gpu.multiProcessorCount,
+      .shared_memory_per_block = static_cast<int64_t>(gpu.sharedMemPerBlockOptin),
+      .memory_bytes = static_cast<int64_t>(gpu.totalGlobalMem),
+      .bytes_per_second = 2e3 * attribute(cudaDevAttrMemoryClockRate, ordinal) * gpu.memoryBusWidth / 8,
+      .flops_per_second =
+          1e3 * attribute(cudaDevAttrClockRate, ordinal) * flops_per_cycle * gpu.multiProcessorCount};
+  device.features = usable_features(gpu, device);
+  return device;
 }
 
 std::optional<std::string> why_unavailable() {

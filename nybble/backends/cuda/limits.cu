@@ -94,13 +94,19 @@ MeasuredLimits measure_limits(Device& device) {
   fill_kernel<<<blocks, kThreads, 0, stream>>>(data);
   const double read_seconds =
       best_seconds(device, [&] { read_kernel<<<blocks, kThreads, 0, stream>>>(data); });
+  const int64_t copied_bytes = blocks / 2 * kBlockBytes;
+  const double copy_seconds = best_seconds(device, [&] {
+    cudaMemcpyAsync(buffer.get() + copied_bytes, buffer.get(), copied_bytes, cudaMemcpyDeviceToDevice,
+                    stream);
+  });
 
   const int product_blocks = 2 * device.description().processors;
   const double product_seconds = best_seconds(device, [&] {
     product_kernel<<<product_blocks, kThreads, 0, stream>>>(reinterpret_cast<float*>(data));
   });
   const double flops = 2.0 * 16 * kProductTokens * 64 * kProductRounds * (kThreads / 32) * product_blocks;
-  return {static_cast<double>(blocks * kBlockBytes) / read_seconds, flops / product_seconds};
+  return {static_cast<double>(blocks * kBlockBytes) / read_seconds, flops / product_seconds,
+          2 * static_cast<double>(copied_bytes) / copy_seconds};
 }
 
 }  // namespace nybble::cuda

@@ -113,13 +113,20 @@ MeasuredLimits HostDevice::measure_limits() {
     parallel_for(window, kChunk,
                  [&](int64_t begin, int64_t end) { checksum += read_memory(start + begin, end - begin); });
   });
+  const double copy_seconds = best_seconds(windows, [&] {
+    std::byte* start = buffer.get() + reads++ % windows * window;
+    parallel_for(window / 2, kChunk, [&](int64_t begin, int64_t end) {
+      std::memcpy(start + window / 2 + begin, start + begin, end - begin);
+    });
+  });
 
   const int64_t runs = int64_t{8} * description_.processors;
   const double operations = run_arithmetic() * static_cast<double>(runs);
   const double arithmetic_seconds = best_seconds(kPasses, [&] {
     parallel_for(runs, 1, [&](int64_t, int64_t) { static_cast<void>(run_arithmetic()); });
   });
-  return {static_cast<double>(window) / read_seconds, operations / arithmetic_seconds};
+  return {static_cast<double>(window) / read_seconds, operations / arithmetic_seconds,
+          static_cast<double>(window) / copy_seconds};
 }
 
 }  // namespace nybble::host

@@ -58,7 +58,7 @@ def _write(operation: str, unit: str, report: _core.FusionBenchmark) -> None:
         {
             "Operation": operation,
             "Device": report["device"]["name"],
-            "Measured": f"{report['measured_bytes_per_second'] / 1e9:.1f} GB/s",
+            "Measured": f"{report['measured_bytes_per_second'] / 1e9:.1f} GB/s, copying",
         }
     )
     output.write("\n")

@@ -1,22 +1,14 @@
 // The residual addition and RMSNorm in one pass: one block for each token.
+#include "nybble/backends/cuda/block_sum.cuh"
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 #include "nybble/backends/cuda/rowwise/launchers.h"
-#include "nybble/backends/cuda/warp.cuh"
 
 namespace nybble::cuda {
 namespace {
 
 constexpr int kPasses = 4;  // of four columns a thread
 constexpr int kMostThreads = kWidestNorm / kPasses / 4;
-
-__device__ float block_sum(float value) {
-  __shared__ float warp_sums[32];
-  value = warp_sum(value);
-  if (lane_index() == 0) warp_sums[threadIdx.x / 32] = value;
-  __syncthreads();
-  return warp_sum(lane_index() < blockDim.x / 32 ? warp_sums[lane_index()] : 0);
-}
 
 __global__ void __launch_bounds__(kMostThreads)
     add_norm_kernel(const AddNormOp op, const AddNormOp::Arguments arguments) {

@@ -5,20 +5,15 @@
 namespace nybble::cuda {
 namespace {
 
-Assessment moving(int64_t bytes, const DeviceDescription& device) {
-  return {.microseconds = roofline_microseconds(device, static_cast<double>(bytes), 0),
-          .precision = "float32"};
-}
-
 Assessment assess_embedding(const EmbeddingOp& op, int64_t tokens, const DeviceDescription& device) {
-  Assessment assessment = moving(tokens * op.table.columns * 6, device);
+  Assessment assessment = assess_one_pass(tokens * op.table.columns * 6, device);
   assessment.reject_unless(op.table.columns % 4 == 0, "needs a width that is a multiple of 4, not ",
                            op.table.columns);
   return assessment;
 }
 
 Assessment assess_add_norm(const AddNormOp& op, int64_t tokens, const DeviceDescription& device) {
-  Assessment assessment = moving(tokens * op.hidden * 12, device);
+  Assessment assessment = assess_one_pass(tokens * op.hidden * 12, device);
   assessment.reject_unless(op.hidden % 8 == 0 && op.hidden <= kWidestNorm,
                            "needs a width that is a multiple of 8 and at most ", kWidestNorm, ", not ",
                            op.hidden);
@@ -26,7 +21,8 @@ Assessment assess_add_norm(const AddNormOp& op, int64_t tokens, const DeviceDesc
 }
 
 Assessment assess_rope(const RopeOp& op, int64_t tokens, const DeviceDescription& device) {
-  Assessment assessment = moving(tokens * (op.heads.query_width() + 2 * op.heads.kv_width()) * 4, device);
+  Assessment assessment =
+      assess_one_pass(tokens * (op.heads.query_width() + 2 * op.heads.kv_width()) * 4, device);
   assessment.reject_unless(op.heads.dimension <= kWidestRopeHead, "needs a head dimension of at most ",
                            kWidestRopeHead, ", not ", op.heads.dimension);
   return assessment;

@@ -1,0 +1,148 @@
+// Pre in two launches, for any GPU. The first projects slices of the columns. The second adds up a token's
+// slices, reads its residual again and collapses it, while other blocks work out its post and combination.
+#include <algorithm>
+
+#include "nybble/backends/cuda/block_sum.cuh"
+#include "nybble/backends/cuda/launch.cuh"
+#include "nybble/backends/cuda/mhc/mixing.cuh"
+#include "nybble/backends/cuda/mhc/projection.cuh"
+#include "nybble/backends/cuda/ptx/dependent_launch.cuh"
+
+namespace nybble::cuda::mhc {
+namespace {
+
+constexpr int kPasses = 2;  // of a chunk for each thread, in the collapse
+constexpr int kMostThreads = kWidestSplit / kPasses / kChunkColumns;
+
+// The grid is [slices, groups of tiles].
+template <class Op>
+__global__ void __launch_bounds__(kSliceWarps * 32, 4)
+    project_kernel(const __grid_constant__ Problem problem, TileSums* slice_sums) {
+  auto* warps = reinterpret_cast<WarpProjection<Op>*>(dynamic_shared_memory());
+  const int column = lane_column(blockIdx.x * kSliceWarps + warp_index());
+  warps[warp_index()].load(problem, column);
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+
+  TileInput<Op> input(problem, lane_token(blockIdx.y), column);
+  for (int tile = blockIdx.y; tile < problem.tiles(); tile += gridDim.y) {
+    const Streams residual = input.residual(problem, lane_token(tile), column);
+    input = TileInput<Op>(problem, lane_token(tile + gridDim.y), column);
+    warps[warp_index()].project(residual);
+    __syncthreads();
+    if (threadIdx.x < sizeof(TileSums) / sizeof(float4)) {
+      reinterpret_cast<float4*>(slice_sums + int64_t{tile} * gridDim.x + blockIdx.x)[threadIdx.x] =
+          sum_over_warps(warps, threadIdx.x);
+    }
+    __syncthreads();
+  }
+}
+
+struct Finish {
+  Problem problem;
+  const TileSums* slice_sums;
+  int slices;
+  int mixing_blocks;  // which come first in the grid
+
+  // Gives every lane of the warp a token's first kCount mixes, over the residual's RMS.
+  template <int kCount>
+  __device__ void load_mixes(int token, float (&mixes)[kMhcMixes]) const {
+    const TileSums* sums = slice_sums + int64_t{token / kTileTokens} * slices;
+    float squares = 0;
+    float4 quads[kCount / 4] = {};
+    for (int slice = lane_index(); slice < slices; slice += 32) {
+      squares += sums[slice].squares[token % kTileTokens];
+#pragma unroll
+      for (int quad = 0; quad < kCount / 4; ++quad) {
+        add_scaled(quads[quad], 1,
+                   reinterpret_cast<const float4*>(sums[slice].mixes[token % kTileTokens])[quad]);
+      }
+    }
+    const float inverse_rms = problem.inverse_rms(warp_sum(squares));
+#pragma unroll
+    for (int quad = 0; quad < kCount / 4; ++quad) {
+      const float values[] = {quads[quad].x, quads[quad].y, quads[quad].z, quads[quad].w};
+#pragma unroll
+      for (int index = 0; index < 4; ++index) mixes[4 * quad + index] = warp_sum(values[index]) * inverse_rms;
+    }
+  }
+
+  // One warp.
+  __device__ void mix(int token) const {
+    if (token >= problem.tokens()) return;
+    float mixes[kMhcMixes];
+    load_mixes<kMhcMixes>(token, mixes);
+    const MhcWeights& weights = problem.pre.weights;
+    if (lane_index() != 0) return;
+    store_mixing(problem.settings, mixes, weights.scales, weights.bases, problem.pre.mixing, token);
+  }
+
+  // One block.
+  __device__ void collapse(int token) const {
+    const auto column_of = [](int pass) -> int { return (pass * blockDim.x + threadIdx.x) * kChunkColumns; };
+    Streams residual[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (column_of(pass) >= problem.hidden()) continue;
+      residual[pass] = Streams::load(problem.pre.residual, token, column_of(pass));
+    }
+    float mixes[kMhcMixes];
+    load_mixes<kMhcStreams>(token, mixes);
+    float pre[kMhcStreams];
+    const MhcWeights& weights = problem.pre.weights;
+    nybble::mhc::pre_weights(problem.settings, mixes, weights.scales, weights.bases, pre);
+
+    PackedChunk<Bf16> collapsed[kPasses];
+    ChunkNorm norms[kPasses];
+    float squares = 0;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      collapsed[pass] = residual[pass].weighted_sum(pre);
+      norms[pass] = ChunkNorm(weights.norm, column_of(pass));
+      squares += collapsed[pass].unpack().sum_of_squares();
+    }
+    const float mean_square = block_sum(squares) / static_cast<float>(problem.hidden());
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (column_of(pass) >= problem.hidden()) continue;
+      norms[pass]
+          .apply(collapsed[pass], mean_square, problem.settings.norm_epsilon)
+          .store(problem.pre.layer_input.row<Bf16>(token) + column_of(pass));
+    }
+  }
+};
+
+__global__ void __launch_bounds__(kMostThreads) finish_kernel(const __grid_constant__ Finish finish) {
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  if (blockIdx.x < finish.mixing_blocks) return finish.mix(blockIdx.x * (blockDim.x / 32) + warp_index());
+  finish.collapse(gridDim.x - 1 - blockIdx.x);  // the last tokens first, while they are still in L2
+}
+
+}  // namespace
+
+template <class Op>
+void launch_split(const Op& op, const typename Op::Arguments& arguments, const LaunchContext& context) {
+  const Problem problem = Problem::of(op, arguments);
+  auto* slice_sums = reinterpret_cast<TileSums*>(context.workspace);
+  const auto slice_count = static_cast<int>(slices(op.shape.hidden));
+  constexpr int kSharedBytes = kSliceWarps * kWarpSharedBytes<Op>;
+  // Each block loads its slice of the projection once, so there are no more than can run together.
+  const int64_t resident_blocks =
+      context.device->processors *
+      std::min<int64_t>(4, context.device->shared_memory_per_block / kSharedBytes);
+  const auto groups = std::clamp<int64_t>(resident_blocks / slice_count, 1, problem.tiles());
+  launch(project_kernel<Op>, {dim3(slice_count, groups), kSliceWarps * 32, kSharedBytes}, context, problem,
+         slice_sums);
+
+  const int warps = ceil_div(problem.hidden(), 32 * kPasses * kChunkColumns);
+  const int mixing_blocks = kMixes<Op> == kMhcMixes ? ceil_div(problem.tokens(), warps) : 0;
+  launch(finish_kernel, {dim3(mixing_blocks + problem.tokens()), warps * 32}, context,
+         Finish{problem, slice_sums, slice_count, mixing_blocks});
+}
+
+template void launch_split(const MhcPreOp&, const MhcPreOp::Arguments&, const LaunchContext&);
+template void launch_split(const MhcHeadOp&, const MhcHeadOp::Arguments&, const LaunchContext&);
+template void launch_split(const MhcPostPreOp&, const MhcPostPreOp::Arguments&, const LaunchContext&);
+
+}  // namespace nybble::cuda::mhc

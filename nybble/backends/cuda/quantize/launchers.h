@@ -1,0 +1,16 @@
+// The activation quantisers. Plain C++, shared by planner and launchers.
+#pragma once
+
+#include "nybble/ops/quantize.h"
+#include "nybble/plan/kernel.h"
+
+namespace nybble::cuda {
+
+void launch_silu_and_mul(const SiluAndMulOp& op, const SiluAndMulOp::Arguments& arguments,
+                         const LaunchContext& context);
+void launch_quantize(const QuantizeOp& op, const QuantizeOp::Arguments& arguments,
+                     const LaunchContext& context);
+void launch_dequantize(const DequantizeOp& op, const DequantizeOp::Arguments& arguments,
+                       const LaunchContext& context);
+
+}  // namespace nybble::cuda

@@ -1,6 +1,7 @@
 """Times the whole MoE layer, from router logits to combined output, beside other libraries'."""
 
 import functools
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -30,7 +31,8 @@ class MoeJob:
         return self.contender.name
 
     def cells(self) -> list[Record]:
-        return [self._cell(shape, *routing) for shape in self.shapes for routing in self.routings]
+        routings = sorted(self.routings, key=lambda routing: routing[1])
+        return [self._cell(shape, *routing) for shape in self.shapes for routing in routings]
 
     def prepare(self) -> None:
         self.contender.load()
@@ -53,6 +55,8 @@ class MoeJob:
         if shape in self._build_failures:
             yield cell | self._build_failures[shape]
         else:
+            if self.device.type == "cuda" and cell["tokens"] == min(tokens for _, tokens in self.routings):
+                time.sleep(self.method.rest_seconds)
             yield from self._measure_cell(*self._layers(shape), cell["skew"], cell["tokens"])
 
     def _release(self) -> None:

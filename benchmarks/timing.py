@@ -26,6 +26,8 @@ class Method:
     most_sets: int = 64
     warm_up_replays: int = 2
     replays: int = 7
+    # A large batch reaches the GPU's power limit, and leaves its clock low for whatever is timed next.
+    rest_seconds: float = 0.5
 
     def sets(self, set_bytes: int) -> int:
         return min(max(1, round(self.cold_bytes / set_bytes)), self.most_sets)
@@ -36,7 +38,7 @@ class Method:
 
 
 # Enough to compile every kernel and check every output. Its times mean nothing.
-QUICK = Method(cold_bytes=0, least_graph_bytes=0, least_calls=1, warm_up_replays=0, replays=1)
+QUICK = Method(cold_bytes=0, least_graph_bytes=0, least_calls=1, warm_up_replays=0, replays=1, rest_seconds=0)
 
 
 @dataclass(frozen=True)

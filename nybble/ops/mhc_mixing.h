@@ -26,14 +26,8 @@ struct MhcSettings {
 
 namespace mhc {
 
-// What the projections of a residual with this mean square are multiplied by.
-template <class Real>
-NYBBLE_HOST_DEVICE Real inverse_rms(const MhcSettings& settings, Real mean_square) {
-  return 1 / (settings.epsilon_outside_root ? std::sqrt(mean_square) + settings.rms_epsilon
-                                            : std::sqrt(mean_square + settings.rms_epsilon));
-}
-
-// On a GPU, exact division would take most of a call's time at few tokens. This one is good to 22 bits.
+// On a GPU, exact division and roots would take most of a call's time at few tokens. These are good to 22
+// bits.
 template <class Real>
 NYBBLE_HOST_DEVICE Real divide(Real value, Real divisor) {
 #ifdef __CUDA_ARCH__
@@ -42,6 +36,24 @@ NYBBLE_HOST_DEVICE Real divide(Real value, Real divisor) {
 #else
   return value / divisor;
 #endif
+}
+
+template <class Real>
+NYBBLE_HOST_DEVICE Real square_root(Real value) {
+#ifdef __CUDA_ARCH__
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return std::sqrt(value);
+#endif
+}
+
+// What the projections of a residual with this mean square are multiplied by.
+template <class Real>
+NYBBLE_HOST_DEVICE Real inverse_rms(const MhcSettings& settings, Real mean_square) {
+  const bool outside = settings.epsilon_outside_root;
+  return divide<Real>(1, square_root(mean_square + (outside ? 0 : settings.rms_epsilon)) +
+                             (outside ? settings.rms_epsilon : 0));
 }
 
 template <class Real>
@@ -79,18 +91,17 @@ template <class Real>
 NYBBLE_HOST_DEVICE void normalize_lines(Real* matrix, int along, float epsilon) {
   for (int line = 0; line < kMhcStreams; ++line) {
     Real* first = matrix + line * (kMhcStreams / along);
-    Real sum = epsilon;
+    Real sum = 0;
     for (int index = 0; index < kMhcStreams; ++index) sum += first[index * along];
     for (int index = 0; index < kMhcStreams; ++index)
-      first[index * along] = divide(first[index * along], sum);
+      first[index * along] = divide(first[index * along], sum + epsilon);
   }
 }
 
-// combination [source stream][target stream]: a softmax along rows, which Sinkhorn's iteration then brings
-// toward doubly stochastic.
+// combination [source stream][target stream], as it starts: a softmax along rows, plus epsilon.
 template <class Real>
-NYBBLE_HOST_DEVICE void combination_weights(const MhcSettings& settings, const Real* mixes,
-                                            const float* scales, const float* bases, Real* combination) {
+NYBBLE_HOST_DEVICE void first_combination(const MhcSettings& settings, const Real* mixes, const float* scales,
+                                          const float* bases, Real* combination) {
   for (int source = 0; source < kMhcStreams; ++source) {
     Real* row = combination + source * kMhcStreams;
     const int first = (2 + source) * kMhcStreams;
@@ -100,9 +111,16 @@ NYBBLE_HOST_DEVICE void combination_weights(const MhcSettings& settings, const R
     const Real largest = std::fmax(std::fmax(row[0], row[1]), std::fmax(row[2], row[3]));
     for (int target = 0; target < kMhcStreams; ++target) row[target] = std::exp(row[target] - largest);
   }
-  const float epsilon = settings.sinkhorn_epsilon;
   normalize_lines(combination, 1, 0);
-  for (int pair = 0; pair < kMhcPairs; ++pair) combination[pair] += epsilon;
+  for (int pair = 0; pair < kMhcPairs; ++pair) combination[pair] += settings.sinkhorn_epsilon;
+}
+
+// Sinkhorn's iteration then brings it toward doubly stochastic.
+template <class Real>
+void combination_weights(const MhcSettings& settings, const Real* mixes, const float* scales,
+                         const float* bases, Real* combination) {
+  first_combination(settings, mixes, scales, bases, combination);
+  const float epsilon = settings.sinkhorn_epsilon;
   normalize_lines(combination, kMhcStreams, epsilon);
   for (int iteration = 1; iteration < settings.sinkhorn_iterations; ++iteration) {
     normalize_lines(combination, 1, epsilon);

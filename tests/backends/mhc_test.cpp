@@ -14,6 +14,7 @@ struct MhcCase {
   bool normalizes = true;
   float sharpness = 1;  // multiplies the logits
   Spacing spacing = Spacing::kDense;
+  int64_t bad_token = -1;  // whose inputs are all NaN
 };
 
 // Puts one case's arguments on a rig, and remembers which of them are results.
@@ -26,8 +27,8 @@ class MhcRig {
   }
 
   MhcPostOp::Arguments arguments(const MhcPostOp& /*op*/) {
-    return {rig_.input("layer_output", random_matrix(problem_.tokens, problem_.shape.hidden, 2),
-                       problem_.shape.dtype, problem_.spacing),
+    return {rig_.input("layer_output", by_token(problem_.shape.hidden, 2), problem_.shape.dtype,
+                       problem_.spacing),
             residual(),
             {floats("post", kMhcStreams, 3), floats("combination", kMhcPairs, 4)},
             new_streams("output", kMhcStreams)};
@@ -55,14 +56,19 @@ class MhcRig {
   }
 
  private:
+  [[nodiscard]] HostMatrix by_token(int64_t columns, uint64_t seed) const {
+    HostMatrix values = random_matrix(problem_.tokens, columns, seed);
+    if (problem_.bad_token >= 0) std::fill_n(&values.at(problem_.bad_token, 0), columns, NAN);
+    return values;
+  }
+
   MatrixView residual() {
-    return rig_.input("residual", random_matrix(problem_.tokens, problem_.shape.residual_columns(), 1),
-                      problem_.shape.dtype, problem_.spacing);
+    return rig_.input("residual", by_token(problem_.shape.residual_columns(), 1), problem_.shape.dtype,
+                      problem_.spacing);
   }
 
   MatrixView floats(const char* name, int64_t columns, uint64_t seed) {
-    return rig_.input(name, random_matrix(problem_.tokens, columns, seed), DType::kFloat32,
-                      loosen(problem_.spacing));
+    return rig_.input(name, by_token(columns, seed), DType::kFloat32, loosen(problem_.spacing));
   }
 
   const float* scales(int mixes) {
@@ -134,8 +140,27 @@ class MhcTest : public KernelTest<Op> {
     for (const int64_t tokens : {31, 32, 384}) expect_agreement({{128}, tokens});
   }
 
-  // Enough that every persistent block takes more tiles than it can keep waiting for Sinkhorn's iteration.
-  void large_batch() { expect_agreement({{8}, 70001}); }
+  // Persistent blocks take several turns, and in the first case more than can wait for Sinkhorn's iteration.
+  void large_batch() {
+    expect_agreement({{8}, 70001});
+    expect_agreement({{4096}, 500});
+  }
+
+  void a_bad_token_harms_no_other() {
+    const Op op = make_op<Op>({{160}});
+    if (!this->admits(op, 130)) return;
+    const auto run = [&](int64_t bad_token) {
+      return MhcRig(this->target().device(), {.shape = {160}, .tokens = 130, .bad_token = bad_token})
+          .run(*this->target().kernel, op);
+    };
+    const std::vector<HostMatrix> clean = run(-1);
+    std::vector<HostMatrix> spoilt = run(3);
+    for (size_t index = 0; index < clean.size(); ++index) {
+      std::copy_n(&clean[index].values[3 * clean[index].columns], clean[index].columns,
+                  &spoilt[index].at(3, 0));
+      EXPECT_TRUE(is_close(spoilt[index], clean[index], 0)) << "output " << index;
+    }
+  }
 
   void widths_and_strides() {
     for (const int64_t hidden : {8, 160, 520, 4096, 7168, 16384}) {
@@ -153,12 +178,13 @@ class MhcTest : public KernelTest<Op> {
   }
 };
 
-#define NYBBLE_TEST_MHC(Suite)                              \
-  using Suite = MhcTest<Suite##Op>;                         \
-  TEST_P(Suite, EveryTokenCount) { every_token_count(); }   \
-  TEST_P(Suite, LargeBatch) { large_batch(); }              \
-  TEST_P(Suite, WidthsAndStrides) { widths_and_strides(); } \
-  TEST_P(Suite, SettingsAndTypes) { settings_and_types(); } \
+#define NYBBLE_TEST_MHC(Suite)                                           \
+  using Suite = MhcTest<Suite##Op>;                                      \
+  TEST_P(Suite, EveryTokenCount) { every_token_count(); }                \
+  TEST_P(Suite, LargeBatch) { large_batch(); }                           \
+  TEST_P(Suite, ABadTokenHarmsNoOther) { a_bad_token_harms_no_other(); } \
+  TEST_P(Suite, WidthsAndStrides) { widths_and_strides(); }              \
+  TEST_P(Suite, SettingsAndTypes) { settings_and_types(); }              \
   NYBBLE_TEST_AGAINST_REFERENCE(Suite, Suite##Op)
 
 NYBBLE_TEST_MHC(MhcPre);

@@ -9,6 +9,7 @@ namespace nybble {
 namespace {
 
 using testing::Each;
+using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
@@ -37,7 +38,7 @@ std::vector<std::string_view> fused_kernels(int64_t hidden, const DeviceDescript
                                             const PlanOptions& options = {}) {
   const Operation<MhcPostPreOp> fused({{hidden}}, device, options);
   std::vector<std::string_view> kernels;
-  for (const int64_t tokens : {1, 32, 33, 2048})
+  for (const int64_t tokens : {1, 32, 65, 2048})
     kernels.push_back(fused.plan().range_for(tokens).chosen().kernel);
   return kernels;
 }
@@ -58,14 +59,23 @@ TEST(FusedMhcPlan, IgnoresWhatIsChosenForTheStandAloneKernels) {
   }
 }
 
-TEST(FusedMhcPlan, IsOneLaunchWhereClustersFit) {
+TEST(FusedMhcPlan, HasOneLaunchForFewTokensAndForManyWhereClustersFit) {
   DeviceDescription small = describe_device("h100");
   small.shared_memory_per_block = 99 << 10;
   for (const int64_t hidden : {4096, 7168}) {
-    EXPECT_THAT(fused_kernels(hidden, describe_device("h100")), Each("cuda_mhc_post_pre_cluster"));
+    EXPECT_THAT(fused_kernels(hidden, describe_device("h100")),
+                ElementsAre("cuda_mhc_post_pre_cluster", "cuda_mhc_post_pre_cluster",
+                            "cuda_mhc_post_pre_persistent", "cuda_mhc_post_pre_persistent"));
     EXPECT_THAT(fused_kernels(hidden, describe_device("a100")), Each("cuda_mhc_post_pre_split"));
     EXPECT_THAT(fused_kernels(hidden, small), Each("cuda_mhc_post_pre_split"));
   }
+}
+
+TEST(FusedMhcPlan, AGpuRefusesASinkhornEpsilonOfZero) {
+  const auto plan = [] {
+    Operation<MhcPostPreOp>({{4096}, {.sinkhorn_epsilon = 0}}, describe_device("h100"), {});
+  };
+  EXPECT_THAT(plan, ThrowsMessage<Error>(HasSubstr("needs a Sinkhorn epsilon of at least")));
 }
 
 TEST(FusedMhcPlan, ABackEndWithoutKernelsSaysSo) {

@@ -345,7 +345,7 @@ def test_the_fused_form_is_one_launch_up_to_32_tokens(device, hidden):
         (64, torch.float32, "^residual must be torch.bfloat16 on a GPU"),
         (64, torch.float16, "^residual must be torch.bfloat16 on a GPU"),
         (68, torch.bfloat16, "^residual .* 8 divides"),
-        (16392, torch.bfloat16, "no kernel can run .*16392"),
+        (16392, torch.bfloat16, "^residual .* at most 16384"),
     ],
 )
 def test_a_gpu_refuses_what_its_kernels_lack(device, hidden, dtype, complaint):

@@ -15,6 +15,7 @@ from torch_layers import (
     Experts,
     Weights,
     assert_close,
+    gpu_launches,
     inputs,
     on_cuda,
     on_each_device,
@@ -43,6 +44,13 @@ def test_moe_takes_any_token_count(device, format):
         assert (output.dtype, output.device) == (x.dtype, x.device)
         assert_close(output, experts.expected(x, *route(logits)))
         assert torch.equal(moe(x, logits), output)
+
+
+@on_cuda
+@in_each_format
+def test_moe_takes_two_launches_at_one_token(device, format):
+    moe, arguments = Experts(format).layer(device), inputs(1, device)
+    assert len(gpu_launches(lambda: moe(*arguments))) == 2
 
 
 @on_each_device

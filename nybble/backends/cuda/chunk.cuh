@@ -83,6 +83,20 @@ __host__ __device__ auto with_element(DType dtype, Use use) {
   return dtype == DType::kFloat16 ? use(Fp16{}) : use(Bf16{});
 }
 
+// One value of any type. Its load stays in flight until it is unpacked.
+struct PackedValue {
+  uint32_t bits = 0;
+
+  __device__ static PackedValue load(const MatrixView& row, int column) {
+    return {row.dtype == DType::kFloat32 ? row.row<uint32_t>(0)[column] : row.row<uint16_t>(0)[column]};
+  }
+
+  __device__ float unpack(DType dtype) const {
+    if (dtype == DType::kFloat32) return __uint_as_float(bits);
+    return (dtype == DType::kFloat16 ? cuda::unpack<Fp16>(bits) : cuda::unpack<Bf16>(bits)).x;
+  }
+};
+
 __device__ inline Chunk load_chunk(const MatrixView& matrix, int64_t row, int column) {
   return with_element(matrix.dtype, [&]<class Element>(Element) {
     return PackedChunk<Element>::load(matrix.row<Element>(row) + column).unpack();

@@ -1,6 +1,7 @@
 #include "nybble/backends/cuda/backend.h"
 #include "nybble/backends/cuda/discovery.h"
 #include "nybble/backends/cuda/launch.cuh"
+#include "nybble/backends/cuda/ptx/cluster.cuh"
 
 namespace nybble::cuda {
 namespace {
@@ -31,6 +32,16 @@ void require_gpu() {
   require(count > 0, "no NVIDIA GPU was found");
 }
 
+// Whether so many multiprocessors are near enough together depends on the product, and on any partitioning.
+bool wide_cluster_fits(const DeviceDescription& device) {
+  const LaunchShape widest{dim3(kWideClusterBlocks), 32, device.shared_memory_per_block, kWideClusterBlocks};
+  try {
+    return resident_clusters(probe_kernel, widest, device) > 0;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 // A feature counts only if the code that will run was compiled to use it.
 std::set<Feature> usable_features(const cudaDeviceProp& gpu, const DeviceDescription& device) {
   cudaFuncAttributes code{};
@@ -46,9 +57,7 @@ std::set<Feature> usable_features(const cudaDeviceProp& gpu, const DeviceDescrip
   // Graphs can capture dependent launches from CUDA 12.3.
   if (code.ptxVersion >= 90 && CUDART_VERSION >= 12030) features.insert(Feature::kDependentLaunch);
   if (code.maxThreadsPerBlock == kHasWgmmaMark) features.insert(Feature::kWarpgroupMma);
-  // Whether so many multiprocessors are near enough together depends on the product, and on any partitioning.
-  const LaunchShape widest{dim3(kWideClusterBlocks), 32, device.shared_memory_per_block, kWideClusterBlocks};
-  if (code.ptxVersion >= 90 && resident_clusters(probe_kernel, widest, device) > 0) {
+  if (code.ptxVersion >= 90 && CUDART_VERSION >= NYBBLE_FIRST_CUDA_WITH_SEND && wide_cluster_fits(device)) {
     features.insert(Feature::kWideClusters);
   }
   return features;

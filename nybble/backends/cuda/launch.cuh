@@ -18,7 +18,8 @@ struct LaunchShape {
   dim3 blocks;
   int threads = 0;
   int64_t shared_bytes = 0;
-  int cluster_blocks = 1;  // along x
+  int cluster_blocks = 1;   // along x
+  bool prefers_l1 = false;  // for a kernel whose loads need the room; it cannot overlap the others
 };
 
 namespace detail {
@@ -27,7 +28,7 @@ template <class Kernel>
 void configure(Kernel kernel, const LaunchShape& shape, const DeviceDescription& device) {
   // Kernels can share a multiprocessor only if they split its L1 and shared memory alike.
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                             cudaSharedmemCarveoutMaxShared),
+                             shape.prefers_l1 ? cudaSharedmemCarveoutMaxL1 : cudaSharedmemCarveoutMaxShared),
         "configure a kernel");
   constexpr int64_t kNeedsNoOptIn = 32 * 1024;  // 48 KiB, less room for static shared memory
   if (shape.shared_bytes > kNeedsNoOptIn) {

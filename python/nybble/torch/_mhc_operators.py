@@ -12,6 +12,7 @@ from nybble.torch import _backward, _checks, _launch
 STREAMS = 4
 _MIXES = STREAMS * (2 + STREAMS)
 _MOST_ITERATIONS = 1000
+_WIDEST_ON_A_GPU = 16384
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -104,6 +105,11 @@ class _Call:
             dense.append(_launch.as_rows(norm, 1, self._hidden))
             norm_row = _launch.view(dense[-1])
         self._kept += dense
+        given = (fn, scale, base, norm)
+        if fn.is_cuda and any(
+            a is not None and a.data_ptr() != b.data_ptr() for a, b in zip(given, dense, strict=False)
+        ):
+            fn.new_zeros(1)  # Kernels read weights while the previous kernel runs, so it must not be a copy.
         return _core.MhcWeights(dense[0].data_ptr(), dense[1].data_ptr(), dense[2].data_ptr(), norm_row)
 
     def run(self, operation: type, settings: list[_Settings], *arguments: object) -> None:
@@ -119,6 +125,8 @@ def _check_for_gpu(residual: Tensor) -> None:
     hidden, multiple = residual.shape[-1], _launch.GPU_ROW_ALIGNMENT // residual.element_size()
     if hidden % multiple:
         raise Error(f"residual must have a hidden size that {multiple} divides on a GPU, not {hidden}")
+    if hidden > _WIDEST_ON_A_GPU:
+        raise Error(f"residual must have a hidden size of at most {_WIDEST_ON_A_GPU} on a GPU, not {hidden}")
 
 
 def _scale_and_base(scale: Tensor, base: Tensor, device: torch.device, mixes: int) -> tuple[Tensor, Tensor]:

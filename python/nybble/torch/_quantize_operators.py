@@ -133,8 +133,7 @@ def _new_dequantized(
 @torch.library.custom_op("nybble::_silu_and_mul", mutates_args=())
 def silu_and_mul(values: Tensor) -> Tensor:
     _checks.dtype("input", values, _checks.FLOATS)
-    half_multiple = _launch.GPU_ROW_ALIGNMENT // values.element_size() if values.is_cuda else 1
-    _check_columns("input", values, 2 * half_multiple)
+    _check_columns("input", values, 16 if values.is_cuda else 2)  # A GPU takes 8 of each half at a time.
     rows, columns = _rows_and_columns(values)
     planned = _plan_silu_and_mul(values.device, columns // 2, values.dtype)
     matrix, output = _launch.as_rows(values, rows, columns), _new_activated(values)

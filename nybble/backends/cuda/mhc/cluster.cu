@@ -1,9 +1,13 @@
 // Pre in one launch that reads the residual once. A cluster of 16 blocks holds the whole projection, and
-// takes tiles of tokens in turn. A tile stays in registers while the blocks exchange its sums twice: those of
-// the projection, and then the squares of the collapsed streams.
+// takes tiles of tokens in turn. A tile stays in registers for three turns, with one exchange of sums between
+// turns:
 //
-// The exchanges protect each other's buffers. A block can send for one only after it has received every
-// block's part of the other, which each sends only after it has read the one before.
+//   turn t      project it, and send the sums
+//   turn t + 1  collapse it, and send the squares of the result
+//   turn t + 2  normalise it
+//
+// A block sends for a turn only after it has received every block's sums of the turn before. So none is more
+// than a turn ahead of another, and two mailboxes are enough.
 #include <algorithm>
 
 #include "nybble/backends/cuda/launch.cuh"
@@ -17,63 +21,72 @@ namespace {
 
 constexpr int kBlocks = kWideClusterBlocks;
 
-// Every block needs the first four mixes. The others go only to the block that will work out the token's post
-// and combination: the cluster's tokens are dealt out, so a block owns one in every second tile.
-constexpr int kOwnedMixes = kMhcMixes - kMhcStreams;
-constexpr int kTilesPerOwnedToken = kBlocks / kTileTokens;
-// Sinkhorn's iteration takes as long as a tile does, so a block waits until it has a token for each lane.
-constexpr int kTilesPerSinkhorn = 32 * kTilesPerOwnedToken;
+// Every block gets a tile's CollapseSums. The other mixes go only to the block that will work out the token's
+// post and combination: the cluster's tokens are dealt out, so a block owns one in every second tile.
+constexpr int kTurnsPerOwnedToken = kBlocks / kTileTokens;
+// Sinkhorn's iteration takes as long as a turn does, so a block waits until it has tokens for many lanes.
+constexpr int kWaitingTokens = 16;
+constexpr int kTurnsPerSinkhorn = kWaitingTokens * kTurnsPerOwnedToken;
 
-struct alignas(16) CommonSums {
-  float mixes[kTileTokens][kMhcStreams];
-  float squares[kTileTokens];
+// What the receiving warp works out for the others.
+struct TokenFactors {
+  alignas(16) float pre[kTileTokens][kMhcStreams];
+  float collapsed_mean_square[kTileTokens];  // of the tile before
 };
 
-struct alignas(16) Control {
-  CommonSums common[kBlocks];  // this and the next two are by sender
-  float owned[kBlocks][kOwnedMixes];
-  float collapsed_squares[kBlocks][kTileTokens];
-  float warp_squares[kMostClusterWarps][kTileTokens];
-  float waiting_mixes[32][kMhcMixes + 1];  // the padding spreads lanes over banks
+struct Control {
+  CollapseSums mailboxes[2][kBlocks];  // by sender
+  alignas(16) float owned[kBlocks][kMixingMixes];
+  PostWeights post_weights;
+  TokenFactors factors;
+  float waiting_mixes[kWaitingTokens][kMhcMixes + 1];  // the padding spreads lanes over banks
   float scales[3];
   float bases[kMhcMixes];
-  ptx::Barrier projected;
-  ptx::Barrier collapsed;
+  ptx::Barrier filled[2];
 };
 static_assert(sizeof(Control) <= kClusterControlBytes);
 
-template <class Op>
+template <class Op, bool kTakesTurns>
 class ClusterBlock {
  public:
   __device__ explicit ClusterBlock(const Problem& problem)
       : problem_(problem),
         control_(*reinterpret_cast<Control*>(dynamic_shared_memory())),
         warps_(reinterpret_cast<WarpProjection<Op>*>(dynamic_shared_memory() + kClusterControlBytes)),
-        column_(lane_column(rank() * warp_count() + warp_index())) {}
+        own_(warps_[warp_index()]),
+        column_(lane_column(warp_in_cluster())) {}
 
   __device__ __forceinline__ void run() {
     prepare();
-    const ChunkNorm norm(problem_.pre.weights.norm, column_);
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
 
-    TileInput<Op> input(problem_, lane_token(tile_of(0)), column_);
-    for (int turn = 0; tile_of(turn) < problem_.tiles(); ++turn) {
-      const int token = lane_token(tile_of(turn));
-      const Streams residual = input.residual(problem_, token, column_);
-      input = TileInput<Op>(problem_, lane_token(tile_of(turn + 1)), column_);
-      warps_[warp_index()].project(residual);
-      send_projections(turn);
-
-      const PackedChunk<Bf16> collapsed = collapse(residual, turn);
-      send_squares(collapsed);
-      if (kHasMixing && is_last_warp()) store_waiting_mixing(turn);
-
-      control_.collapsed.wait(turn % 2);
-      const float squares = sum_by_quad([&](int block) { return control_.collapsed_squares[block]; });
-      if (token >= problem_.tokens() || column_ >= problem_.hidden()) continue;
-      norm.apply(collapsed, squares / static_cast<float>(problem_.hidden()), problem_.settings.norm_epsilon)
-          .store(problem_.pre.layer_input.template row<Bf16>(token) + column_);
+    TileInput<Op, kTakesTurns> input(problem_, control_.post_weights, column_);
+    Streams projected;
+    PackedChunk<Bf16> collapsed;
+#pragma unroll(kTakesTurns ? 1 : 3)
+    for (int turn = 0; kTakesTurns || turn < 3; ++turn) {
+      Streams residual;
+      typename WarpProjection<Op>::Sums sums;
+      if (has_tile(turn)) {
+        residual = input.take(turn);
+        sums = own_.project(residual);
+      }
+      if (turn >= 1 && is_warp_for(Job::kReceive)) receive(turn - 1);
+      if (turn >= 1 && owns_a_token(turn - 1) && is_warp_for(Job::kSinkhorn)) keep_owned_mixes(turn - 1);
+      __syncthreads();
+      if (turn >= 2) store_layer_input(collapsed, turn - 2);
+      if (turn >= 1) {
+        if (!has_tile(turn - 1)) return;
+        collapsed = collapse(projected);
+      }
+      sums.store(own_.sums);
+      input.synchronize();
+      if (is_warp_for(Job::kSendCollapseSums)) send_collapse_sums(turn);
+      if (kHasMixing && is_warp_for(Job::kSendOwnedMixes)) send_owned_mixes(turn);
+      if (has_tile(turn)) input.store(residual, turn);
+      projected = residual;
+      if (kHasMixing && turn >= 1 && is_warp_for(Job::kSinkhorn)) store_waiting_mixing(turn - 1);
     }
   }
 
@@ -81,115 +94,131 @@ class ClusterBlock {
   static constexpr bool kHasMixing = kMixes<Op> == kMhcMixes;
 
   __device__ static int rank() { return blockIdx.x; }
-  __device__ static int warp_count() { return blockDim.x / 32; }
-  __device__ static bool is_last_warp() { return threadIdx.x / 32 == warp_count() - 1; }
-  __device__ static int tile_of(int turn) { return turn * gridDim.y + blockIdx.y; }
-  __device__ static int first_owner(int turn) { return turn % kTilesPerOwnedToken * kTileTokens; }
+  __device__ static int warp_in_cluster() { return rank() * (blockDim.x / 32) + threadIdx.x / 32; }
+  __device__ bool has_tile(int turn) const {
+    return kTakesTurns ? problem_.token_at(turn, 0) < problem_.tokens() : turn == 0;
+  }
+  __device__ static int first_owner(int turn) { return turn % kTurnsPerOwnedToken * kTileTokens; }
   __device__ static bool owns_a_token(int turn) {
-    return kHasMixing && rank() / kTileTokens == turn % kTilesPerOwnedToken;
+    return kHasMixing && rank() / kTileTokens == turn % kTurnsPerOwnedToken;
   }
-
-  // `values_of(block)` is that block's value for each token.
-  template <class ValuesOf>
-  __device__ static float sum_by_quad(ValuesOf values_of) {
-    float sum = 0;
-#pragma unroll
-    for (int first = 0; first < kBlocks; first += 4)
-      sum += values_of(first + lane_index() % 4)[lane_index() / 4];
-    return warp_sum<4>(sum);
-  }
+  __device__ void wait_for_sums(int turn) const { control_.filled[turn % 2].wait(turn / 2 % 2); }
 
   // All that needs only weights, and so overlaps the previous kernel.
   __device__ __forceinline__ void prepare() {
     const MhcWeights& weights = problem_.pre.weights;
     if (threadIdx.x == 0) {
-      control_.projected.initialize(1);
-      control_.collapsed.initialize(1);
+      for (ptx::Barrier& barrier : control_.filled) barrier.initialize(1);
     }
     const float scale = threadIdx.x < (kHasMixing ? 3 : 1) ? weights.scales[threadIdx.x] : 0;
     const float base = threadIdx.x < kMixes<Op> ? weights.bases[threadIdx.x] : 0;
-    warps_[warp_index()].load(problem_, column_);
+    const int norm_column = column_ + lane_index() / 4;
+    const bool has_norm = problem_.normalizes() && norm_column < problem_.hidden();
+    const auto norm_weight = has_norm ? PackedValue::load(weights.norm, norm_column) : PackedValue{};
+    own_.load(problem_, warp_in_cluster());
+    // Arithmetic ends the load here. A first use in the loop would wait for all loads in flight, every turn.
+    asm volatile("add.f32 %0, %1, 0f00000000;"
+                 : "=f"(norm_weight_)
+                 : "f"(norm_weight.unpack(weights.norm.dtype)));
     if (threadIdx.x < 3) control_.scales[threadIdx.x] = scale;
     if (threadIdx.x < kMhcMixes) control_.bases[threadIdx.x] = base;
     ptx::publish_barriers_to_cluster();
   }
 
-  __device__ __forceinline__ void send_projections(int turn) {
-    constexpr int kTokenQuads = kMhcMixes / 4;
-    constexpr int kCommonQuads = sizeof(CommonSums) / sizeof(float4);
-    constexpr int kOwnedQuads = kOwnedMixes / 4;
-    constexpr int kCommonMessages = kBlocks * kCommonQuads;
-    if (threadIdx.x == 0) {
-      control_.projected.arrive_expecting(sizeof(Control::common) +
-                                          (owns_a_token(turn) ? sizeof(Control::owned) : 0));
+  // Each half of the warp adds them up, and sends them to half of the blocks.
+  __device__ __forceinline__ void send_collapse_sums(int turn) const {
+    ptx::Barrier& filled = control_.filled[turn % 2];
+    if (lane_index() == 0) {
+      filled.arrive_expecting(sizeof(control_.mailboxes[0]) +
+                              (owns_a_token(turn) ? sizeof(control_.owned) : 0));
     }
-    __syncthreads();
-    const int messages = kCommonMessages + (kHasMixing ? kTileTokens * kOwnedQuads : 0);
-    for (int message = threadIdx.x; message < messages; message += blockDim.x) {
-      if (message < kCommonMessages) {
-        const int quad = message % kCommonQuads;
-        const int source = quad < kTileTokens ? quad * kTokenQuads : kTileTokens * (kTokenQuads - 1) + quad;
-        ptx::send(message / kCommonQuads, reinterpret_cast<float4*>(&control_.common[rank()]) + quad,
-                  sum_over_warps(warps_, source), control_.projected);
-      } else {
-        const int token = (message - kCommonMessages) / kOwnedQuads;
-        const int quad = (message - kCommonMessages) % kOwnedQuads;
-        ptx::send(first_owner(turn) + token, &control_.owned[rank()][4 * quad],
-                  sum_over_warps(warps_, token * kTokenQuads + 1 + quad), control_.projected);
-      }
+    const int quad = lane_index() % 16;
+    if (quad < kCollapseQuads) {
+      const float4 sums = sum_over_warps(warps_, quad);
+      float4* target = reinterpret_cast<float4*>(&control_.mailboxes[turn % 2][rank()]) + quad;
+#pragma unroll
+      for (int block = 0; block < kBlocks; block += 2)
+        ptx::send(block + lane_index() / 16, target, sums, filled);
     }
+    __syncwarp();
   }
 
-  __device__ __forceinline__ PackedChunk<Bf16> collapse(const Streams& residual, int turn) {
-    control_.projected.wait(turn % 2);
-    const float inverse_rms =
-        problem_.inverse_rms(sum_by_quad([&](int block) { return control_.common[block].squares; }));
-    const int own_stream = lane_index() % 4;
+  __device__ __forceinline__ void send_owned_mixes(int turn) const {
+    constexpr int kTokenQuads = kMixingMixes / 4;
+    for (int quad = lane_index(); quad < kTileTokens * kTokenQuads; quad += 32) {
+      ptx::send(first_owner(turn) + quad / kTokenQuads, &control_.owned[rank()][quad % kTokenQuads * 4],
+                sum_over_warps(warps_, kCollapseQuads + quad), control_.filled[turn % 2]);
+    }
+    __syncwarp();
+  }
+
+  // Lane 4·g + t works out token g's weight for stream t.
+  __device__ __forceinline__ void receive(int turn) const {
+    const int token = lane_index() / 4;
+    const int stream = lane_index() % 4;
+    const CollapseSums* mailbox = control_.mailboxes[turn % 2];
+    wait_for_sums(turn);
     float mix = 0;
+    float squares = 0;
+    float collapsed_squares = 0;
 #pragma unroll
-    for (const CommonSums& sums : control_.common) mix += sums.mixes[lane_index() / 4][own_stream];
-    const float own_weight = nybble::mhc::pre_weight(problem_.settings, mix * inverse_rms, control_.scales[0],
-                                                     control_.bases[own_stream]);
-    float weights[kMhcStreams];
-#pragma unroll
-    for (int stream = 0; stream < kMhcStreams; ++stream) {
-      weights[stream] = __shfl_sync(kAllLanes, own_weight, stream, 4);
+    for (int block = 0; block < kBlocks; ++block) {
+      mix += mailbox[block].mixes[token][stream];
+      if (block % 4 != 0) continue;  // the token's four lanes share the other two sums
+      squares += mailbox[block + stream].squares[token];
+      collapsed_squares += mailbox[block + stream].collapsed_squares[token];
     }
-    if (owns_a_token(turn) && is_last_warp()) keep_owned_mixes(inverse_rms, turn);
-    return residual.weighted_sum(weights);
+    const float inverse_rms = problem_.inverse_rms(warp_sum<4>(squares));
+    const float collapsed_mean_square = problem_.over_hidden(warp_sum<4>(collapsed_squares));
+    TokenFactors& factors = control_.factors;
+    factors.pre[token][stream] = nybble::mhc::pre_weight(problem_.settings, mix * inverse_rms,
+                                                         control_.scales[0], control_.bases[stream]);
+    if (stream == 0) factors.collapsed_mean_square[token] = collapsed_mean_square;
   }
 
-  __device__ __forceinline__ void keep_owned_mixes(float inverse_rms, int turn) {
-    const float factor = __shfl_sync(kAllLanes, inverse_rms, rank() % kTileTokens * 4);
-    if (lane_index() >= kOwnedMixes) return;
-    float mix = 0;
-#pragma unroll
-    for (const auto& sums : control_.owned) mix += sums[lane_index()];
-    control_.waiting_mixes[turn % kTilesPerSinkhorn / kTilesPerOwnedToken][kMhcStreams + lane_index()] =
-        mix * factor;
-  }
-
-  __device__ __forceinline__ void send_squares(PackedChunk<Bf16> collapsed) {
+  __device__ __forceinline__ PackedChunk<Bf16> collapse(const Streams& residual) const {
+    const int token = lane_index() / 4;
+    const float4 pre = *reinterpret_cast<const float4*>(control_.factors.pre[token]);
+    const PackedChunk<Bf16> collapsed = residual.collapse({pre.x, pre.y, pre.z, pre.w});
     const float squares = warp_sum<4>(collapsed.unpack().sum_of_squares());
-    if (lane_index() % 4 == 0) control_.warp_squares[threadIdx.x / 32][lane_index() / 4] = squares;
-    if (threadIdx.x == 0) control_.collapsed.arrive_expecting(sizeof(Control::collapsed_squares));
-    __syncthreads();
-    if (threadIdx.x >= 2 * kBlocks) return;
-    const int first_token = threadIdx.x % 2 * 4;
-    float4 total = {};
-#pragma unroll 4
-    for (int warp = 0; warp < warp_count(); ++warp) {
-      add_scaled(total, 1, *reinterpret_cast<const float4*>(&control_.warp_squares[warp][first_token]));
-    }
-    ptx::send(threadIdx.x / 2, &control_.collapsed_squares[rank()][first_token], total, control_.collapsed);
+    if (lane_index() % 4 == 0) own_.sums.collapse.collapsed_squares[token] = squares;
+    return collapsed;
   }
 
-  __device__ __forceinline__ void store_waiting_mixing(int turn) {
-    const int waited = turn % kTilesPerSinkhorn;
-    if (waited != kTilesPerSinkhorn - 1 && tile_of(turn + 1) < problem_.tiles()) return;
-    const int own_turn = turn - waited + lane_index() * kTilesPerOwnedToken + rank() / kTileTokens;
-    const int token = tile_of(own_turn) * kTileTokens + rank() % kTileTokens;
-    if (token < problem_.tokens()) {
+  __device__ __forceinline__ void store_layer_input(PackedChunk<Bf16> collapsed, int turn) const {
+    if (problem_.normalizes()) {
+      Chunk weights;
+#pragma unroll
+      for (int index = 0; index < kChunkColumns; ++index) {
+        weights.values[index] = __shfl_sync(kAllLanes, norm_weight_, 4 * index + lane_index() % 4);
+      }
+      collapsed = normalize(collapsed, weights, control_.factors.collapsed_mean_square[lane_index() / 4],
+                            problem_.settings.norm_epsilon);
+    }
+    if (problem_.has(problem_.token_at(turn), column_)) {
+      collapsed.store(problem_.pre.layer_input.template row<Bf16>(problem_.token_at(turn)) + column_);
+    }
+  }
+
+  __device__ __forceinline__ void keep_owned_mixes(int turn) const {
+    wait_for_sums(turn);
+    float mix = 0;
+#pragma unroll
+    for (const auto& sums : control_.owned) mix += sums[lane_index() % kMixingMixes];
+    const float squares = control_.mailboxes[turn % 2][lane_index() % kBlocks].squares[rank() % kTileTokens];
+    mix *= problem_.inverse_rms(warp_sum<kBlocks>(squares));
+    if (lane_index() < kMixingMixes) {
+      control_.waiting_mixes[turn % kTurnsPerSinkhorn / kTurnsPerOwnedToken][kMhcStreams + lane_index()] =
+          mix;
+    }
+  }
+
+  __device__ __forceinline__ void store_waiting_mixing(int turn) const {
+    const int waited = turn % kTurnsPerSinkhorn;
+    if (waited != kTurnsPerSinkhorn - 1 && has_tile(turn + 1)) return;
+    const int own_turn = turn - waited + lane_index() * kTurnsPerOwnedToken + rank() / kTileTokens;
+    const int token = problem_.token_at(own_turn, rank() % kTileTokens);
+    if (own_turn <= turn && token < problem_.tokens()) {
       store_mixing(problem_.settings, control_.waiting_mixes[lane_index()], control_.scales, control_.bases,
                    problem_.pre.mixing, token);
     }
@@ -199,34 +228,58 @@ class ClusterBlock {
   const Problem& problem_;
   Control& control_;
   WarpProjection<Op>* warps_;
+  WarpProjection<Op>& own_;
   int column_;
+  float norm_weight_;  // of column_ + g, in lane 4·g + t
 };
 
-template <class Op>
+// The grid is [the blocks of a cluster, clusters].
+template <class Op, bool kTakesTurns>
 __global__ void __launch_bounds__(kMostClusterWarps * 32, 1)
     cluster_kernel(const __grid_constant__ Problem problem) {
-#if __CUDA_ARCH__ >= 900
-  ClusterBlock<Op>(problem).run();
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= NYBBLE_FIRST_CUDA_WITH_SEND
+  ClusterBlock<Op, kTakesTurns>(problem).run();
 #endif
+}
+
+template <class Op>
+LaunchShape one_cluster(const Op& op) {
+  return {.blocks = dim3(kBlocks),
+          .threads = static_cast<int>(32 * cluster_warps(op.shape.hidden)),
+          .shared_bytes = cluster_shared_bytes<Op>(op.shape.hidden),
+          .cluster_blocks = kBlocks};
+}
+
+// The smallest tiles that give `clusters` no more turns than full tiles would.
+Problem shared_evenly(Problem problem, int clusters) {
+  problem.tile_tokens = ceil_div(problem.tokens(), round_up(problem.tiles(), clusters));
+  return problem;
 }
 
 }  // namespace
 
 template <class Op>
 void launch_cluster(const Op& op, const typename Op::Arguments& arguments, const LaunchContext& context) {
+  const Problem problem = shared_evenly(Problem::of(op, arguments), cluster_places(*context.device));
+  LaunchShape shape = one_cluster(op);
+  shape.blocks.y = problem.tiles();
+  launch(cluster_kernel<Op, false>, shape, context, problem);
+}
+
+template <class Op>
+void launch_persistent(const Op& op, const typename Op::Arguments& arguments, const LaunchContext& context) {
   const Problem problem = Problem::of(op, arguments);
-  LaunchShape shape{.blocks = dim3(kBlocks),
-                    .threads = static_cast<int>(32 * cluster_warps(op.shape.hidden)),
-                    .shared_bytes = cluster_shared_bytes<Op>(op.shape.hidden),
-                    .cluster_blocks = kBlocks};
-  // Each cluster loads the projection once, so there are no more than can run together.
-  const int clusters = std::max(1, resident_clusters(cluster_kernel<Op>, shape, *context.device));
-  shape.blocks.y = ceil_div(problem.tiles(), ceil_div(problem.tiles(), clusters));
-  launch(cluster_kernel<Op>, shape, context, problem);
+  LaunchShape shape = one_cluster(op);
+  shape.blocks.y =
+      std::clamp(resident_clusters(cluster_kernel<Op, true>, shape, *context.device), 1, problem.tiles());
+  launch(cluster_kernel<Op, true>, shape, context, problem);
 }
 
 template void launch_cluster(const MhcPreOp&, const MhcPreOp::Arguments&, const LaunchContext&);
 template void launch_cluster(const MhcHeadOp&, const MhcHeadOp::Arguments&, const LaunchContext&);
 template void launch_cluster(const MhcPostPreOp&, const MhcPostPreOp::Arguments&, const LaunchContext&);
+template void launch_persistent(const MhcPreOp&, const MhcPreOp::Arguments&, const LaunchContext&);
+template void launch_persistent(const MhcHeadOp&, const MhcHeadOp::Arguments&, const LaunchContext&);
+template void launch_persistent(const MhcPostPreOp&, const MhcPostPreOp::Arguments&, const LaunchContext&);
 
 }  // namespace nybble::cuda::mhc

@@ -15,11 +15,18 @@ __global__ void __launch_bounds__(kThreads)
   const int column = (blockIdx.y * kThreads + threadIdx.x) * kChunkColumns;
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  if (column >= arguments.layer_output.columns) return;
-  Streams::load(arguments.residual, token, column)
-      .after_post(PackedChunk<Bf16>::load(arguments.layer_output.row<Bf16>(token) + column),
-                  [&](int target) { return TargetWeights::load(arguments.mixing, token, target); })
-      .store(arguments.output, token, column);
+  const auto hidden = static_cast<int>(arguments.layer_output.columns);
+  if (column >= hidden) return;
+  TargetWeights weights[kMhcStreams];
+#pragma unroll
+  for (int pair = 0; pair < kMhcPairs; ++pair) {
+    TargetWeights& target = weights[pair % kMhcStreams];
+    target.post = arguments.mixing.post.row<float>(token)[pair % kMhcStreams];
+    target.sources[pair / kMhcStreams] = arguments.mixing.combination.row<float>(token)[pair];
+  }
+  Streams::load(arguments.residual.row<Bf16>(token) + column, hidden)
+      .after_post(PackedChunk<Bf16>::load(arguments.layer_output.row<Bf16>(token) + column), weights)
+      .store(arguments.output.row<Bf16>(token) + column, hidden);
 }
 
 }  // namespace

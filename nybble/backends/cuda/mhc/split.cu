@@ -18,23 +18,26 @@ constexpr int kMostThreads = kWidestSplit / kPasses / kChunkColumns;
 template <class Op>
 __global__ void __launch_bounds__(kSliceWarps * 32, 4)
     project_kernel(const __grid_constant__ Problem problem, TileSums* slice_sums) {
-  auto* warps = reinterpret_cast<WarpProjection<Op>*>(dynamic_shared_memory());
-  const int column = lane_column(blockIdx.x * kSliceWarps + warp_index());
-  warps[warp_index()].load(problem, column);
+  auto& post_weights = *reinterpret_cast<PostWeights*>(dynamic_shared_memory());
+  auto* warps = reinterpret_cast<WarpProjection<Op>*>(dynamic_shared_memory() + sizeof(PostWeights));
+  WarpProjection<Op>& own = warps[warp_index()];
+  const int warp = blockIdx.x * kSliceWarps + warp_index();
+  own.load(problem, warp);
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 
-  TileInput<Op> input(problem, lane_token(blockIdx.y), column);
-  for (int tile = blockIdx.y; tile < problem.tiles(); tile += gridDim.y) {
-    const Streams residual = input.residual(problem, lane_token(tile), column);
-    input = TileInput<Op>(problem, lane_token(tile + gridDim.y), column);
-    warps[warp_index()].project(residual);
-    __syncthreads();
+  TileInput<Op, true> input(problem, post_weights, lane_column(warp));
+  for (int turn = 0; tile_of(turn) < problem.tiles(); ++turn) {
+    const Streams residual = input.take(turn);
+    const auto sums = own.project(residual);
+    __syncthreads();  // the last turn's sums have been read
+    sums.store(own.sums);
+    input.synchronize();
+    input.store(residual, turn);
     if (threadIdx.x < sizeof(TileSums) / sizeof(float4)) {
-      reinterpret_cast<float4*>(slice_sums + int64_t{tile} * gridDim.x + blockIdx.x)[threadIdx.x] =
+      reinterpret_cast<float4*>(slice_sums + int64_t{tile_of(turn)} * gridDim.x + blockIdx.x)[threadIdx.x] =
           sum_over_warps(warps, threadIdx.x);
     }
-    __syncthreads();
   }
 }
 
@@ -51,11 +54,13 @@ struct Finish {
     float squares = 0;
     float4 quads[kCount / 4] = {};
     for (int slice = lane_index(); slice < slices; slice += 32) {
-      squares += sums[slice].squares[token % kTileTokens];
+      const int place = token % kTileTokens;
+      squares += sums[slice].collapse.squares[place];
 #pragma unroll
       for (int quad = 0; quad < kCount / 4; ++quad) {
-        add_scaled(quads[quad], 1,
-                   reinterpret_cast<const float4*>(sums[slice].mixes[token % kTileTokens])[quad]);
+        const float* four =
+            quad == 0 ? sums[slice].collapse.mixes[place] : sums[slice].mixing[place] + 4 * (quad - 1);
+        add_scaled(quads[quad], 1, *reinterpret_cast<const float4*>(four));
       }
     }
     const float inverse_rms = problem.inverse_rms(warp_sum(squares));
@@ -84,30 +89,36 @@ struct Finish {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       if (column_of(pass) >= problem.hidden()) continue;
-      residual[pass] = Streams::load(problem.pre.residual, token, column_of(pass));
+      residual[pass] =
+          Streams::load(problem.pre.residual.row<Bf16>(token) + column_of(pass), problem.hidden());
     }
-    float mixes[kMhcMixes];
-    load_mixes<kMhcStreams>(token, mixes);
-    float pre[kMhcStreams];
     const MhcWeights& weights = problem.pre.weights;
-    nybble::mhc::pre_weights(problem.settings, mixes, weights.scales, weights.bases, pre);
+    __shared__ float pre[kMhcStreams];
+    if (threadIdx.x < 32) {
+      float mixes[kMhcMixes];
+      load_mixes<kMhcStreams>(token, mixes);
+      if (threadIdx.x == 0)
+        nybble::mhc::pre_weights(problem.settings, mixes, weights.scales, weights.bases, pre);
+    }
+    __syncthreads();
 
     PackedChunk<Bf16> collapsed[kPasses];
-    ChunkNorm norms[kPasses];
+    Chunk norms[kPasses];
     float squares = 0;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      collapsed[pass] = residual[pass].weighted_sum(pre);
-      norms[pass] = ChunkNorm(weights.norm, column_of(pass));
+      collapsed[pass] = residual[pass].collapse(pre);
+      if (problem.normalizes() && column_of(pass) < problem.hidden())
+        norms[pass] = load_chunk(weights.norm, 0, column_of(pass));
       squares += collapsed[pass].unpack().sum_of_squares();
     }
-    const float mean_square = block_sum(squares) / static_cast<float>(problem.hidden());
+    const float mean_square = problem.over_hidden(block_sum(squares));
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       if (column_of(pass) >= problem.hidden()) continue;
-      norms[pass]
-          .apply(collapsed[pass], mean_square, problem.settings.norm_epsilon)
-          .store(problem.pre.layer_input.row<Bf16>(token) + column_of(pass));
+      if (problem.normalizes())
+        collapsed[pass] = normalize(collapsed[pass], norms[pass], mean_square, problem.settings.norm_epsilon);
+      collapsed[pass].store(problem.pre.layer_input.row<Bf16>(token) + column_of(pass));
     }
   }
 };
@@ -126,7 +137,7 @@ void launch_split(const Op& op, const typename Op::Arguments& arguments, const L
   const Problem problem = Problem::of(op, arguments);
   auto* slice_sums = reinterpret_cast<TileSums*>(context.workspace);
   const auto slice_count = static_cast<int>(slices(op.shape.hidden));
-  constexpr int kSharedBytes = kSliceWarps * kWarpSharedBytes<Op>;
+  constexpr int kSharedBytes = slice_shared_bytes<Op>();
   // Each block loads its slice of the projection once, so there are no more than can run together.
   const int64_t resident_blocks =
       context.device->processors *

@@ -8,87 +8,66 @@ namespace nybble::cuda::mhc {
 
 // What goes into one stream of the new residual.
 struct TargetWeights {
-  float post = 0;
-  float sources[kMhcStreams] = {};
-
-  __device__ static TargetWeights load(const MhcMixing& mixing, int64_t token, int target) {
-    TargetWeights weights{mixing.post.row<float>(token)[target]};
-#pragma unroll
-    for (int source = 0; source < kMhcStreams; ++source) {
-      weights.sources[source] = mixing.combination.row<float>(token)[source * kMhcStreams + target];
-    }
-    return weights;
-  }
+  float post;
+  float sources[kMhcStreams];
 };
 
 struct Streams {
   PackedChunk<Bf16> chunks[kMhcStreams] = {};
 
-  __device__ static Streams load(const MatrixView& residual, int64_t token, int column) {
+  __device__ static Streams load(const Bf16* first, int hidden) {
     Streams streams;
 #pragma unroll
     for (int stream = 0; stream < kMhcStreams; ++stream) {
-      streams.chunks[stream] = PackedChunk<Bf16>::load(place(residual, token, stream, column));
+      streams.chunks[stream] = PackedChunk<Bf16>::load(first + stream * hidden);
     }
     return streams;
   }
 
-  __device__ void store(const MatrixView& residual, int64_t token, int column) const {
+  __device__ void store(Bf16* first, int hidden) const {
 #pragma unroll
-    for (int stream = 0; stream < kMhcStreams; ++stream) {
-      chunks[stream].store(place(residual, token, stream, column));
-    }
+    for (int stream = 0; stream < kMhcStreams; ++stream) chunks[stream].store(first + stream * hidden);
   }
 
-  // start + Σ weights[stream] · stream
-  __device__ PackedChunk<Bf16> weighted_sum(const float (&weights)[kMhcStreams], Chunk start = {}) const {
+  __device__ PackedChunk<Bf16> collapse(const float (&weights)[kMhcStreams]) const {
+    Chunk sum;
 #pragma unroll
     for (int stream = 0; stream < kMhcStreams; ++stream)
-      start.add_scaled(weights[stream], chunks[stream].unpack());
-    return PackedChunk<Bf16>::of(start);
+      sum.add_scaled(weights[stream], chunks[stream].unpack());
+    return PackedChunk<Bf16>::of(sum);
   }
 
-  // `weights_of(target)` gives that stream's TargetWeights.
-  template <class WeightsOf>
-  __device__ Streams after_post(PackedChunk<Bf16> layer_output, WeightsOf weights_of) const {
+  // Two columns at a time, which takes fewer registers than a stream at a time.
+  __device__ Streams after_post(PackedChunk<Bf16> layer_output,
+                                const TargetWeights (&weights)[kMhcStreams]) const {
     Streams mixed;
 #pragma unroll
-    for (int target = 0; target < kMhcStreams; ++target) {
-      const TargetWeights weights = weights_of(target);
-      Chunk start;
-      start.add_scaled(weights.post, layer_output.unpack());
-      mixed.chunks[target] = weighted_sum(weights.sources, start);
+    for (int word = 0; word < PackedChunk<Bf16>::kWords; ++word) {
+#pragma unroll
+      for (int target = 0; target < kMhcStreams; ++target) {
+        const float2 added = unpack_bf16(layer_output.words[word]);
+        float2 sum{weights[target].post * added.x, weights[target].post * added.y};
+#pragma unroll
+        for (int source = 0; source < kMhcStreams; ++source) {
+          const float2 pair = unpack_bf16(chunks[source].words[word]);
+          const float weight = weights[target].sources[source];
+          sum = {fmaf(weight, pair.x, sum.x), fmaf(weight, pair.y, sum.y)};
+        }
+        mixed.chunks[target].words[word] = pack_bf16(sum.x, sum.y);
+      }
     }
     return mixed;
   }
-
- private:
-  __device__ static Bf16* place(const MatrixView& residual, int64_t token, int stream, int column) {
-    return residual.row<Bf16>(token) + stream * static_cast<int>(residual.columns / kMhcStreams) + column;
-  }
 };
 
-// The RMSNorm after the collapse, if there is one.
-class ChunkNorm {
- public:
-  ChunkNorm() = default;
-  __device__ ChunkNorm(const MatrixView& norm, int column) : present_(norm.data != nullptr) {
-    if (present_ && column < norm.columns) weights_ = load_chunk(norm, 0, column);
-  }
-
-  __device__ PackedChunk<Bf16> apply(PackedChunk<Bf16> collapsed, float mean_square, float epsilon) const {
-    if (!present_) return collapsed;
-    const float factor = rsqrtf(mean_square + epsilon);
-    Chunk result = collapsed.unpack();
+// The RMSNorm after the collapse.
+__device__ inline PackedChunk<Bf16> normalize(PackedChunk<Bf16> collapsed, const Chunk& weights,
+                                              float mean_square, float epsilon) {
+  const float factor = rsqrtf(mean_square + epsilon);
+  Chunk result = collapsed.unpack();
 #pragma unroll
-    for (int index = 0; index < kChunkColumns; ++index)
-      result.values[index] *= factor * weights_.values[index];
-    return PackedChunk<Bf16>::of(result);
-  }
-
- private:
-  bool present_ = false;
-  Chunk weights_;
-};
+  for (int index = 0; index < kChunkColumns; ++index) result.values[index] *= factor * weights.values[index];
+  return PackedChunk<Bf16>::of(result);
+}
 
 }  // namespace nybble::cuda::mhc

@@ -3,6 +3,8 @@
 
 #include "nybble/backends/cuda/ptx/barrier.cuh"
 
+#define NYBBLE_FIRST_CUDA_WITH_SEND 12010
+
 namespace nybble::cuda::ptx {
 
 // Once it returns, every block of the cluster has started, and its barriers can be used from the others.

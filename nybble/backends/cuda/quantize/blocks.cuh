@@ -70,8 +70,8 @@ struct QuantizedMatrix {
  private:
   // The last of starts[0 … experts] that is at most `row`.
   __device__ int last_start_by(const int32_t* starts, int64_t row) const {
-    int first = 0;
-    for (int count = static_cast<int>(shape.experts) + 1; count > 1; count -= count / 2) {
+    unsigned first = 0;
+    for (auto count = static_cast<unsigned>(shape.experts) + 1; count > 1; count -= count / 2) {
       if (starts[first + count / 2] <= row) first += count / 2;
     }
     return first;

@@ -27,8 +27,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t row_blocks = output.columns / block_size(kFormat);
   const int64_t row = index / row_blocks;
   const auto block = static_cast<int>(index % row_blocks);
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();  // the next may not start early: this result could be its weights
   if (row >= output.rows) return;
 
   const RowScales scales = input.scales_of(row);

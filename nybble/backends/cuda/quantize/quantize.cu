@@ -1,5 +1,5 @@
-// A thread quantises one block, with the activation before it if that is fused. The first thread blocks of
-// the grid clear the rows of scales that are padding.
+// A thread quantises 32 columns of one row, with the activation before it if that is fused. The first thread
+// blocks of the grid clear the rows of scales that are padding.
 #include <cuda_fp8.h>
 
 #include "nybble/backends/cuda/launch.cuh"
@@ -12,13 +12,17 @@ namespace nybble::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kThreadColumns = 32;
+constexpr int kRowThreads = 8;
+constexpr int kRows = kThreads / kRowThreads;
 
 struct Parameters {
   MatrixView input;
   QuantizedMatrix output;
   int input_blocks;   // of a row; the output's others are zeros
   int scale_columns;  // with their padding
-  int clearing_blocks;
+  unsigned clearing_blocks;
+  unsigned row_parts;  // each taken by a thread block
 };
 
 __device__ void clear_padding(const QuantizedMatrix& output, int64_t scale_row, int scale_columns) {
@@ -45,6 +49,7 @@ __device__ void encode(Chunk chunk, float multiplier, uint32_t* words) {
 template <BlockFormat kFormat, class Element, bool kActivates>
 class BlockInput {
  public:
+  BlockInput() = default;
   __device__ BlockInput(const MatrixView& input, int64_t row, int block) {
     const Element* first = input.row<Element>(row) + block * block_size(kFormat);
 #pragma unroll
@@ -80,25 +85,41 @@ class BlockInput {
 
 template <BlockFormat kFormat, class Element, bool kActivates>
 __global__ void __launch_bounds__(kThreads) quantize_kernel(const __grid_constant__ Parameters parameters) {
+  constexpr int kBlocksOfThread = kThreadColumns / block_size(kFormat);
   QuantizedMatrix output = parameters.output;
   output.shape.format = kFormat;  // as a constant, it turns divisions into shifts
-  const int64_t index = (int64_t{blockIdx.x} - parameters.clearing_blocks) * kThreads + threadIdx.x;
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  if (index < 0) return clear_padding(output, ~index, parameters.scale_columns);
+  if (blockIdx.x < parameters.clearing_blocks) {
+    return clear_padding(output, int64_t{blockIdx.x} * kThreads + threadIdx.x, parameters.scale_columns);
+  }
 
-  const int64_t row = index / parameters.scale_columns;
-  const auto block = static_cast<int>(index % parameters.scale_columns);
+  const unsigned index = blockIdx.x - parameters.clearing_blocks;
+  const int64_t row = int64_t{index / parameters.row_parts} * kRows + threadIdx.x / kRowThreads;
+  const int first_block =
+      index % parameters.row_parts * kRowThreads * kBlocksOfThread + threadIdx.x % kRowThreads;
+  __builtin_assume(first_block >= 0);
   if (row >= output.rows) return;
-  const BlockInput<kFormat, Element, kActivates> input(parameters.input, row,
-                                                       min(block, parameters.input_blocks - 1));
+  BlockInput<kFormat, Element, kActivates> inputs[kBlocksOfThread];
+#pragma unroll
+  for (int turn = 0; turn < kBlocksOfThread; ++turn) {
+    inputs[turn] = {parameters.input, row,
+                    min(first_block + turn * kRowThreads, parameters.input_blocks - 1)};
+  }
   const RowScales scales = output.scales_of(row);
-  BlockCodes<kFormat> codes;
-  const uint8_t scale = input.quantize(scales.global_scale, codes);
-  const bool has_values = block < parameters.input_blocks && scales.scale_row >= 0;
-  if (scales.scale_row >= 0) output.scale(scales.scale_row, block) = has_values ? scale : 0;
-  if (block < output.shape.blocks())
-    output.codes<kFormat>(row, block) = has_values ? codes : BlockCodes<kFormat>{};
+  const bool has_expert = scales.scale_row >= 0;
+  uint8_t* row_scales = &output.scale(has_expert ? scales.scale_row : 0, 0);
+#pragma unroll
+  for (int turn = 0; turn < kBlocksOfThread; ++turn) {
+    const int block = first_block + turn * kRowThreads;
+    if (block >= parameters.scale_columns) return;
+    BlockCodes<kFormat> codes;
+    uint8_t scale = 0;
+    if (has_expert && block < parameters.input_blocks)
+      scale = inputs[turn].quantize(scales.global_scale, codes);
+    if (has_expert) row_scales[output.shape.scale_offset(0, block)] = scale;
+    if (block < output.shape.blocks()) output.codes<kFormat>(row, block) = codes;
+  }
 }
 
 }  // namespace
@@ -110,15 +131,16 @@ void launch_quantize(const QuantizeOp& op, const QuantizeOp::Arguments& argument
       .output = {op.shape, arguments.output, arguments.tokens()},
       .input_blocks = static_cast<int>(op.width() / block_size(op.shape.format)),
       .scale_columns = static_cast<int>(op.shape.scale_columns()),
-      .clearing_blocks = static_cast<int>(ceil_div(arguments.output.scale_rows, kThreads))};
-  const dim3 blocks(parameters.clearing_blocks +
-                    ceil_div(arguments.tokens() * parameters.scale_columns, kThreads));
-  with_format_and_element(op.shape.format, op.dtype,
-                          [&]<BlockFormat kFormat, class Element>(FormatConstant<kFormat>, Element) {
-                            launch(op.silu_and_mul ? quantize_kernel<kFormat, Element, true>
-                                                   : quantize_kernel<kFormat, Element, false>,
-                                   {blocks, kThreads}, context, parameters);
-                          });
+      .clearing_blocks = static_cast<unsigned>(ceil_div(arguments.output.scale_rows, kThreads)),
+      .row_parts = static_cast<unsigned>(
+          ceil_div(op.shape.scale_columns() * block_size(op.shape.format), kRowThreads * kThreadColumns))};
+  const dim3 blocks(parameters.clearing_blocks + ceil_div(arguments.tokens(), kRows) * parameters.row_parts);
+  with_format_and_element(
+      op.shape.format, op.dtype, [&]<BlockFormat kFormat, class Element>(FormatConstant<kFormat>, Element) {
+        launch(op.silu_and_mul ? quantize_kernel<kFormat, Element, true>
+                               : quantize_kernel<kFormat, Element, false>,
+               {.blocks = blocks, .threads = kThreads, .prefers_l1 = true}, context, parameters);
+      });
 }
 
 }  // namespace nybble::cuda

@@ -168,7 +168,7 @@ def test_the_cpu_takes_any_width(sharpness):
 @pytest.mark.parametrize(
     ("hidden", "numbers", "outside", "norm_dtype"),
     [
-        (8, (0.4, 0.03, 0.0, 2.5, 1), False, None),
+        (8, (0.4, 0.03, 1e-30, 2.5, 1), False, None),
         (72, (0.4, 0.0, 0.03, 1.0, 2), True, torch.float16),
         (1000, (0.0, 0.4, 0.4, 2.5, 3), False, torch.float32),
         (16384, (0.03, 0.03, 0.4, 1.0, 4), True, torch.bfloat16),
@@ -351,6 +351,12 @@ def test_the_fused_form_is_one_launch_up_to_32_tokens(device, hidden):
 def test_a_gpu_refuses_what_its_kernels_lack(device, hidden, dtype, complaint):
     with pytest.raises(nybble.Error, match=complaint):
         mhc_fused_post_pre(**fused_arguments(3, hidden, device) | post_inputs([3], hidden, dtype, device))
+
+
+@on_cuda
+def test_a_gpu_refuses_a_sinkhorn_epsilon_of_zero(device):
+    with pytest.raises(nybble.Error, match=r"^hc_sinkhorn_eps must be at least 1e-30 on a GPU"):
+        mhc_fused_post_pre(**fused_arguments(3, 64, device) | {"hc_sinkhorn_eps": 0.0})
 
 
 @on_cuda

@@ -13,6 +13,7 @@ STREAMS = 4
 _MIXES = STREAMS * (2 + STREAMS)
 _MOST_ITERATIONS = 1000
 _WIDEST_ON_A_GPU = 16384
+_LEAST_SINKHORN_EPS_ON_A_GPU = 1e-30
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -42,6 +43,11 @@ def _check_not_negative(name: str, value: float) -> None:
 def _check_iterations(name: str, value: int) -> None:
     if not 1 <= value <= _MOST_ITERATIONS:
         raise Error(f"{name} must be from 1 to {_MOST_ITERATIONS}, not {value}")
+
+
+def _check_sinkhorn_eps(name: str, value: float, device: torch.device) -> None:
+    if device.type == "cuda" and 0 <= value < _LEAST_SINKHORN_EPS_ON_A_GPU:
+        raise Error(f"{name} must be at least {_LEAST_SINKHORN_EPS_ON_A_GPU} on a GPU, not {value}")
 
 
 @_launch.planner
@@ -183,6 +189,7 @@ def pre(
 ) -> tuple[Tensor, Tensor, Tensor]:
     call = _Call(residual)
     weights = call.weights(fn, scale, base, norm)
+    _check_sinkhorn_eps("hc_sinkhorn_eps", sinkhorn_eps, residual.device)
     settings = _Settings(rms_eps, pre_eps, sinkhorn_eps, post_scale, iterations, eps_outside_sqrt, norm_eps)
     post_mix, combination, layer_input = _new_pre_outputs(residual)
     mixing = call.mixing(post_mix, combination)
@@ -220,6 +227,7 @@ def post_pre(
     call = _Call(residual)
     inputs = call.post_inputs(x, post_mix, combination)
     weights = call.weights(fn, scale, base, norm)
+    _check_sinkhorn_eps("hc_sinkhorn_eps", sinkhorn_eps, residual.device)
     settings = _Settings(rms_eps, pre_eps, sinkhorn_eps, post_scale, iterations, eps_outside_sqrt, norm_eps)
     output, next_post_mix, next_combination, layer_input = _new_post_pre_outputs(x, residual)
     mixing = call.mixing(next_post_mix, next_combination)
@@ -258,6 +266,7 @@ def sinkhorn(
     device, tokens = mixes.device, mixes.shape[:-1].numel()
     _checks.argument("mixes", mixes, device, (torch.float32,), (*mixes.shape[:-1], _MIXES))
     scale, base = _scale_and_base(scale, base, device, _MIXES)
+    _check_sinkhorn_eps("eps", eps, device)
     planned = _plan_sinkhorn(device, iterations, eps)
     rows = _launch.as_rows(mixes, tokens, _MIXES)
     pre_mix, post_mix, combination = _new_sinkhorn_outputs(mixes)

@@ -62,6 +62,7 @@ class ClusterBlock {
     ptx::let_next_kernel_start();
 
     TileInput<Op, kTakesTurns> input(problem_, control_.post_weights, column_);
+    if (kTakesTurns) prefetch(1);
     Streams projected;
     PackedChunk<Bf16> collapsed;
 #pragma unroll(kTakesTurns ? 1 : 3)
@@ -69,8 +70,12 @@ class ClusterBlock {
       Streams residual;
       typename WarpProjection<Op>::Sums sums;
       if (has_tile(turn)) {
-        residual = input.take(turn);
+        residual = input.residual(turn);
         sums = own_.project(residual);
+        if constexpr (kTakesTurns) {
+          input.load(turn + 1);
+          prefetch(turn + 2);
+        }
       }
       if (turn >= 1 && is_warp_for(Job::kReceive)) receive(turn - 1);
       if (turn >= 1 && owns_a_token(turn - 1) && is_warp_for(Job::kSinkhorn)) keep_owned_mixes(turn - 1);
@@ -123,6 +128,20 @@ class ClusterBlock {
     if (threadIdx.x < 3) control_.scales[threadIdx.x] = scale;
     if (threadIdx.x < kMhcMixes) control_.bases[threadIdx.x] = base;
     ptx::publish_barriers_to_cluster();
+  }
+
+  // Loads in flight hold lines of what little L1 is left, so they should be short: from L2, not from memory.
+  // Two blocks share each token.
+  __device__ __forceinline__ void prefetch(int turn) const {
+    const int token = problem_.token_at(turn, rank() / 2);
+    if (threadIdx.x != blockDim.x - 32 || token >= problem_.tokens()) return;
+    const int hidden = problem_.hidden();
+    const int stream_bytes = hidden * sizeof(Bf16);
+    ptx::prefetch_to_l2(problem_.first_residual<Op>().template row<Bf16>(token) + rank() % 2 * 2 * hidden,
+                        2 * stream_bytes);
+    if (kIsFused<Op> && rank() % 2 == 0) {
+      ptx::prefetch_to_l2(problem_.post.layer_output.template row<Bf16>(token), stream_bytes);
+    }
   }
 
   // Each half of the warp adds them up, and sends them to half of the blocks.

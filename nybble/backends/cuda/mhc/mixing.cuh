@@ -5,7 +5,7 @@
 
 namespace nybble::cuda::mhc {
 
-// Sinkhorn's iteration, which is a third of a call's time at few tokens. The matrix stays as it is, and each
+// Sinkhorn's iteration, which is much of a call's time at few tokens. The matrix stays as it is, and each
 // row and column keeps the product of all that it has been divided by: 24 instructions a step instead of 36.
 class Sinkhorn {
  public:
@@ -28,8 +28,7 @@ class Sinkhorn {
     float factors[kMhcStreams] = {1, 1, 1, 1};  // their reciprocals
   };
 
-  // A line whose divisor is d sums to s / d, so dividing it by that plus epsilon makes its divisor s +
-  // epsilon · d.
+  // A line with divisor d sums to s / d. Dividing by that plus epsilon makes the divisor s + epsilon · d.
   template <int kAlong, int kAcross>
   __device__ void step(Lines& lines, const Lines& crossing, float epsilon) const {
 #pragma unroll

@@ -1,8 +1,7 @@
 // A warp's part of the projection, on mma.sync.
 //
-// The chunks of tile_input.cuh are already B operands, because a sum does not care in which order it takes
-// the columns. The float32 projection is the A operand, as the sum of two bf16 values: 16 bits, where TF32
-// has 11.
+// The chunks of tile_input.cuh are already B operands, because a sum may take the columns in any order.
+// The float32 projection is the A operand, as the sum of two bf16 values: 16 bits, where TF32 has 11.
 #pragma once
 
 #include "nybble/backends/cuda/mhc/tile_input.cuh"
@@ -10,8 +9,7 @@
 
 namespace nybble::cuda::mhc {
 
-// A lane's share of its warp's TileSums: lane 4·g + t has mixes g, g + 8 and g + 16 of tokens 2·t and 2·t
-// + 1.
+// A lane's share of TileSums. Lane 4·g + t has mixes g, g + 8 and g + 16 of tokens 2·t and 2·t + 1.
 template <int kMixGroups>
 struct LaneSums {
   float mixes[kMixGroups][2] = {};
@@ -35,8 +33,7 @@ template <class Op>
 struct WarpProjection {
   static constexpr int kMixGroups = ceil_div(kMixes<Op>, 8);
 
-  // [stream][group of 8 mixes][step][lane]. Rows 0 to 7 are a group's rounded values, and rows 8 to 15 the
-  // rest.
+  // [stream][group of 8 mixes][step][lane]. Rows 0 to 7 are rounded values, and rows 8 to 15 their errors.
   uint4 operands[kMhcStreams][kMixGroups][2][32];
   TileSums sums;
 

@@ -28,7 +28,8 @@ __global__ void __launch_bounds__(kSliceWarps * 32, 4)
 
   TileInput<Op, true> input(problem, post_weights, lane_column(warp));
   for (int turn = 0; tile_of(turn) < problem.tiles(); ++turn) {
-    const Streams residual = input.take(turn);
+    const Streams residual = input.residual(turn);
+    input.load(turn + 1);
     const auto sums = own.project(residual);
     __syncthreads();  // the last turn's sums have been read
     sums.store(own.sums);

@@ -10,6 +10,9 @@ namespace nybble::cuda::mhc {
 // The last dimension of the grid deals out the tiles.
 __device__ inline int tile_of(int turn) { return turn * gridDim.y + blockIdx.y; }
 
+template <class Op>
+constexpr bool kIsFused = std::is_same_v<Op, MhcPostPreOp>;
+
 // The three operations in one shape.
 struct Problem {
   MhcPreOp::Arguments pre;
@@ -35,6 +38,10 @@ struct Problem {
   __device__ int token_at(int turn, int place = lane_index() / 4) const {
     return place < tile_tokens ? tile_of(turn) * tile_tokens + place : tokens();
   }
+  template <class Op>
+  __device__ const MatrixView& first_residual() const {
+    return kIsFused<Op> ? post.residual : pre.residual;
+  }
   __device__ bool normalizes() const { return pre.weights.norm.data != nullptr; }
   __device__ bool has(int token, int column) const { return token < tokens() && column < hidden(); }
   __device__ float over_hidden(float sum) const {
@@ -59,15 +66,15 @@ struct alignas(16) PostWeights {
 };
 static_assert(sizeof(PostWeights) == kPostWeightsBytes);
 
-// In each turn a block calls take(), synchronize() and store(). With kTakesTurns it keeps the loads for later
-// turns in flight; without, there is only turn 0.
+// In each turn a block calls residual(), load() for the next turn, synchronize() and store(). Without
+// kTakesTurns there is only turn 0.
 template <class Op, bool kTakesTurns>
 class TileInput {
  public:
   __device__ TileInput(const Problem& problem, PostWeights& weights, int column)
       : problem_(problem), weights_(weights), column_(column) {
     load(0);
-    if constexpr (kFused) {
+    if constexpr (kIsFused<Op>) {
       copy_weights(0);
       if (kTakesTurns) copy_weights(1);
       synchronize();
@@ -75,20 +82,27 @@ class TileInput {
   }
 
   // The residual that pre takes. Past the last column it is zeros.
-  __device__ Streams take(int turn) {
-    const Streams residual = kFused ? after_post(turn) : streams_;
-    if (kTakesTurns) load(turn + 1);
-    return residual;
+  __device__ Streams residual(int turn) const { return kIsFused<Op> ? after_post(turn) : streams_; }
+
+  // Past the last token the values stay as they were, and reach only sums that are never used.
+  __device__ void load(int turn) {
+    const int token = problem_.token_at(turn);
+    if (!problem_.has(token, column_)) return;
+    streams_ =
+        Streams::load(problem_.first_residual<Op>().template row<Bf16>(token) + column_, problem_.hidden());
+    if constexpr (kIsFused<Op>) {
+      layer_output_ = PackedChunk<Bf16>::load(problem_.post.layer_output.template row<Bf16>(token) + column_);
+    }
   }
 
   __device__ static void synchronize() {
-    if (kFused) ptx::wait_for_copies<0>();
+    if (kIsFused<Op>) ptx::wait_for_copies<0>();
     __syncthreads();
   }
 
   // Only the fused form makes a new residual.
   __device__ void store(const Streams& residual, int turn) const {
-    if constexpr (kFused) {
+    if constexpr (kIsFused<Op>) {
       if (kTakesTurns) copy_weights(turn + 2);
       if (!problem_.has(problem_.token_at(turn), column_)) return;
       residual.store(problem_.post.output.template row<Bf16>(problem_.token_at(turn)) + column_,
@@ -97,25 +111,12 @@ class TileInput {
   }
 
  private:
-  static constexpr bool kFused = std::is_same_v<Op, MhcPostPreOp>;
-
   __device__ Streams after_post(int turn) const {
     struct alignas(16) TokenWeights {
       TargetWeights targets[kMhcStreams];
     };
     const auto own = *reinterpret_cast<const TokenWeights*>(weights_.turns[turn % 2][lane_index() / 4]);
     return streams_.after_post(layer_output_, own.targets);
-  }
-
-  // Past the last token the values stay as they were, and reach only sums that are never used.
-  __device__ void load(int turn) {
-    const int token = problem_.token_at(turn);
-    if (!problem_.has(token, column_)) return;
-    const MatrixView& residual = kFused ? problem_.post.residual : problem_.pre.residual;
-    streams_ = Streams::load(residual.row<Bf16>(token) + column_, problem_.hidden());
-    if constexpr (kFused) {
-      layer_output_ = PackedChunk<Bf16>::load(problem_.post.layer_output.template row<Bf16>(token) + column_);
-    }
   }
 
   __device__ void copy_weights(int turn) const {

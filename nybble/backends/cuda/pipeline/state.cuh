@@ -3,8 +3,7 @@
 //   scheduler (1 warp)   takes the next item, announces it, and copies its weights    ─┐
 //   gatherers (2 warps)  copy its input rows                                          ─┴─▶ ring of stages
 //   multipliers (8)      expand two strips each, multiply, and store the results      ◀─── ring of stages
-//   publisher (1 warp)   tells other blocks that a gated item is in memory; with FP8, it first quantises the
-//   item
+//   publisher (1 warp)   tells other blocks that a gated item is in memory, after quantising it for FP8
 #pragma once
 
 #include <cuda.h>

@@ -28,6 +28,11 @@ __device__ inline void copy_16_or_zero(SharedAddress target, const void* source,
                : "memory");
 }
 
+// From sm_90 on. The address and the size are multiples of 16.
+__device__ inline void prefetch_to_l2(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's latest groups are unfinished.

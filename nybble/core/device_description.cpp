@@ -1,5 +1,7 @@
 #include "nybble/core/device_description.h"
 
+#include "nybble/core/error.h"
+
 namespace nybble {
 
 std::string_view name_of(Backend backend) {
@@ -30,6 +32,14 @@ std::string_view name_of(Feature feature) {
       return "clusters of 16 thread blocks";
   }
   return "unknown";
+}
+
+std::vector<std::string> DeviceDescription::why_without(Feature feature) const {
+  if (has(feature)) return {};
+  const auto found = withheld.find(feature);
+  std::vector<std::string> reasons = found != withheld.end() ? found->second : std::vector{name + " lacks"};
+  for (std::string& reason : reasons) reason = concat(name_of(feature), ", which ", reason);
+  return reasons;
 }
 
 }  // namespace nybble

@@ -2,12 +2,42 @@
 
 #include <iomanip>
 
+#include "nybble/engine/memory_budget.h"
+#include "nybble/plan/presets.h"
+
 namespace nybble {
 
-PlanReport plan_model(Model model, const EngineOptions& options) {
+namespace {
+
+void describe_target(const std::string& device, const AssumedBuild& assumed, PlanReport& report) {
+  const CudaBuild build = CudaBuild::parse(assumed.cuda, assumed.built_for);
+  if (std::optional<DeviceDescription> preset = find_preset(device, build)) {
+    report.device = *std::move(preset);
+    report.build = build.describe();
+    return;
+  }
+  report.device = describe_device(device);
+  require(!assumed.cuda && !assumed.built_for,
+          "cuda and built_for describe a build for a GPU preset; the device '", device,
+          "' is planned for with the build that is installed");
+}
+
+}  // namespace
+
+PlanReport plan_model(Model model, const EngineOptions& options, const AssumedBuild& assumed) {
   check_options(options, model);
-  PlanReport report{model.architecture, describe_device(options.device), model.checkpoint_bytes};
+  PlanReport report{.architecture = model.architecture, .checkpoint_bytes = model.checkpoint_bytes};
+  describe_target(options.device, assumed, report);
+  const int64_t max_positions = model.max_positions;
   report.decoder = Decoder(std::move(model), report.device, decoder_options(options, report.device)).plan();
+  try {
+    const MemoryBudget budget =
+        budget_memory(report.decoder, max_positions, options, report.device, report.device.memory_bytes);
+    report.max_model_len = budget.max_model_len;
+    report.memory_note = budget.warning;
+  } catch (const Error& too_little) {
+    report.memory_note = too_little.what();
+  }
   return report;
 }
 
@@ -19,7 +49,7 @@ std::vector<std::string> reasons_against(const Candidate& candidate, const Token
   if (!candidate.assessment.reasons.empty()) return candidate.assessment.reasons;
   return {concat(std::fixed, std::setprecision(1), "can run, but is estimated at ",
                  candidate.assessment.microseconds, " us against ", range.chosen().assessment.microseconds,
-                 " at ", range.last_tokens, " token(s)")};
+                 " at ", range.last_tokens, " token(s); choose it by name to run it anyway")};
 }
 
 }  // namespace nybble

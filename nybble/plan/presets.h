@@ -4,12 +4,15 @@
 #include <string_view>
 #include <vector>
 
-#include "nybble/core/device_description.h"
+#include "nybble/plan/cuda_build.h"
 
 namespace nybble {
 
 // GPUs that can be planned for without being present.
 std::vector<std::string_view> preset_names();
-std::optional<DeviceDescription> find_preset(std::string_view name);
+
+// Refuses a GPU on which `build` could run nothing.
+std::optional<DeviceDescription> find_preset(std::string_view name,
+                                             const CudaBuild& build = CudaBuild::parse());
 
 }  // namespace nybble

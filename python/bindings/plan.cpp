@@ -36,8 +36,9 @@ nb::dict planned_operation(const RolePlan& operation, const TokenRangePlan& rang
   return entry;
 }
 
-nb::dict plan(const Model& model, const EngineOptions& options) {
-  const PlanReport report = without_gil([&] { return plan_model(model, options); });
+nb::dict plan(const Model& model, const EngineOptions& options, const std::optional<std::string>& cuda,
+              const std::optional<std::string>& built_for) {
+  const PlanReport report = without_gil([&] { return plan_model(model, options, {cuda, built_for}); });
   nb::list operations;
   for (const RolePlan& operation : report.decoder.operations) {
     for (const TokenRangePlan& range : operation.plan.ranges) {
@@ -47,12 +48,17 @@ nb::dict plan(const Model& model, const EngineOptions& options) {
   nb::dict result;
   result["architecture"] = to_text(report.architecture);
   result["device"] = to_dict(report.device);
+  result["build"] = report.build;
   result["operations"] = operations;
   result["weight_bytes"] = report.decoder.weight_bytes;
   result["checkpoint_bytes"] = report.checkpoint_bytes;
   result["activation_bytes"] = report.decoder.activation_bytes;
   result["kv_bytes_per_token"] = report.decoder.kv_bytes_per_token;
   result["bytes_per_decoded_token"] = report.decoder.bytes_per_decoded_token;
+  result["fits"] = report.max_model_len > 0;
+  result["max_model_len"] = report.max_model_len;
+  result["memory_note"] = report.memory_note;
+  result["limit_tokens_per_second"] = report.limit_tokens_per_second();
   return result;
 }
 
@@ -73,7 +79,13 @@ nb::dict to_dict(const DeviceDescription& device) {
   nb::dict result;
   result["name"] = to_text(device.name);
   result["backend"] = name_of(device.backend);
+  result["compute_capability"] = device.compute_capability;
   result["features"] = features;
+  nb::list withheld;
+  for (const auto& [feature, causes] : device.withheld) {
+    for (const std::string& reason : device.why_without(feature)) withheld.append(to_text(reason));
+  }
+  result["withheld"] = withheld;
   result["processors"] = device.processors;
   result["shared_memory_per_block"] = device.shared_memory_per_block;
   result["memory_bytes"] = device.memory_bytes;
@@ -84,7 +96,8 @@ nb::dict to_dict(const DeviceDescription& device) {
 void bind_plan(nb::module_& module) {
   module.def("device_presets", preset_names);
   module.def("why_unavailable", why_unavailable, "device"_a);
-  module.def("plan", plan, "model"_a, "options"_a);
+  module.def("plan", plan, "model"_a, "options"_a, nb::kw_only(), "cuda"_a = nb::none(),
+             "built_for"_a = nb::none());
 }
 
 }  // namespace nybble::python

@@ -62,15 +62,6 @@ class Checkpoint:
             warnings.warn(message, stacklevel=1)
         return self.model
 
-    def why_too_large(self, plan: "_core.Plan") -> str | None:
-        needed, device = plan["weight_bytes"], plan["device"]
-        if needed <= device["memory_bytes"]:
-            return None
-        return (
-            f"the weights of {self.name} need {byte_size(needed)} of memory, "
-            f"and {device['name']} has {byte_size(device['memory_bytes'])}"
-        )
-
     def _find_repository(self, revision: str | None, *, may_be_on_hub: bool) -> "Repository | None":
         path = os.path.expanduser(self.name)  # pathlib would raise for an unknown user or a long name.
         if os.path.isfile(path):
@@ -125,8 +116,13 @@ class Checkpoint:
 
     def _check_memory(self, options: _core.EngineOptions) -> None:
         """Refuses what can never fit. The engine makes the exact check, against free memory."""
-        if reason := self.why_too_large(_core.plan(self.model, options)):
-            raise Error(reason)
+        plan = _core.plan(self.model, options)
+        needed, device = plan["weight_bytes"], plan["device"]
+        if needed > device["memory_bytes"]:
+            raise Error(
+                f"the weights of {self.name} need {byte_size(needed)} of memory, "
+                f"and {device['name']} has {byte_size(device['memory_bytes'])}"
+            )
 
 
 def is_built_in(name: str) -> bool:

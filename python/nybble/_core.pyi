@@ -30,7 +30,9 @@ def why_unavailable(device: str) -> str | None:
 class DeviceReport(TypedDict):
     name: str
     backend: Literal["cuda", "cpu", "reference"]
+    compute_capability: int  # 10 * major + minor; 0 on the host
     features: list[str]
+    withheld: list[str]  # features that the hardware has and this build cannot use, with the remedy
     processors: int
     shared_memory_per_block: int
     memory_bytes: int
@@ -107,14 +109,21 @@ class PlannedOperation(TypedDict):
 class Plan(TypedDict):
     architecture: str
     device: DeviceReport
+    build: str | None  # that was assumed, for a preset
     operations: list[PlannedOperation]  # one for each distinct operation and token range
     weight_bytes: int  # on the device
     checkpoint_bytes: int
     activation_bytes: int
     kv_bytes_per_token: int
     bytes_per_decoded_token: int  # weights read for one token; the KV cache comes on top
+    fits: bool  # with all of the device's memory free
+    max_model_len: int
+    memory_note: str | None  # why it does not fit, or why the length is cut
+    limit_tokens_per_second: float  # of one stream, from the nominal bandwidth
 
-def plan(model: Model, options: EngineOptions) -> Plan:
+def plan(
+    model: Model, options: EngineOptions, *, cuda: str | None = None, built_for: str | None = None
+) -> Plan:
     """What an `Engine` would launch. It reads no weights, so `generate_weights` will do."""
 
 # Generating

@@ -20,6 +20,7 @@ std::vector<DeviceDescription> devices() {
     if (!test::why_unavailable(backend)) found.push_back(test::shared_device(backend).description());
   }
   for (const std::string_view name : preset_names()) {
+    if (name == "t4") continue;  // nothing runs on it
     found.insert(found.end(), 2, describe_device(name));
     found.back().shared_memory_per_block = 99 << 10;
   }

@@ -1,1 +1,1 @@
-nybble_test(plan SOURCES planner_test.cpp USES plan)
+nybble_test(plan SOURCES cuda_build_test.cpp planner_test.cpp USES plan)

@@ -47,7 +47,11 @@ def test_plan_warns_of_weights_that_cannot_fit(chat_model):
     assert "warning" not in succeed("plan", chat_model, "--device", "h100").stderr
     path = chat_model / "config.json"
     write_json(path, json.loads(path.read_text()) | {"hidden_size": 16384, "moe_intermediate_size": 131072})
-    assert "has 79.6 GiB" in succeed("plan", chat_model, "--device", "h100").stderr
+    too_large = succeed("plan", chat_model, "--device", "h100")
+    assert "not enough memory" in too_large.stderr
+    assert "79.6 GiB" in too_large.stderr
+    assert "Fits         no" in too_large.stdout
+    assert "cuda_moe" in too_large.stdout
 
 
 def test_plan_prints_a_folders_name_as_it_is(chat_model):

@@ -1,7 +1,7 @@
 #include "nybble/backends/cuda/backend.h"
 #include "nybble/backends/cuda/discovery.h"
 #include "nybble/backends/cuda/launch.cuh"
-#include "nybble/backends/cuda/ptx/cluster.cuh"
+#include "nybble/plan/cuda_build.h"
 
 namespace nybble::cuda {
 namespace {
@@ -42,25 +42,17 @@ bool wide_cluster_fits(const DeviceDescription& device) {
   }
 }
 
-// A feature counts only if the code that will run was compiled to use it.
-std::set<Feature> usable_features(const cudaDeviceProp& gpu, const DeviceDescription& device) {
+// The code that the driver picked for this GPU, if any.
+std::optional<GpuTarget> running_code() {
   cudaFuncAttributes code{};
   const cudaError_t status = cudaFuncGetAttributes(&code, probe_kernel);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
     cudaGetLastError();
-    require(gpu.major >= 8, gpu.name, " has no bf16 tensor cores, which nybble's GPU kernels need");
-    fail("code for ", gpu.name, " is not compiled in; build with CUDAARCHS=", gpu.major, gpu.minor,
-         gpu.major == 9 ? "a" : "");
+    return std::nullopt;
   }
   check(status, "load its kernels");
-  std::set<Feature> features{Feature::kBFloat16Mma, Feature::kAsyncCopy};
-  // Graphs can capture dependent launches from CUDA 12.3.
-  if (code.ptxVersion >= 90 && CUDART_VERSION >= 12030) features.insert(Feature::kDependentLaunch);
-  if (code.maxThreadsPerBlock == kHasWgmmaMark) features.insert(Feature::kWarpgroupMma);
-  if (code.ptxVersion >= 90 && CUDART_VERSION >= NYBBLE_FIRST_CUDA_WITH_SEND && wide_cluster_fits(device)) {
-    features.insert(Feature::kWideClusters);
-  }
-  return features;
+  const bool has_wgmma = code.maxThreadsPerBlock == kHasWgmmaMark;
+  return GpuTarget{code.ptxVersion, has_wgmma ? GpuTarget::Reach::kExact : GpuTarget::Reach::kPortable};
 }
 
 }  // namespace
@@ -88,8 +80,14 @@ DeviceDescription describe_current_gpu() {
       .bytes_per_second = 2e3 * attribute(cudaDevAttrMemoryClockRate, ordinal) * gpu.memoryBusWidth / 8,
       .flops_per_second =
           1e3 * attribute(cudaDevAttrClockRate, ordinal) * flops_per_cycle * gpu.multiProcessorCount};
-  device.features = usable_features(gpu, device);
-  return device;
+  device.compute_capability = 10 * gpu.major + gpu.minor;
+  device.features = features_of_generation(device.compute_capability);
+  // Only code that could use clusters can ask whether they fit. Other code is told to rebuild and see.
+  const std::optional<GpuTarget> code = running_code();
+  if (code && gpu.clusterLaunch != 0 && (code->capability < 90 || wide_cluster_fits(device))) {
+    device.features.insert(Feature::kWideClusters);
+  }
+  return as_built(std::move(device), code, CUDART_VERSION);
 }
 
 std::optional<std::string> why_unavailable() {

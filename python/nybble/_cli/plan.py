@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from nybble import _arguments, _core
-from nybble._checkpoint import Checkpoint
+from nybble import _core, _plan
 from nybble._cli import options, output
 from nybble._terminal import byte_size
 
@@ -22,28 +21,44 @@ def plan(
             help=f"auto, cpu, cuda, or a GPU that need not be here: {', '.join(_core.device_presets())}.",
         ),
     ] = "auto",
+    cuda: Annotated[
+        str | None,
+        typer.Option(metavar="VERSION", help="For such a GPU: the toolkit that nybble is built with."),
+    ] = None,
+    built_for: Annotated[
+        str | None,
+        typer.Option(metavar="LIST", help="For such a GPU: the build's CUDAARCHS, as in '80;90a'."),
+    ] = None,
     quantize: options.Quantize = None,
     quantize_head: options.QuantizeHead = None,
     activations: options.Activations = "auto",
     max_model_len: options.MaxModelLen = None,
+    gpu_memory_utilization: options.GpuMemoryUtilization = None,
     kernels: options.Kernels = None,
     revision: options.Revision = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Say why each other kernel was rejected.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show the kernel chosen for each operation. Needs only the config files."""
-    engine_options = _arguments.engine_options(
-        only_to_plan=True,
-        device=device,
+    """Show the kernel chosen for each operation, and whether the model fits. Needs only the config files."""
+    report = _plan.plan(
+        model,
+        device,
+        cuda=cuda,
+        built_for=built_for,
+        quantize=quantize,
+        quantize_head=quantize_head,
         activations=activations,
         max_model_len=max_model_len,
+        gpu_memory_utilization=gpu_memory_utilization,
         kernels=options.parse_kernels(kernels),
+        revision=revision,
     )
-    checkpoint = Checkpoint(
-        model, revision=revision, load_format="dummy", quantize=quantize, quantize_head=quantize_head
-    )
-    report = _core.plan(checkpoint.open_weights(engine_options), engine_options)
-    if reason := checkpoint.why_too_large(report):
-        warnings.warn(reason, stacklevel=1)
+    if not report["fits"]:
+        warnings.warn(str(report["memory_note"]), stacklevel=1)
+    for feature in report["device"]["withheld"]:
+        warnings.warn(f"this GPU has {feature}", stacklevel=1)
     if not all(operation["run_on_hardware"] for operation in report["operations"]):
         warnings.warn(
             f"some of these kernels have not been tested on {report['device']['name']}", stacklevel=1
@@ -52,32 +67,49 @@ def plan(
         output.write_json(report)
     else:
         _write_plan(model, report)
+        if explain:
+            _write_rejections(report)
+
+
+def _facts(model: str, report: _core.Plan) -> dict[str, str]:
+    device, token_bytes = report["device"], report["kv_bytes_per_token"]
+    generation = f"sm_{device['compute_capability']}, " if device["compute_capability"] else ""
+    longest = report["max_model_len"]
+    room = f"requests of up to {longest} tokens ({byte_size(longest * token_bytes)} of KV cache)"
+    return {
+        "Model": f"{model} ({report['architecture']})",
+        "Device": f"{device['name']}, {generation}{byte_size(device['memory_bytes'])}",
+        **({"Build": report["build"]} if report["build"] else {}),
+        "Weights": f"{byte_size(report['weight_bytes'])}, "
+        f"of which a decoded token reads {byte_size(report['bytes_per_decoded_token'])}",
+        "Activations": byte_size(report["activation_bytes"]),
+        "KV cache": f"{byte_size(token_bytes)} a token",
+        "Fits": f"yes, with {room}" if report["fits"] else "no",
+        "Limit": f"{report['limit_tokens_per_second']:.0f} tokens/s for one stream, "
+        f"if the weights are read at a nominal {device['bytes_per_second'] / 1e9:.0f} GB/s",
+    }
+
+
+def _tokens(operation: _core.PlannedOperation) -> str:
+    return "{}-{}".format(*operation["tokens"])
 
 
 def _write_plan(model: str, report: _core.Plan) -> None:
-    device = report["device"]
-    output.write_facts(
-        {
-            "Model": f"{model} ({report['architecture']})",
-            "Device": f"{device['name']}, {byte_size(device['memory_bytes'])}",
-            "Weights": f"{byte_size(report['weight_bytes'])}, "
-            f"of which a decoded token reads {byte_size(report['bytes_per_decoded_token'])}",
-            "Activations": byte_size(report["activation_bytes"]),
-            "KV cache": f"{byte_size(report['kv_bytes_per_token'])} a token",
-        }
-    )
+    output.write_facts(_facts(model, report))
     output.write("\n")
     output.write_table(
         ["Operation", "Role", "Tokens", "Kernel", "Precision", "Problem"],
         (
-            [
-                row["op"],
-                row["role"],
-                "{}-{}".format(*row["tokens"]),
-                row["kernel"],
-                row["precision"],
-                row["problem"],
-            ]
+            [row["op"], row["role"], _tokens(row), row["kernel"], row["precision"], row["problem"]]
             for row in report["operations"]
         ),
     )
+
+
+def _write_rejections(report: _core.Plan) -> None:
+    for row in report["operations"]:
+        if not row["rejected"]:
+            continue
+        output.write(f"\n{row['role']} ({row['op']}), {_tokens(row)} tokens: {row['kernel']}\n")
+        for rejected in row["rejected"]:
+            output.write("".join(f"  {rejected['kernel']}: {reason}\n" for reason in rejected["reasons"]))

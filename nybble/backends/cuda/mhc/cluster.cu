@@ -256,7 +256,7 @@ class ClusterBlock {
 template <class Op, bool kTakesTurns>
 __global__ void __launch_bounds__(kMostClusterWarps * 32, 1)
     cluster_kernel(const __grid_constant__ Problem problem) {
-#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= NYBBLE_FIRST_CUDA_WITH_SEND
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
   ClusterBlock<Op, kTakesTurns>(problem).run();
 #endif
 }

@@ -19,8 +19,9 @@ Assessment assess_common(const MoeOp& op, const DeviceDescription& device) {
   assessment.reject_unless(op.slots() <= kMostTopK, "takes at most top-", kMostTopK, ", not top-", op.slots(),
                            op.shared_expert ? " with the shared expert" : "");
   // Where no token count would get FP8 products, the option is refused and not dropped.
-  assessment.reject_unless(!op.allows_fp8() || device.has(Feature::kWarpgroupMma), "FP8 activations need ",
-                           name_of(Feature::kWarpgroupMma), ", which ", device.name, " lacks");
+  for (const std::string& reason : device.why_without(Feature::kWarpgroupMma)) {
+    assessment.reject_unless(!op.allows_fp8(), "FP8 activations need ", reason);
+  }
   return assessment;
 }
 

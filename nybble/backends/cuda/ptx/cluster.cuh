@@ -1,9 +1,7 @@
-// Thread block clusters, whose blocks write to each other's shared memory. Only sm_90 and later have them.
+// Thread block clusters, whose blocks write to each other's shared memory. They need sm_90, and CUDA 12.1.
 #pragma once
 
 #include "nybble/backends/cuda/ptx/barrier.cuh"
-
-#define NYBBLE_FIRST_CUDA_WITH_SEND 12010
 
 namespace nybble::cuda::ptx {
 

@@ -1,0 +1,173 @@
+#include "nybble/plan/cuda_build.h"
+
+#include <algorithm>
+#include <array>
+#include <regex>
+#include <sstream>
+
+#include "nybble/core/error.h"
+
+namespace nybble {
+namespace {
+
+using Reach = GpuTarget::Reach;
+
+constexpr int kOldestToolkit = 12000;
+constexpr std::string_view kTestedToolkit = "13.0";
+constexpr std::string_view kDefaultTargets = "80;90a-real";  // as in cmake/cuda.cmake
+constexpr size_t kLongestOption = 256;
+
+struct KnownTarget {
+  int capability;
+  int toolkit;  // the first that compiles for it
+};
+
+constexpr auto kKnownTargets = std::to_array<KnownTarget>({{80, kOldestToolkit},
+                                                           {86, kOldestToolkit},
+                                                           {87, kOldestToolkit},
+                                                           {89, kOldestToolkit},
+                                                           {90, kOldestToolkit},
+                                                           {100, 12080},
+                                                           {103, 12090},
+                                                           {110, 13000},
+                                                           {120, 12080},
+                                                           {121, 12090}});
+constexpr int kFirstToolkitWithFamilies = 12090;
+
+// What kernels need of a build before they can use a feature. The others are in every build.
+struct FeatureNeeds {
+  Feature feature;
+  int least_target;
+  bool exact_target;
+  int toolkit;
+};
+
+constexpr auto kFeatureNeeds = std::to_array<FeatureNeeds>({
+    {Feature::kDependentLaunch, 90, false, 12030},  // for graphs to capture such launches
+    {Feature::kWarpgroupMma, 90, true, kOldestToolkit},
+    {Feature::kWideClusters, 90, false, 12010},  // for st.async
+});
+
+std::string describe_toolkit(int toolkit) {
+  return concat("CUDA ", toolkit / 1000, ".", toolkit % 1000 / 10);
+}
+
+int first_toolkit_for(int capability) {
+  const auto* known = std::ranges::find(kKnownTargets, capability, &KnownTarget::capability);
+  return known != kKnownTargets.end() ? known->toolkit : 0;
+}
+
+int parse_toolkit(const std::string& text) {
+  std::smatch parts;
+  require(text.size() <= kLongestOption &&
+              std::regex_match(text, parts, std::regex(R"((\d{1,2})(?:\.(\d{1,2})(?:\.\d+)?)?)")),
+          "cuda must be a version such as 12.8, not '", text.substr(0, kLongestOption), "'");
+  const int toolkit = 1000 * std::stoi(parts[1]) + (parts[2].matched ? 10 * std::stoi(parts[2]) : 0);
+  require(toolkit >= kOldestToolkit, "nybble needs ", describe_toolkit(kOldestToolkit), " or later, not ",
+          text);
+  return toolkit;
+}
+
+GpuTarget parse_target(const std::string& text, int toolkit) {
+  std::smatch parts;
+  require(std::regex_match(text, parts, std::regex(R"((?:sm_)?(\d{2,3})([af]?)(-real|-virtual)?)")),
+          "built_for must list architectures as CUDAARCHS does, such as '80;90a-real', and '", text,
+          "' is not one");
+  const GpuTarget target{.capability = std::stoi(parts[1]),
+                         .reach = parts[2] == "a"   ? Reach::kExact
+                                  : parts[2] == "f" ? Reach::kFamily
+                                                    : Reach::kPortable,
+                         .machine_code = parts[3] != "-virtual",
+                         .ptx = parts[3] != "-real"};
+  const int first_with_suffix = target.reach == Reach::kExact ? 90 : target.reach == Reach::kFamily ? 100 : 0;
+  const int first_toolkit = first_toolkit_for(target.capability);
+  require(first_toolkit > 0 && target.capability >= first_with_suffix, "nybble cannot be built for ", text);
+  const int needed = std::max(first_toolkit, target.reach == Reach::kFamily ? kFirstToolkitWithFamilies : 0);
+  require(toolkit >= needed, "building for ", text, " needs ", describe_toolkit(needed), " or later, not ",
+          describe_toolkit(toolkit));
+  return target;
+}
+
+// Machine code runs only within its major version. Portable PTX is compiled for any later GPU.
+bool runs_on(const GpuTarget& target, int capability, bool as_ptx) {
+  if (!(as_ptx ? target.ptx : target.machine_code) || target.capability > capability) return false;
+  if (target.reach == Reach::kExact) return target.capability == capability;
+  return target.capability / 10 == capability / 10 || (as_ptx && target.reach == Reach::kPortable);
+}
+
+std::string how_to_build_for(int capability, int toolkit) {
+  const int needed = first_toolkit_for(capability);
+  return concat("build with CUDAARCHS=", capability, capability == 90 ? "a" : "",
+                needed > toolkit ? concat(" and ", describe_toolkit(needed), " or later") : "");
+}
+
+}  // namespace
+
+std::string GpuTarget::name() const {
+  const char* suffix = reach == Reach::kExact ? "a" : reach == Reach::kFamily ? "f" : "";
+  return concat(capability, suffix, !ptx ? "-real" : !machine_code ? "-virtual" : "");
+}
+
+CudaBuild CudaBuild::parse(const std::optional<std::string>& toolkit,
+                           const std::optional<std::string>& targets) {
+  CudaBuild build{parse_toolkit(toolkit.value_or(std::string(kTestedToolkit)))};
+  std::string list = targets.value_or(std::string(kDefaultTargets));
+  require(list.size() <= kLongestOption, "built_for may have at most ", kLongestOption, " characters");
+  std::ranges::replace_if(
+      list, [](char separator) { return separator == ';' || separator == ','; }, ' ');
+  std::istringstream words(list);
+  for (std::string word; words >> word;) build.targets.push_back(parse_target(word, build.toolkit));
+  require(!build.targets.empty(), "built_for must list at least one architecture");
+  return build;
+}
+
+std::optional<GpuTarget> CudaBuild::code_for(int capability) const {
+  const auto closeness = [](const GpuTarget& target) { return std::pair(target.capability, target.reach); };
+  for (const bool as_ptx : {false, true}) {
+    std::optional<GpuTarget> best;
+    for (const GpuTarget& target : targets) {
+      if (runs_on(target, capability, as_ptx) && (!best || closeness(target) > closeness(*best)))
+        best = target;
+    }
+    if (best) return best;
+  }
+  return std::nullopt;
+}
+
+std::string CudaBuild::describe() const {
+  std::string list;
+  for (const GpuTarget& target : targets) list += concat(list.empty() ? "" : ";", target.name());
+  return concat(describe_toolkit(toolkit), ", for ", list);
+}
+
+std::set<Feature> features_of_generation(int capability) {
+  std::set<Feature> features;
+  if (capability >= 80) features.insert({Feature::kBFloat16Mma, Feature::kAsyncCopy});
+  if (capability >= 90) features.insert(Feature::kDependentLaunch);
+  if (capability == 90) features.insert(Feature::kWarpgroupMma);
+  return features;
+}
+
+DeviceDescription as_built(DeviceDescription hardware, const std::optional<GpuTarget>& code, int toolkit) {
+  require(hardware.has(Feature::kBFloat16Mma), hardware.name,
+          " has no bf16 tensor cores, which nybble's GPU kernels need");
+  const std::string remedy = how_to_build_for(hardware.compute_capability, toolkit);
+  if (!code) fail("code for ", hardware.name, " is not compiled in; ", remedy);
+  for (const FeatureNeeds& needs : kFeatureNeeds) {
+    if (!hardware.has(needs.feature)) continue;
+    std::vector<std::string> causes;
+    if (code->capability < needs.least_target || (needs.exact_target && code->reach != Reach::kExact)) {
+      causes.push_back("is not compiled in; " + remedy);
+    }
+    if (toolkit < needs.toolkit) {
+      causes.push_back(concat("this build's ", describe_toolkit(toolkit), " cannot use; build with ",
+                              describe_toolkit(needs.toolkit), " or later"));
+    }
+    if (causes.empty()) continue;
+    hardware.features.erase(needs.feature);
+    hardware.withheld[needs.feature] = std::move(causes);
+  }
+  return hardware;
+}
+
+}  // namespace nybble

@@ -1,0 +1,54 @@
+"""What an engine would run, worked out from a model's config files alone."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from nybble import _arguments, _core
+from nybble._checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from nybble._core import Plan
+
+
+def plan(
+    model: str | os.PathLike[str],
+    device: str = "auto",
+    *,
+    cuda: str | None = None,
+    built_for: str | None = None,
+    quantize: str | None = None,
+    quantize_head: str | None = None,
+    activations: str = "auto",
+    max_model_len: int | None = None,
+    gpu_memory_utilization: float | None = None,
+    kernels: Mapping[str, str] | None = None,
+    revision: str | None = None,
+) -> "Plan":
+    """The dictionary that `nybble plan --json` prints. No weights are read or downloaded.
+
+    Args:
+        device: "auto", "cpu", "cuda", or a GPU that need not be here, such as "rtx-5090".
+        cuda: for such a GPU, the toolkit that nybble was built with, such as "12.8".
+        built_for: for such a GPU, the architectures that it was built for, such as "80;90a-real".
+
+    The other arguments are those of `LLM`. A model too large for the device still gets its plan, with
+    `fits` false.
+    """
+    options = _arguments.engine_options(
+        only_to_plan=True,
+        device=device,
+        activations=activations,
+        max_model_len=max_model_len,
+        gpu_memory_utilization=gpu_memory_utilization,
+        kernels=kernels,
+    )
+    build = {
+        name: _arguments.text(name, value)
+        for name, value in (("cuda", cuda), ("built_for", built_for))
+        if value is not None
+    }
+    checkpoint = Checkpoint(
+        model, revision=revision, load_format="dummy", quantize=quantize, quantize_head=quantize_head
+    )
+    return _core.plan(checkpoint.open_weights(options), options, **build)

@@ -1,0 +1,87 @@
+#include "nybble/plan/cuda_build.h"
+
+#include <gmock/gmock.h>
+
+#include "nybble/core/error.h"
+#include "nybble/plan/presets.h"
+
+namespace nybble {
+namespace {
+
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using testing::ThrowsMessage;
+
+std::string code_for(const char* targets, int capability) {
+  const std::optional<GpuTarget> code = CudaBuild::parse({}, targets).code_for(capability);
+  return code ? code->name() : "none";
+}
+
+DeviceDescription preset(const char* name, const char* toolkit, const char* targets) {
+  return find_preset(name, CudaBuild::parse(toolkit, targets)).value_or(DeviceDescription{});
+}
+
+TEST(CudaBuild, MachineCodeStaysWithinItsMajorVersion) {
+  EXPECT_EQ(code_for("80-real;86-real", 89), "86-real");
+  EXPECT_EQ(code_for("86-real", 80), "none");
+  EXPECT_EQ(code_for("80-real", 90), "none");
+  EXPECT_EQ(code_for("80-real;89-virtual", 89), "80-real");
+}
+
+TEST(CudaBuild, OnlyPortablePtxReachesLaterGenerations) {
+  EXPECT_EQ(code_for("80;90a", 120), "80");
+  EXPECT_EQ(code_for("80;90;90a", 90), "90a");
+  EXPECT_EQ(code_for("100f", 103), "100f");
+  EXPECT_EQ(code_for("100f", 120), "none");
+  EXPECT_EQ(code_for("120f", 121), "120f");
+  EXPECT_EQ(code_for("120a", 121), "none");
+}
+
+TEST(CudaBuild, ReadsListsAsPeopleWriteThem) {
+  EXPECT_EQ(CudaBuild::parse("12.9.1", " sm_80, 90a-real ;120f").describe(),
+            "CUDA 12.9, for 80;90a-real;120f");
+  EXPECT_EQ(CudaBuild::parse("13").describe(), CudaBuild::parse().describe());
+}
+
+TEST(CudaBuild, RefusesWhatCannotBeBuilt) {
+  for (const auto& [toolkit, targets, complaint] :
+       std::vector<std::array<const char*, 3>>{{"11.8", "80", "CUDA 12.0 or later"},
+                                               {"new", "80", "a version such as 12.8"},
+                                               {"13.0", "hopper", "'hopper' is not one"},
+                                               {"13.0", " ; ", "at least one"},
+                                               {"13.0", "70", "cannot be built for 70"},
+                                               {"13.0", "80a", "cannot be built for 80a"},
+                                               {"12.8", "121", "needs CUDA 12.9"},
+                                               {"12.8", "120f", "needs CUDA 12.9"}}) {
+    const auto parse = [version = toolkit, list = targets] { CudaBuild::parse(version, list); };
+    EXPECT_THAT(parse, ThrowsMessage<Error>(HasSubstr(complaint)));
+  }
+}
+
+TEST(Presets, ALaterGpuMayLackWhatAnEarlierOneHas) {
+  EXPECT_THAT(preset("h100", "13.0", "90a").why_without(Feature::kWarpgroupMma), IsEmpty());
+  for (const char* later : {"b200", "thor", "rtx-5090", "dgx-spark"}) {
+    const DeviceDescription device = preset(later, "13.0", "100f;110;120f");
+    EXPECT_TRUE(device.has(Feature::kDependentLaunch));
+    EXPECT_THAT(device.why_without(Feature::kWarpgroupMma), ElementsAre(HasSubstr("lacks")));
+  }
+}
+
+TEST(Presets, AWithheldFeatureHasEveryCauseAndItsRemedy) {
+  EXPECT_THAT(preset("h100", "13.0", "90").why_without(Feature::kWarpgroupMma),
+              ElementsAre(HasSubstr("not compiled in; build with CUDAARCHS=90a")));
+  EXPECT_THAT(preset("h100", "12.0", "80").why_without(Feature::kWideClusters),
+              ElementsAre(HasSubstr("not compiled in"), HasSubstr("CUDA 12.1 or later")));
+}
+
+TEST(Presets, AGpuWithoutCodeIsRefusedWithTheBuildFlag) {
+  EXPECT_THAT(
+      [] { preset("dgx-spark", "12.8", "90a;120a"); },
+      ThrowsMessage<Error>(AllOf(HasSubstr("not compiled in"), HasSubstr("CUDAARCHS=121 and CUDA 12.9"))));
+  EXPECT_THAT([] { find_preset("t4"); }, ThrowsMessage<Error>(HasSubstr("no bf16 tensor cores")));
+}
+
+}  // namespace
+}  // namespace nybble

@@ -1,0 +1,140 @@
+"""`nybble.plan`, over every GPU preset."""
+
+import itertools
+import json
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nybble
+from command_line import refusal, succeed
+from nybble import _core
+
+GPUS = [name for name in _core.device_presets() if name != "t4"]
+MODELS = ["qwen3-30b-a3b", "gpt-oss-20b"]
+MOE_KERNELS = ["cuda_moe_direct", "cuda_moe_grouped_64", "cuda_moe_pipelined", "cuda_moe_pipelined_fp8"]
+SNAPSHOT = Path(__file__).with_name("plans.txt")
+
+
+def ranges_by_problem(plan):
+    return itertools.groupby(plan["operations"], lambda row: (row["role"], row["problem"]))
+
+
+def assert_sound(plan):
+    for _, ranges in ranges_by_problem(plan):
+        covered = 0
+        for row in ranges:
+            assert row["tokens"][0] == covered + 1
+            covered = row["tokens"][1]
+            assert row["shared_memory_bytes"] <= plan["device"]["shared_memory_per_block"]
+            assert all(rejected["reasons"] for rejected in row["rejected"])
+            if "pipelined" in row["kernel"] or row["kernel"] == "cuda_linear_split":
+                assert "warpgroup products (wgmma)" in plan["device"]["features"]
+
+
+def choices(model, gpu):
+    """A line for each product: every kernel, with the last token count that it serves."""
+    for (role, _), ranges in ranges_by_problem(nybble.plan(model, gpu)):
+        rows = [row for row in ranges if row["op"] in ("linear", "moe")]
+        if rows:
+            kernels = (f"{row['kernel'].split('_', 2)[2]} {row['tokens'][1]}" for row in rows)
+            yield f"{model} {gpu} {role}: {', '.join(kernels)}\n"
+
+
+def test_the_main_models_keep_their_plans():
+    """After a deliberate change, running this file rewrites the snapshot."""
+    assert snapshot() == SNAPSHOT.read_text()
+
+
+def snapshot():
+    gpus = ("a100", "rtx-4090", "h100", "b200", "rtx-5090")
+    return "".join(line for model in MODELS for gpu in gpus for line in choices(model, gpu))
+
+
+@pytest.mark.parametrize("device", ["cpu", *_core.device_presets()])
+def test_every_published_config_gets_a_plan_or_the_cause(shared_dir, device):
+    folders = [path.parent for path in (shared_dir / "configs").glob("*/config.json")]
+    planned = 0
+    for folder in folders:
+        try:
+            assert_sound(nybble.plan(folder, device))
+            planned += 1
+        except nybble.Error as error:
+            assert re.search(r"config\.json: .* is not supported|has no bf16 tensor cores", str(error))
+    assert planned >= (0 if device == "t4" else 4)
+
+
+@settings(max_examples=60)
+@given(
+    model=st.sampled_from(MODELS),
+    gpu=st.sampled_from(GPUS),
+    cuda=st.sampled_from([None, "12.0", "12.8"]),
+    built_for=st.sampled_from([None, "80", "80;90"]),
+    activations=st.sampled_from(["auto", "fp8"]),
+    kernel=st.sampled_from([None, *MOE_KERNELS]),
+)
+def test_an_option_is_honoured_or_refused(model, gpu, cuda, built_for, activations, kernel):
+    options = {"cuda": cuda, "built_for": built_for, "activations": activations}
+    try:
+        plan = nybble.plan(model, gpu, kernels={"moe": kernel} if kernel else None, **options)
+    except nybble.Error as error:
+        assert (kernel and kernel in str(error)) or (activations == "fp8" and "FP8" in str(error))
+        return
+    assert_sound(plan)
+    chosen = {row["kernel"] for row in plan["operations"] if row["op"] == "moe"}
+    if kernel:
+        assert chosen == {kernel}
+    else:
+        assert ("cuda_moe_pipelined_fp8" in chosen) == (activations == "fp8")
+
+
+def test_the_function_and_the_command_agree():
+    printed = succeed(
+        "plan", "gpt-oss-20b", "--device", "b200", "--cuda", "12.8", "--built-for", "100", "--json"
+    )
+    assert json.loads(printed.stdout) == nybble.plan("gpt-oss-20b", "b200", cuda="12.8", built_for="100")
+
+
+def test_the_verdict_follows_the_memory():
+    roomy, tight, none = (nybble.plan("gpt-oss-120b", gpu) for gpu in ("h200", "h100", "rtx-5090"))
+    assert (roomy["fits"], roomy["max_model_len"], roomy["memory_note"]) == (True, 131072, None)
+    assert tight["fits"]
+    assert (none["fits"], none["max_model_len"]) == (False, 0)
+    assert "not enough memory" in none["memory_note"]
+    cut = nybble.plan("gpt-oss-120b", "h100", gpu_memory_utilization=0.8)
+    assert 0 < cut["max_model_len"] < 131072
+    assert not nybble.plan("gpt-oss-120b", "h100", gpu_memory_utilization=0.8, max_model_len=131072)["fits"]
+
+
+def test_the_limit_is_the_bandwidth_over_a_tokens_weights():
+    assert nybble.plan("gpt-oss-20b", "h100")["limit_tokens_per_second"] == pytest.approx(
+        3352e9 / 3708e6, 0.01
+    )
+
+
+def test_explain_gives_each_rejection_and_its_remedy():
+    result = succeed("plan", "gpt-oss-20b", "--device", "h100", "--built-for", "80", "--explain")
+    remedy = "warpgroup products (wgmma), which is not compiled in; build with CUDAARCHS=90a"
+    assert f"  cuda_moe_pipelined: needs {remedy}\n" in result.stdout
+    assert "cuda_moe_grouped_64: can run, but is estimated at" in result.stdout
+    assert result.stderr.count(remedy) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("--device dgx-spark --built-for 90a", "not compiled in; build with CUDAARCHS=121"),
+        ("--device t4", "no bf16 tensor cores"),
+        ("--device cpu --cuda 12.8", "GPU preset"),
+        ("--device h100 --cuda twelve", "a version such as 12.8"),
+    ],
+)
+def test_a_build_that_cannot_serve_is_refused(arguments, complaint):
+    assert complaint in refusal("plan", "gpt-oss-20b", *arguments.split())
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text(snapshot())

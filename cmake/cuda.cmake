@@ -15,7 +15,7 @@ if(NOT NYBBLE_HAS_CUDA)
   return()
 endif()
 
-# sm_80 code runs on all of sm_8x, and its PTX on GPUs after Hopper.
+# sm_80 code runs on all of sm_8x, and its PTX on GPUs after Hopper. plan/cuda_build.cpp assumes the same list.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "GPU architectures to compile for")
 endif()

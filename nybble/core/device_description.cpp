@@ -34,12 +34,9 @@ std::string_view name_of(Feature feature) {
   return "unknown";
 }
 
-std::vector<std::string> DeviceDescription::why_without(Feature feature) const {
-  if (has(feature)) return {};
-  const auto found = withheld.find(feature);
-  std::vector<std::string> reasons = found != withheld.end() ? found->second : std::vector{name + " lacks"};
-  for (std::string& reason : reasons) reason = concat(name_of(feature), ", which ", reason);
-  return reasons;
+std::string DeviceDescription::describe_missing(Feature feature) const {
+  if (withheld.contains(feature)) return concat(name_of(feature), " (not compiled in: ", remedy, ")");
+  return concat(name_of(feature), ", which ", name, " lacks");
 }
 
 }  // namespace nybble

@@ -1,11 +1,9 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <set>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "nybble/core/matrix_view.h"
 
@@ -39,13 +37,13 @@ struct DeviceDescription {
   // Nominal rates, used only to rank kernels. Benchmarks measure their own.
   double bytes_per_second = 1;
   double flops_per_second = 1;
-  int compute_capability = 0;  // 10 · major + minor, of a GPU. It is for reports: gates test features
-  // What the hardware has but this build cannot use. Each cause ends a sentence "needs X, which ...".
-  std::map<Feature, std::vector<std::string>> withheld = {};
+  int compute_capability = 0;       // 10 · major + minor, of a GPU. It is for reports: gates test features
+  std::set<Feature> withheld = {};  // what the hardware has, but this build cannot use
+  std::string remedy = {};          // how to get all of those: "build with ..."
 
   [[nodiscard]] bool has(Feature feature) const { return features.contains(feature); }
-  // Every reason, with its remedy, why a kernel cannot have the feature. Empty if it can.
-  [[nodiscard]] std::vector<std::string> why_without(Feature feature) const;
+  // For a feature that it does not have: the end of a sentence "needs ...", with any remedy.
+  [[nodiscard]] std::string describe_missing(Feature feature) const;
 
   [[nodiscard]] DType activation_dtype() const {
     return backend == Backend::kCuda ? DType::kBFloat16 : DType::kFloat32;

@@ -16,10 +16,9 @@ void describe_target(const std::string& device, const AssumedBuild& assumed, Pla
     report.build = build.describe();
     return;
   }
+  require(!assumed.cuda && !assumed.built_for, "cuda and built_for need a GPU preset as the device, not '",
+          device, "'; a local device is planned for with the build that is installed");
   report.device = describe_device(device);
-  require(!assumed.cuda && !assumed.built_for,
-          "cuda and built_for describe a build for a GPU preset; the device '", device,
-          "' is planned for with the build that is installed");
 }
 
 }  // namespace
@@ -47,7 +46,7 @@ bool run_on_hardware(const DeviceDescription& device) {
 
 std::vector<std::string> reasons_against(const Candidate& candidate, const TokenRangePlan& range) {
   if (!candidate.assessment.reasons.empty()) return candidate.assessment.reasons;
-  return {concat(std::fixed, std::setprecision(1), "can run, but is estimated at ",
+  return {concat(std::fixed, std::setprecision(2), "can run, but is estimated at ",
                  candidate.assessment.microseconds, " us against ", range.chosen().assessment.microseconds,
                  " at ", range.last_tokens, " token(s); choose it by name to run it anyway")};
 }

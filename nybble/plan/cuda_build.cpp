@@ -5,6 +5,7 @@
 #include <regex>
 #include <sstream>
 
+#include "nybble/core/comma_separated.h"
 #include "nybble/core/error.h"
 
 namespace nybble {
@@ -71,8 +72,7 @@ int parse_toolkit(const std::string& text) {
 GpuTarget parse_target(const std::string& text, int toolkit) {
   std::smatch parts;
   require(std::regex_match(text, parts, std::regex(R"((?:sm_)?(\d{2,3})([af]?)(-real|-virtual)?)")),
-          "built_for must list architectures as CUDAARCHS does, such as '80;90a-real', and '", text,
-          "' is not one");
+          "built_for must list architectures by number, as in '80;90a-real', and '", text, "' is not one");
   const GpuTarget target{.capability = std::stoi(parts[1]),
                          .reach = parts[2] == "a"   ? Reach::kExact
                                   : parts[2] == "f" ? Reach::kFamily
@@ -81,7 +81,11 @@ GpuTarget parse_target(const std::string& text, int toolkit) {
                          .ptx = parts[3] != "-real"};
   const int first_with_suffix = target.reach == Reach::kExact ? 90 : target.reach == Reach::kFamily ? 100 : 0;
   const int first_toolkit = first_toolkit_for(target.capability);
-  require(first_toolkit > 0 && target.capability >= first_with_suffix, "nybble cannot be built for ", text);
+  require(first_toolkit > 0 && target.capability >= first_with_suffix, text,
+          " is not a target that nybble knows; it knows ",
+          comma_separated(kKnownTargets,
+                          [](const KnownTarget& known) { return std::to_string(known.capability); }),
+          ", with the suffixes that nvcc allows");
   const int needed = std::max(first_toolkit, target.reach == Reach::kFamily ? kFirstToolkitWithFamilies : 0);
   require(toolkit >= needed, "building for ", text, " needs ", describe_toolkit(needed), " or later, not ",
           describe_toolkit(toolkit));
@@ -95,9 +99,14 @@ bool runs_on(const GpuTarget& target, int capability, bool as_ptx) {
   return target.capability / 10 == capability / 10 || (as_ptx && target.reach == Reach::kPortable);
 }
 
-std::string how_to_build_for(int capability, int toolkit) {
-  const int needed = first_toolkit_for(capability);
-  return concat("build with CUDAARCHS=", capability, capability == 90 ? "a" : "",
+// For a GPU's own code, and all of its features.
+std::string how_to_build_for(const DeviceDescription& hardware, int toolkit) {
+  const int capability = hardware.compute_capability;
+  int needed = first_toolkit_for(capability);
+  for (const FeatureNeeds& needs : kFeatureNeeds) {
+    if (hardware.has(needs.feature)) needed = std::max(needed, needs.toolkit);
+  }
+  return concat("build with CUDAARCHS=", capability, hardware.has(Feature::kWarpgroupMma) ? "a" : "",
                 needed > toolkit ? concat(" and ", describe_toolkit(needed), " or later") : "");
 }
 
@@ -151,21 +160,14 @@ std::set<Feature> features_of_generation(int capability) {
 DeviceDescription as_built(DeviceDescription hardware, const std::optional<GpuTarget>& code, int toolkit) {
   require(hardware.has(Feature::kBFloat16Mma), hardware.name,
           " has no bf16 tensor cores, which nybble's GPU kernels need");
-  const std::string remedy = how_to_build_for(hardware.compute_capability, toolkit);
+  const std::string remedy = how_to_build_for(hardware, toolkit);
   if (!code) fail("code for ", hardware.name, " is not compiled in; ", remedy);
   for (const FeatureNeeds& needs : kFeatureNeeds) {
-    if (!hardware.has(needs.feature)) continue;
-    std::vector<std::string> causes;
-    if (code->capability < needs.least_target || (needs.exact_target && code->reach != Reach::kExact)) {
-      causes.push_back("is not compiled in; " + remedy);
-    }
-    if (toolkit < needs.toolkit) {
-      causes.push_back(concat("this build's ", describe_toolkit(toolkit), " cannot use; build with ",
-                              describe_toolkit(needs.toolkit), " or later"));
-    }
-    if (causes.empty()) continue;
-    hardware.features.erase(needs.feature);
-    hardware.withheld[needs.feature] = std::move(causes);
+    const bool compiled_in = code->capability >= needs.least_target && toolkit >= needs.toolkit &&
+                             (!needs.exact_target || code->reach == Reach::kExact);
+    if (compiled_in || hardware.features.erase(needs.feature) == 0) continue;
+    hardware.withheld.insert(needs.feature);
+    hardware.remedy = remedy;
   }
   return hardware;
 }

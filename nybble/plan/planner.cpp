@@ -51,8 +51,7 @@ double roofline_microseconds(const DeviceDescription& device, double bytes, doub
 
 void apply_gates(std::span<const Feature> features, const DeviceDescription& device, Assessment& assessment) {
   for (const Feature feature : features) {
-    for (const std::string& reason : device.why_without(feature))
-      assessment.reasons.push_back("needs " + reason);
+    if (!device.has(feature)) assessment.reasons.push_back("needs " + device.describe_missing(feature));
   }
   assessment.reject_unless(assessment.shared_memory_bytes <= device.shared_memory_per_block, "needs ",
                            assessment.shared_memory_bytes, " bytes of shared memory a block, and ",

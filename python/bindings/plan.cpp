@@ -74,18 +74,18 @@ nb::object why_unavailable(const std::string& device) {
 }  // namespace
 
 nb::dict to_dict(const DeviceDescription& device) {
-  nb::list features;
-  for (const Feature feature : device.features) features.append(name_of(feature));
+  const auto names = [](const std::set<Feature>& features) {
+    nb::list list;
+    for (const Feature feature : features) list.append(name_of(feature));
+    return list;
+  };
   nb::dict result;
   result["name"] = to_text(device.name);
   result["backend"] = name_of(device.backend);
   result["compute_capability"] = device.compute_capability;
-  result["features"] = features;
-  nb::list withheld;
-  for (const auto& [feature, causes] : device.withheld) {
-    for (const std::string& reason : device.why_without(feature)) withheld.append(to_text(reason));
-  }
-  result["withheld"] = withheld;
+  result["features"] = names(device.features);
+  result["withheld"] = names(device.withheld);
+  result["remedy"] = device.remedy;
   result["processors"] = device.processors;
   result["shared_memory_per_block"] = device.shared_memory_per_block;
   result["memory_bytes"] = device.memory_bytes;

@@ -32,7 +32,8 @@ class DeviceReport(TypedDict):
     backend: Literal["cuda", "cpu", "reference"]
     compute_capability: int  # 10 * major + minor; 0 on the host
     features: list[str]
-    withheld: list[str]  # features that the hardware has and this build cannot use, with the remedy
+    withheld: list[str]  # features that the hardware has and this build cannot use
+    remedy: str  # for those
     processors: int
     shared_memory_per_block: int
     memory_bytes: int

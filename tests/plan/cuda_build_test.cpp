@@ -11,7 +11,6 @@ namespace {
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
-using testing::IsEmpty;
 using testing::ThrowsMessage;
 
 std::string code_for(const char* targets, int capability) {
@@ -51,8 +50,8 @@ TEST(CudaBuild, RefusesWhatCannotBeBuilt) {
                                                {"new", "80", "a version such as 12.8"},
                                                {"13.0", "hopper", "'hopper' is not one"},
                                                {"13.0", " ; ", "at least one"},
-                                               {"13.0", "70", "cannot be built for 70"},
-                                               {"13.0", "80a", "cannot be built for 80a"},
+                                               {"13.0", "70", "it knows 80, 86"},
+                                               {"13.0", "80a", "80a is not a target"},
                                                {"12.8", "121", "needs CUDA 12.9"},
                                                {"12.8", "120f", "needs CUDA 12.9"}}) {
     const auto parse = [version = toolkit, list = targets] { CudaBuild::parse(version, list); };
@@ -61,19 +60,23 @@ TEST(CudaBuild, RefusesWhatCannotBeBuilt) {
 }
 
 TEST(Presets, ALaterGpuMayLackWhatAnEarlierOneHas) {
-  EXPECT_THAT(preset("h100", "13.0", "90a").why_without(Feature::kWarpgroupMma), IsEmpty());
+  EXPECT_TRUE(preset("h100", "13.0", "90a").has(Feature::kWarpgroupMma));
   for (const char* later : {"b200", "thor", "rtx-5090", "dgx-spark"}) {
     const DeviceDescription device = preset(later, "13.0", "100f;110;120f");
     EXPECT_TRUE(device.has(Feature::kDependentLaunch));
-    EXPECT_THAT(device.why_without(Feature::kWarpgroupMma), ElementsAre(HasSubstr("lacks")));
+    EXPECT_FALSE(device.has(Feature::kWarpgroupMma));
+    EXPECT_THAT(device.describe_missing(Feature::kWarpgroupMma), HasSubstr("lacks"));
   }
 }
 
-TEST(Presets, AWithheldFeatureHasEveryCauseAndItsRemedy) {
-  EXPECT_THAT(preset("h100", "13.0", "90").why_without(Feature::kWarpgroupMma),
-              ElementsAre(HasSubstr("not compiled in; build with CUDAARCHS=90a")));
-  EXPECT_THAT(preset("h100", "12.0", "80").why_without(Feature::kWideClusters),
-              ElementsAre(HasSubstr("not compiled in"), HasSubstr("CUDA 12.1 or later")));
+TEST(Presets, OneRemedyRestoresEveryWithheldFeature) {
+  EXPECT_THAT(preset("h100", "13.0", "90").describe_missing(Feature::kWarpgroupMma),
+              HasSubstr("(not compiled in: build with CUDAARCHS=90a)"));
+  const DeviceDescription old_toolkit = preset("h100", "12.0", "90a");
+  EXPECT_THAT(old_toolkit.withheld, ElementsAre(Feature::kDependentLaunch, Feature::kWideClusters));
+  EXPECT_EQ(old_toolkit.remedy, "build with CUDAARCHS=90a and CUDA 12.3 or later");
+  EXPECT_TRUE(preset("h100", "12.3", "90a").withheld.empty());
+  EXPECT_EQ(preset("rtx-5090", "12.0", "80").remedy, "build with CUDAARCHS=120 and CUDA 12.8 or later");
 }
 
 TEST(Presets, AGpuWithoutCodeIsRefusedWithTheBuildFlag) {

@@ -117,8 +117,10 @@ def test_the_limit_is_the_bandwidth_over_a_tokens_weights():
 
 def test_explain_gives_each_rejection_and_its_remedy():
     result = succeed("plan", "gpt-oss-20b", "--device", "h100", "--built-for", "80", "--explain")
-    remedy = "warpgroup products (wgmma), which is not compiled in; build with CUDAARCHS=90a"
-    assert f"  cuda_moe_pipelined: needs {remedy}\n" in result.stdout
+    remedy = "build with CUDAARCHS=90a"
+    assert (
+        f"cuda_moe_pipelined: needs warpgroup products (wgmma) (not compiled in: {remedy})" in result.stdout
+    )
     assert "cuda_moe_grouped_64: can run, but is estimated at" in result.stdout
     assert result.stderr.count(remedy) == 1
 
@@ -128,7 +130,7 @@ def test_explain_gives_each_rejection_and_its_remedy():
     [
         ("--device dgx-spark --built-for 90a", "not compiled in; build with CUDAARCHS=121"),
         ("--device t4", "no bf16 tensor cores"),
-        ("--device cpu --cuda 12.8", "GPU preset"),
+        ("--device cuda --cuda 12.8", "GPU preset"),
         ("--device h100 --cuda twelve", "a version such as 12.8"),
     ],
 )

@@ -55,10 +55,12 @@ def plan(
         kernels=options.parse_kernels(kernels),
         revision=revision,
     )
-    if not report["fits"]:
-        warnings.warn(str(report["memory_note"]), stacklevel=1)
-    for feature in report["device"]["withheld"]:
-        warnings.warn(f"this GPU has {feature}", stacklevel=1)
+    if note := report["memory_note"]:
+        warnings.warn(note, stacklevel=1)
+    if withheld := ", ".join(report["device"]["withheld"]):
+        warnings.warn(
+            f"this build cannot use the GPU's {withheld}; {report['device']['remedy']}", stacklevel=1
+        )
     if not all(operation["run_on_hardware"] for operation in report["operations"]):
         warnings.warn(
             f"some of these kernels have not been tested on {report['device']['name']}", stacklevel=1
@@ -85,7 +87,7 @@ def _facts(model: str, report: _core.Plan) -> dict[str, str]:
         "Activations": byte_size(report["activation_bytes"]),
         "KV cache": f"{byte_size(token_bytes)} a token",
         "Fits": f"yes, with {room}" if report["fits"] else "no",
-        "Limit": f"{report['limit_tokens_per_second']:.0f} tokens/s for one stream, "
+        "Limit": f"{report['limit_tokens_per_second']:.1f} tokens/s for one stream, "
         f"if the weights are read at a nominal {device['bytes_per_second'] / 1e9:.0f} GB/s",
     }
 

@@ -19,8 +19,9 @@ Assessment assess_common(const MoeOp& op, const DeviceDescription& device) {
   assessment.reject_unless(op.slots() <= kMostTopK, "takes at most top-", kMostTopK, ", not top-", op.slots(),
                            op.shared_expert ? " with the shared expert" : "");
   // Where no token count would get FP8 products, the option is refused and not dropped.
-  for (const std::string& reason : device.why_without(Feature::kWarpgroupMma)) {
-    assessment.reject_unless(!op.allows_fp8(), "FP8 activations need ", reason);
+  if (op.allows_fp8() && !device.has(Feature::kWarpgroupMma)) {
+    assessment.reasons.push_back("FP8 activations need Hopper's " +
+                                 device.describe_missing(Feature::kWarpgroupMma));
   }
   return assessment;
 }

@@ -22,7 +22,7 @@ def llm(chat_model):
 def test_the_public_names():
     names = {name for name in dir(nybble) if not name.startswith("_")}
     submodules = {"torch", "transformers"}  # they show once they are imported
-    assert names - submodules == {"Completion", "Error", "LLM"}
+    assert names - submodules == {"Completion", "Error", "LLM", "plan"}
     methods = [name for name in dir(nybble.LLM) if not name.startswith("_")]
     assert methods == ["chat", "generate", "logits", "stream", "stream_chat"]
 

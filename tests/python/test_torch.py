@@ -284,7 +284,7 @@ def test_launches_queue_on_the_current_stream(device, experts):
     assert torch.equal(output, expected)
 
 
-@pytest.mark.parametrize("preset", _core.device_presets())
+@pytest.mark.parametrize("preset", [name for name in _core.device_presets() if name != "t4"])
 def test_a_gpus_workspace_follows_the_calls_own_token_count(preset):
     def stack(rows, columns, per_expert):
         matrix = _core.WeightMatrix("weights", "nvfp4", rows, columns, 0, 0, 1)

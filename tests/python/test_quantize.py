@@ -163,9 +163,8 @@ def test_fused_gives_the_bytes_of_activation_then_quantisation(device, dtype):
     activated = kernels.silu_and_mul(values)
     gate, up = values.double().chunk(2, dim=-1)
     rounded_once = (torch.nn.functional.silu(gate) * up).to(dtype)
-    torch.testing.assert_close(
-        activated, rounded_once, atol=2**-24 if dtype == torch.float16 else 1e-30, rtol=2**-7
-    )
+    least_error = 2**-24 if (device, dtype) == ("cuda", torch.float16) else 1e-30
+    torch.testing.assert_close(activated, rounded_once, atol=least_error, rtol=2**-7)
     missed = ((activated != rounded_once) & (rounded_once.abs() > 1e-30)).float().mean()
     assert missed < (1e-3 if device == "cpu" else 1e-2)  # a GPU's exponential is approximate
 

@@ -12,10 +12,11 @@ constexpr int64_t kMostColumns = 1 << 16;
 constexpr int64_t kMostExperts = 1 << 12;
 
 WeightFormat parse_format(std::string_view name) {
-  for (const WeightFormat format : {WeightFormat::kNvfp4, WeightFormat::kMxfp4, WeightFormat::kBFloat16}) {
+  for (const WeightFormat format :
+       {WeightFormat::kNvfp4, WeightFormat::kMxfp4, WeightFormat::kFp8, WeightFormat::kBFloat16}) {
     if (name == name_of(format)) return format;
   }
-  fail("format must be nvfp4, mxfp4 or bf16, not '", name, "'");
+  fail("format must be nvfp4, mxfp4, fp8 or bf16, not '", name, "'");
 }
 
 GatedActivation parse_activation(std::string_view name) {

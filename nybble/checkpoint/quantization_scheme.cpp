@@ -1,5 +1,9 @@
 #include "nybble/checkpoint/quantization_scheme.h"
 
+#include <algorithm>
+
+#include "nybble/formats/fp8_weights.h"
+
 namespace nybble {
 namespace {
 
@@ -9,15 +13,36 @@ void require_block_size(const Json& group_size, WeightFormat format) {
   }
 }
 
-void require_modelopt_nvfp4(const Json& config) {
-  const Json algorithm = config["quant_algo"];
-  if (algorithm.text() != "NVFP4" && algorithm.text() != "W4A16_NVFP4") {
-    algorithm.refuse_unsupported("ModelOpt's NVFP4 and W4A16_NVFP4");
-  }
-  require_block_size(config["group_size"], WeightFormat::kNvfp4);
+// Blocks of another size can give a grid of the same shape, so the tensors alone cannot tell.
+void require_fp8_blocks(const Json& sizes) {
+  if (!sizes) return;
+  const std::vector<Json> sides = sizes.elements();
+  const auto is_supported = [](const Json& side) { return side.integer(-1, 1 << 20) == kFp8WeightBlock; };
+  if (sides.size() != 2 || !std::ranges::all_of(sides, is_supported)) sizes.refuse_unsupported("[128, 128]");
+}
+
+WeightFormat modelopt_format(const Json& config) {
   for (const std::string_view key : {"pre_quant_scale", "has_zero_point"}) {
     if (!config[key].is_unset()) config[key].refuse_unsupported();
   }
+  const std::string algorithm = config["quant_algo"].text();
+  if (algorithm == "FP8" || algorithm == "FP8_PER_CHANNEL_PER_TOKEN" || algorithm == "FP8_PB_WO") {
+    return WeightFormat::kFp8;
+  }
+  if (algorithm != "NVFP4" && algorithm != "W4A16_NVFP4") {
+    config["quant_algo"].refuse_unsupported(
+        "ModelOpt's NVFP4, W4A16_NVFP4, FP8, FP8_PER_CHANNEL_PER_TOKEN and FP8_PB_WO");
+  }
+  require_block_size(config["group_size"], WeightFormat::kNvfp4);
+  return WeightFormat::kNvfp4;
+}
+
+void require_compressed_fp8(const Json& weights) {
+  const std::string strategy = weights["strategy"].text_or("tensor");
+  if (strategy != "tensor" && strategy != "channel" && strategy != "block") {
+    weights["strategy"].refuse_unsupported("FP8 by tensor, channel or block");
+  }
+  require_fp8_blocks(weights["block_structure"]);
 }
 
 // A group's label can lie, so only its format and its description of the weights count.
@@ -26,14 +51,19 @@ WeightFormat compressed_format(const Json& config, const Json& group) {
   const Json declared = group["format"] ? group["format"] : config["format"];
   const std::string name = declared.text();
   const bool undecided = name == "mixed-precision";
-  if (!undecided && name != "nvfp4-pack-quantized" && name != "mxfp4-pack-quantized") {
-    declared.refuse(
-        "is ", declared.show(), name == "float-quantized" ? " (FP8)" : "",
-        ", which is not supported; nybble supports nvfp4-pack-quantized and mxfp4-pack-quantized");
+  const bool unpacked = name == "float-quantized" || name == "naive-quantized";
+  if (!undecided && !unpacked && name != "nvfp4-pack-quantized" && name != "mxfp4-pack-quantized") {
+    declared.refuse_unsupported("nvfp4-pack-quantized, mxfp4-pack-quantized and float-quantized");
   }
-  if (weights["num_bits"].integer_or(4, 1, 64) != 4) weights["num_bits"].refuse_unsupported("4-bit floats");
-  if (weights["type"].text_or("float") != "float") weights["type"].refuse_unsupported("4-bit floats");
+  const int64_t bits = weights["num_bits"].integer_or(unpacked ? 8 : 4, 1, 64);
+  const bool fp8 = undecided ? bits == 8 : unpacked;
+  if (bits != (fp8 ? 8 : 4)) weights["num_bits"].refuse_unsupported("packed 4-bit and unpacked 8-bit floats");
+  if (weights["type"].text_or("float") != "float") weights["type"].refuse_unsupported("floats");
   if (!weights["symmetric"].boolean_or(true)) weights["symmetric"].refuse_unsupported();
+  if (fp8) {
+    require_compressed_fp8(weights);
+    return WeightFormat::kFp8;
+  }
   const bool nvfp4 = undecided ? weights["strategy"].text() == "tensor_group" : name.starts_with("nvfp4");
   const WeightFormat format = nvfp4 ? WeightFormat::kNvfp4 : WeightFormat::kMxfp4;
   require_block_size(weights["group_size"], format);
@@ -63,16 +93,28 @@ std::optional<WeightFormat> QuantizationScheme::format_of(std::string_view modul
 void QuantizationScheme::read_method(const Json& config) {
   const Json method = config["quant_method"];
   const std::string name = config["quant_algo"] ? method.text_or("modelopt") : method.text();
-  if (name == "modelopt" || name == "modelopt_fp4") {
+  if (name == "modelopt" || name == "modelopt_fp4" || name == "modelopt_fp8") {
     read_modelopt(config);
   } else if (name == "compressed-tensors") {
     read_compressed_tensors(config);
+  } else if (name == "fp8") {
+    read_fp8(config);
   } else if (name == "mxfp4") {
     targeted_.add("experts", WeightFormat::kMxfp4, method);
     exclude(config["modules_to_not_convert"]);
   } else {
-    method.refuse_unsupported("modelopt (NVFP4), compressed-tensors (NVFP4, MXFP4) and mxfp4");
+    method.refuse_unsupported("modelopt, compressed-tensors, mxfp4 and fp8");
   }
+}
+
+void QuantizationScheme::read_fp8(const Json& config) {
+  if (config["fmt"].text_or("e4m3") != "e4m3") config["fmt"].refuse_unsupported("e4m3");
+  require_fp8_blocks(config["weight_block_size"]);
+  exclude(config["modules_to_not_convert"]);
+  exclude(config["ignored_layers"]);
+  // Published files leave the head plain without saying so.
+  excluded_.add("lm_head", WeightFormat::kBFloat16, config);
+  every_linear_ = WeightFormat::kFp8;
 }
 
 void QuantizationScheme::read_modelopt(const Json& config) {
@@ -80,13 +122,11 @@ void QuantizationScheme::read_modelopt(const Json& config) {
   exclude(settings["exclude_modules"]);
   exclude(settings["ignore"]);
   for (const auto& [module, layer] : settings["quantized_layers"].members()) {
-    require_modelopt_nvfp4(layer);
-    targeted_.add(module, WeightFormat::kNvfp4, layer);
+    targeted_.add(module, modelopt_format(layer), layer);
   }
   // No algorithm means that only the KV cache was calibrated, or that the other file names it.
   if (!settings["quant_algo"] || settings["quant_algo"].text() == "MIXED_PRECISION") return;
-  require_modelopt_nvfp4(settings);
-  every_linear_ = WeightFormat::kNvfp4;
+  every_linear_ = modelopt_format(settings);
 }
 
 void QuantizationScheme::read_compressed_tensors(const Json& config) {

@@ -12,14 +12,15 @@ namespace nybble {
 // for themselves and are only compared with it.
 class QuantizationScheme {
  public:
-  // Refuses, by name, every scheme but ModelOpt NVFP4, compressed-tensors NVFP4 and MXFP4, and gpt-oss MXFP4.
+  // Refuses, by name, every scheme but those of docs/checkpoints.md.
   explicit QuantizationScheme(const ConfigFiles& files);
 
-  // The FP4 format of a linear module, or nothing if it is plain.
+  // The quantised format of a linear module, or nothing if it is plain.
   std::optional<WeightFormat> format_of(std::string_view module);
 
  private:
   void read_method(const Json& config);
+  void read_fp8(const Json& config);
   void read_modelopt(const Json& config);
   void read_compressed_tensors(const Json& config);
   void exclude(const Json& patterns);

@@ -16,7 +16,6 @@ struct ForeignTensor {
 
 constexpr auto kForeignTensors = std::to_array<ForeignTensor>({{".qweight", "AWQ or GPTQ"},
                                                                {".pre_quant_scale", "AWQ or SVDQuant"},
-                                                               {".weight_scale_inv", "block FP8"},
                                                                {".weight.absmax", "bitsandbytes"}});
 
 void refuse_foreign_tensors(const TensorStore& store, const std::string& module) {
@@ -34,7 +33,8 @@ WeightFormat plain_format(TensorStore& store, const std::string& name) {
   if (dtype == "F16") return WeightFormat::kFloat16;
   if (dtype == "F32") return WeightFormat::kFloat32;
   fail(store.where(name), " is ", dtype, ", but must be BF16, F16 or F32",
-       dtype.starts_with("F8") ? "; FP8 weights are not supported" : "");
+       dtype.starts_with("F8") ? "; FP8 is supported as F8_E4M3, for linear modules and experts stored apart"
+                               : "");
 }
 
 const uint8_t* take_bytes(TensorStore& store, const std::string& name, std::string_view dtype,
@@ -85,6 +85,47 @@ WeightMatrix take_compressed(TensorStore& store, const std::string& module, int6
   return matrix;
 }
 
+Fp8Scales::Type fp8_scale_type(TensorStore& store, const std::string& name) {
+  if (store.take(name).dtype == "F8_E8M0") return Fp8Scales::Type::kUe8m0;
+  const WeightFormat format = plain_format(store, name);
+  if (format == WeightFormat::kFloat32) return Fp8Scales::Type::kFloat32;
+  return format == WeightFormat::kFloat16 ? Fp8Scales::Type::kFloat16 : Fp8Scales::Type::kBFloat16;
+}
+
+// The shape says what a scale covers. Exporters differ only in the axes of size 1 that they add.
+Fp8Scales take_fp8_scales(TensorStore& store, const std::string& name, int64_t rows, int64_t columns) {
+  const TensorShape& shape = store.take(name).shape;
+  const auto is_one_of = [&](std::initializer_list<TensorShape> shapes) {
+    return std::ranges::count(shapes, shape) > 0;
+  };
+  Fp8Scales scales{.data = store.take(name).bytes.data()};
+  if (is_one_of({{}, {1}, {1, 1}})) {
+    scales.rows_per_scale = rows;
+  } else if (is_one_of(
+                 {{fp8_blocks(rows), fp8_blocks(columns)}, {fp8_blocks(rows), 1, fp8_blocks(columns), 1}})) {
+    scales.rows_per_scale = kFp8WeightBlock;
+    scales.scales_per_row = fp8_blocks(columns);
+  } else if (!is_one_of({{rows}, {rows, 1}})) {
+    fail(store.where(name), " is ", describe_shape(shape), ", but the scales of an FP8 weight of [", rows,
+         ", ", columns, "] must be one value, [", rows, ", 1] for rows, or [", fp8_blocks(rows), ", ",
+         fp8_blocks(columns), "] for blocks of 128 x 128");
+  }
+  scales.type = fp8_scale_type(store, name);
+  return scales;
+}
+
+WeightMatrix take_fp8(TensorStore& store, const std::string& module, int64_t rows, int64_t columns) {
+  const std::string name = module + ".weight";
+  WeightMatrix matrix = WeightMatrix::dense(name, WeightFormat::kFp8, rows, columns,
+                                            store.take(name, {rows, columns}).bytes.data());
+  // Despite its name, weight_scale_inv multiplies too.
+  const std::string scales = name + (store.find(name + "_scale_inv") != nullptr ? "_scale_inv" : "_scale");
+  require(store.find(scales) != nullptr, store.where(name),
+          " is FP8, but has neither a weight_scale nor a weight_scale_inv");
+  matrix.fp8_scales = take_fp8_scales(store, scales, rows, columns);
+  return matrix;
+}
+
 // Expert 0 of a fused tensor; the others follow it.
 WeightMatrix take_first_expert(TensorStore& store, const std::string& name, FusedShape shape) {
   const auto [experts, rows, columns, transposed] = shape;
@@ -120,6 +161,7 @@ WeightMatrix take_matrix(TensorStore& store, const std::string& module, int64_t 
   if (store.find(module + ".weight_packed") != nullptr) return take_compressed(store, module, rows, columns);
   const std::string name = module + ".weight";
   if (store.take(name).dtype == "U8") return take_modelopt(store, module, rows, columns);
+  if (store.take(name).dtype == "F8_E4M3") return take_fp8(store, module, rows, columns);
   const WeightFormat format = plain_format(store, name);
   return WeightMatrix::dense(name, format, rows, columns, store.take(name, {rows, columns}).bytes.data());
 }
@@ -155,7 +197,7 @@ bool is_auxiliary_tensor(std::string_view name) {
   constexpr auto kNames = std::to_array<std::string_view>(
       {"input_scale", "input_global_scale", "input_zero_point", "output_scale", "q_scale", "k_scale",
        "v_scale", "kv_scale", "prob_scale", "k_zero_point", "v_zero_point", "k_bias", "v_bias",
-       "weight_shape", "inv_freq"});
+       "activation_scale", "weight_shape", "inv_freq"});
   return std::find(kNames.begin(), kNames.end(), name.substr(name.rfind('.') + 1)) != kNames.end();
 }
 

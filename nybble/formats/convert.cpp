@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 #include <functional>
+#include <limits>
 
 #include "nybble/core/error.h"
 #include "nybble/core/parallel_for.h"
@@ -50,7 +51,7 @@ void for_each_row(const WeightMatrix& matrix, const std::function<void(int64_t, 
   });
 }
 
-// The largest magnitude in the matrix. Refuses infinity and NaN, which no FP4 code can stand for.
+// The largest magnitude in the matrix. Refuses infinity and NaN, which no quantised weight may be.
 float finite_magnitude(const WeightMatrix& matrix, WeightFormat format) {
   std::vector<float> magnitudes(matrix.rows);
   for_each_row(matrix, [&](int64_t row, const float* values) {
@@ -67,6 +68,18 @@ void round_to_bfloat16(const WeightMatrix& matrix, OwnedWeightMatrix& result) {
   for_each_row(matrix, [&, columns = matrix.columns](int64_t row, const float* values) {
     auto* codes = reinterpret_cast<uint16_t*>(result.values.data()) + row * columns;
     std::transform(values, values + columns, codes, [](float value) { return BFloat16::encode(value); });
+  });
+}
+
+// One scale a row is enough: E4M3's relative error is the same over a range of 28,000 to 1.
+void round_to_fp8(const WeightMatrix& matrix, OwnedWeightMatrix& result) {
+  result.add_fp8_scales(1, 1);
+  for_each_row(matrix, [&, columns = matrix.columns](int64_t row, const float* values) {
+    const float scale = result.fp8_scales[row] =
+        std::max(largest_magnitude(values, columns) / E4M3::kMax, std::numeric_limits<float>::min());
+    auto* codes = reinterpret_cast<uint8_t*>(result.values.data()) + row * columns;
+    std::transform(values, values + columns, codes,
+                   [scale](float value) { return E4M3::encode(value / scale); });
   });
 }
 
@@ -87,7 +100,7 @@ void quantize(const WeightMatrix& matrix, OwnedWeightMatrix& result, QuantizeBlo
 
 OwnedWeightMatrix convert(const WeightMatrix& matrix, WeightFormat format) {
   require(format == resident_format(format), matrix.name, " cannot be converted to ", name_of(format));
-  require(!is_fp4(matrix.format), matrix.name, " is already quantised, to ", name_of(matrix.format));
+  require(!is_quantized(matrix.format), matrix.name, " is already quantised, to ", name_of(matrix.format));
   require_whole_blocks(matrix, format);
   if (matrix.recipe) return convert(materialize(matrix).matrix, format);
 
@@ -97,7 +110,9 @@ OwnedWeightMatrix convert(const WeightMatrix& matrix, WeightFormat format) {
     return result;
   }
   const float magnitude = finite_magnitude(matrix, format);
-  if (format == WeightFormat::kNvfp4) {
+  if (format == WeightFormat::kFp8) {
+    round_to_fp8(matrix, result);
+  } else if (format == WeightFormat::kNvfp4) {
     const float global_scale = result.matrix.global_scale = Nvfp4Block::global_scale(magnitude);
     quantize(matrix, result, [global_scale](const float* values, uint8_t* codes) {
       const uint8_t scale = Nvfp4Block::least_error_scale(values, global_scale);

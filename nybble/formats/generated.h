@@ -17,7 +17,8 @@ struct WeightRecipe {
 
 namespace detail {
 constexpr float kE2M1Deviation = 2.926F;  // of uniformly random codes
-}
+constexpr float kE4M3Deviation = 13.51F;  // of generated_fp8_values()
+}  // namespace detail
 
 // Bytes [8 * index, 8 * index + 8) of the row-major values of an FP4 or bf16 matrix.
 NYBBLE_HOST_DEVICE inline uint64_t generated_values(WeightRecipe recipe, WeightFormat format, int64_t index) {
@@ -30,6 +31,16 @@ NYBBLE_HOST_DEVICE inline uint64_t generated_values(WeightRecipe recipe, WeightF
     values |= uint64_t{BFloat16::encode(uniform * (recipe.deviation / kUniformDeviation))} << shift;
   }
   return values;
+}
+
+// The same for an FP8 matrix. The magnitudes are from 2 to 30, so none is NaN.
+NYBBLE_HOST_DEVICE inline uint64_t generated_fp8_values(WeightRecipe recipe, int64_t index) {
+  return (random_bits(recipe.seed, index) & 0x9F9F9F9F9F9F9F9F) | 0x4040404040404040;
+}
+
+// Scale `index` of an FP8 matrix's row-major grid of 128 x 128 blocks.
+NYBBLE_HOST_DEVICE inline float generated_fp8_scale(WeightRecipe recipe, int64_t index) {
+  return (0.75F + random_unit(~recipe.seed, index) / 2) * recipe.deviation / detail::kE4M3Deviation;
 }
 
 // Generated MXFP4 scales are this byte and the one below it.

@@ -38,6 +38,32 @@ void decode_fp4_row(const WeightMatrix& matrix, int64_t row, std::span<float> va
   }
 }
 
+void decode_fp8_row(const WeightMatrix& matrix, int64_t row, std::span<float> values) {
+  const auto* codes = reinterpret_cast<const uint8_t*>(matrix.values + row * matrix.row_stride);
+  for (int64_t first = 0; first < matrix.columns; first += kFp8WeightBlock) {
+    const float scale = matrix.fp8_scales.at(row, first / kFp8WeightBlock);
+    std::transform(codes + first, codes + std::min(first + kFp8WeightBlock, matrix.columns), &values[first],
+                   [scale](uint8_t code) { return E4M3::decode(code) * scale; });
+  }
+}
+
+// Kernels expand E4M3 by moving bits, which would turn a NaN into 480.
+void check_fp8(const WeightMatrix& matrix) {
+  for (int64_t row = 0; row < matrix.rows; ++row) {
+    for (int64_t block = 0; block < matrix.fp8_scales.scales_per_row; ++block) {
+      const float scale = matrix.fp8_scales.at(row, block);
+      require(std::isfinite(scale * E4M3::kMax), matrix.name, " has a scale of ", scale, " in row ", row,
+              ", which does not give finite weights");
+    }
+    const auto* codes = reinterpret_cast<const uint8_t*>(matrix.values + row * matrix.row_stride);
+    uint8_t greatest = 0;
+    for (int64_t column = 0; column < matrix.columns; ++column) {
+      greatest = std::max<uint8_t>(greatest, codes[column] & 0x7F);
+    }
+    require(!E4M3::is_nan(greatest), matrix.name, " holds NaN in row ", row);
+  }
+}
+
 bool is_zero_mxfp4_block(const WeightMatrix& matrix, int64_t row, int64_t block) {
   const std::byte* codes = matrix.values + row * matrix.row_stride + block * 16;
   return std::all_of(codes, codes + 16,
@@ -77,12 +103,21 @@ WeightMatrix WeightMatrix::slice_rows(int64_t first, int64_t count, int64_t step
   slice.row_stride *= step;
   if (scales != nullptr) slice.scales += first * scale_row_stride;
   slice.scale_row_stride *= step;
+  slice.fp8_scales.first_row += first * fp8_scales.row_step;
+  slice.fp8_scales.row_step *= step;
   return slice;
 }
 
 OwnedWeightMatrix::OwnedWeightMatrix(std::string name, WeightFormat format, int64_t rows, int64_t columns)
     : values(value_bytes(format, rows * columns)), scales(scale_bytes(format, rows * columns)) {
   matrix = WeightMatrix::dense(std::move(name), format, rows, columns, values.data(), scales.data());
+}
+
+void OwnedWeightMatrix::add_fp8_scales(int64_t rows_per_scale, int64_t scales_per_row) {
+  fp8_scales.assign(ceil_div(matrix.rows, rows_per_scale) * scales_per_row, 0);
+  matrix.fp8_scales = {.data = reinterpret_cast<const std::byte*>(fp8_scales.data()),
+                       .rows_per_scale = rows_per_scale,
+                       .scales_per_row = scales_per_row};
 }
 
 void ExponentRange::include(ExponentRange other) {
@@ -97,6 +132,7 @@ void require_whole_blocks(const WeightMatrix& matrix, WeightFormat format) {
 }
 
 ExponentRange check_scales(const WeightMatrix& matrix) {
+  if (matrix.format == WeightFormat::kFp8 && !matrix.recipe) check_fp8(matrix);
   if (!is_fp4(matrix.format)) return {};
   const bool nvfp4 = matrix.format == WeightFormat::kNvfp4;
   require(std::isfinite(matrix.global_scale), "the global scale of ", matrix.name, " is ",
@@ -132,6 +168,8 @@ void decode_row(const WeightMatrix& matrix, int64_t row, std::span<float> values
     case WeightFormat::kNvfp4:
     case WeightFormat::kMxfp4:
       return decode_fp4_row(matrix, row, values);
+    case WeightFormat::kFp8:
+      return decode_fp8_row(matrix, row, values);
     case WeightFormat::kBFloat16:
       return decode_plain_row<uint16_t>(matrix, row, values,
                                         [](auto code) { return BFloat16::decode(code); });
@@ -149,9 +187,11 @@ OwnedWeightMatrix materialize(const WeightMatrix& matrix) {
   owned.matrix.global_scale = matrix.global_scale;
   constexpr int64_t kGrain = 1 << 14;
   const int64_t bytes = std::ssize(owned.values);
+  const bool fp8 = matrix.format == WeightFormat::kFp8;
   parallel_for(ceil_div(bytes, 8), kGrain, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
-      const uint64_t values = generated_values(recipe, matrix.format, index);
+      const uint64_t values =
+          fp8 ? generated_fp8_values(recipe, index) : generated_values(recipe, matrix.format, index);
       std::memcpy(&owned.values[8 * index], &values, std::min<int64_t>(8, bytes - 8 * index));
     }
   });
@@ -160,6 +200,10 @@ OwnedWeightMatrix materialize(const WeightMatrix& matrix) {
       owned.scales[index] = generated_scale(recipe, matrix.format, index);
     }
   });
+  if (fp8) owned.add_fp8_scales(kFp8WeightBlock, fp8_blocks(matrix.columns));
+  for (int64_t index = 0; index < std::ssize(owned.fp8_scales); ++index) {
+    owned.fp8_scales[index] = generated_fp8_scale(recipe, index);
+  }
   return owned;
 }
 

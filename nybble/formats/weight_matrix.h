@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "nybble/formats/fp8_weights.h"
 #include "nybble/formats/generated.h"
 #include "nybble/formats/weight_format.h"
 
@@ -27,6 +28,7 @@ struct WeightMatrix {
   const uint8_t* scales = nullptr;  // [rows, columns / block_size], FP4 only
   int64_t scale_row_stride = 0;     // bytes
   float global_scale = 1;           // multiplies; NVFP4 only
+  Fp8Scales fp8_scales = {};        // FP8 only
 
   std::optional<WeightRecipe> recipe = std::nullopt;  // when set, there are no pointers: it is generated
 
@@ -44,10 +46,14 @@ struct OwnedWeightMatrix {
   WeightMatrix matrix;
   std::vector<std::byte> values;
   std::vector<uint8_t> scales;
+  std::vector<float> fp8_scales;
 
   OwnedWeightMatrix(std::string name, WeightFormat format, int64_t rows, int64_t columns);
   OwnedWeightMatrix(OwnedWeightMatrix&&) = default;
   OwnedWeightMatrix& operator=(OwnedWeightMatrix&&) = default;
+
+  // Gives an FP8 matrix its grid of scales, all zero.
+  void add_fp8_scales(int64_t rows_per_scale, int64_t scales_per_row);
 };
 
 // The least and greatest UE8M0 bytes among MXFP4 blocks. Blocks of zeros do not count toward the least.
@@ -62,7 +68,7 @@ struct ExponentRange {
 // Refuses a width that is not a whole number of `format`'s blocks, naming the tensor and the rule.
 void require_whole_blocks(const WeightMatrix& matrix, WeightFormat format);
 
-// Refuses NaN block scales and a global scale that is not finite, naming the tensor. Reads every scale.
+// Refuses scales that are not finite and FP8 codes that are NaN, naming the tensor. Reads all of those.
 ExponentRange check_scales(const WeightMatrix& matrix);
 
 // Writes the `columns` values of one row of a matrix that is not generated.
@@ -71,7 +77,7 @@ void decode_row(const WeightMatrix& matrix, int64_t row, std::span<float> values
 // The bytes of a generated matrix.
 OwnedWeightMatrix materialize(const WeightMatrix& matrix);
 
-// Rounds a plain matrix to bf16, NVFP4 or MXFP4. Refuses to quantise weights that are not finite.
+// Rounds a plain matrix to bf16, FP8, NVFP4 or MXFP4. Refuses to quantise weights that are not finite.
 OwnedWeightMatrix convert(const WeightMatrix& matrix, WeightFormat format);
 
 }  // namespace nybble

@@ -60,8 +60,8 @@ WeightShape WeightStack::shape() const {
     require(matrix.rows == twin.rows && matrix.columns == shape.columns, matrix.name, " is [", matrix.rows,
             ", ", matrix.columns, "], but must be [", twin.rows, ", ", shape.columns, "] to go with ",
             first.name);
-    require(matrix.format == format || !is_fp4(matrix.format), matrix.name, " is ", name_of(matrix.format),
-            ", but the layer that it belongs to is ", name_of(format));
+    require(matrix.format == format || !is_quantized(matrix.format), matrix.name, " is ",
+            name_of(matrix.format), ", but the layer that it belongs to is ", name_of(format));
     require_whole_blocks(matrix, format);
     if (index < per_expert) shape.rows += matrix.rows;
   }

@@ -5,9 +5,9 @@
 namespace nybble {
 namespace {
 
-// FP4 weights are never quantised again: a second rounding would add its error to the first.
+// Weights are never quantised twice: a second rounding would add its error to the first.
 WeightFormat device_format(const WeightMatrix& matrix, std::optional<WeightFormat> requested) {
-  return is_fp4(matrix.format) ? matrix.format : requested.value_or(WeightFormat::kBFloat16);
+  return is_quantized(matrix.format) ? matrix.format : requested.value_or(WeightFormat::kBFloat16);
 }
 
 WeightStack stack_of(std::vector<WeightMatrix> matrices, std::optional<WeightFormat> requested,
@@ -166,7 +166,7 @@ class Assembler {
   WeightStack projections(std::vector<WeightMatrix> matrices, std::vector<float> bias, int64_t experts = 1,
                           bool gated = false) {
     WeightStack stack = stack_of(std::move(matrices), options_.quantize, std::move(bias), experts, gated);
-    if (!is_fp4(stack.matrices.front().format)) {
+    if (!is_quantized(stack.matrices.front().format)) {
       found_plain_ = true;
     } else if (options_.quantize && stack.format != *options_.quantize && !in_other_format_) {
       in_other_format_ = stack.matrices.front();

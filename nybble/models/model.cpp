@@ -51,8 +51,8 @@ void read_end_tokens(const ConfigFiles& files, Model& model) {
 
 Model open_model(const std::string& location, const ModelOptions& options) {
   for (const std::optional<WeightFormat>& format : {options.quantize, options.quantize_head}) {
-    if (format && !is_fp4(*format))
-      fail("weights can be quantised to nvfp4 or mxfp4, not to ", name_of(*format));
+    if (format && !is_quantized(*format))
+      fail("weights can be quantised to nvfp4, mxfp4 or fp8, not to ", name_of(*format));
   }
   const ConfigFiles files = read_configs(location, options.generate_weights);
   Blueprint blueprint = read_family(files.model);

@@ -45,11 +45,11 @@ class StoredSource final : public WeightSource {
 
   WeightMatrix matrix(const std::string& module, int64_t rows, int64_t columns, MatrixRole role) override {
     WeightMatrix matrix = take_matrix(store_, module, rows, columns);
-    require(role != MatrixRole::kEmbedding || !is_fp4(matrix.format), matrix.name, " is ",
+    require(role != MatrixRole::kEmbedding || !is_quantized(matrix.format), matrix.name, " is ",
             name_of(matrix.format), ", but quantised embeddings are not supported");
     // Quantisers pass over embeddings and routers even when the config does not list them.
     const bool always_plain = role == MatrixRole::kEmbedding || role == MatrixRole::kRouter;
-    if (!always_plain || is_fp4(matrix.format)) compare_with_config(module, matrix);
+    if (!always_plain || is_quantized(matrix.format)) compare_with_config(module, matrix);
     return matrix;
   }
 
@@ -81,7 +81,7 @@ class StoredSource final : public WeightSource {
     if (!stores(module)) return std::nullopt;
     WeightMatrix head = take_matrix(store_, module, embedding.rows, embedding.columns);
     if (head.values == embedding.values) return std::nullopt;
-    if (is_fp4(head.format)) {
+    if (is_quantized(head.format)) {
       compare_with_config(module, head);
     } else if (same_plain_values(*store_.mappings(), head, embedding)) {
       duplicate_bytes_ = head.rows * head.row_stride;
@@ -125,7 +125,7 @@ class StoredSource final : public WeightSource {
 
   void compare_with_config(const std::string& module, const WeightMatrix& matrix) {
     const std::optional<WeightFormat> declared = scheme_.format_of(module);
-    if (declared ? *declared == matrix.format : !is_fp4(matrix.format)) return;
+    if (declared ? *declared == matrix.format : !is_quantized(matrix.format)) return;
     conflicts_.push_back(concat("the config says that ", module, " is ",
                                 declared ? name_of(*declared) : "not quantised",
                                 ", but the checkpoint holds it as ", name_of(matrix.format)));

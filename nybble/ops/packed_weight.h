@@ -22,7 +22,7 @@ constexpr int kWidestFp8Span = 26;
 
 // [experts, rows out, columns in]. A dense layer has one expert.
 struct WeightShape {
-  WeightFormat format = WeightFormat::kBFloat16;  // nvfp4, mxfp4 or bf16
+  WeightFormat format = WeightFormat::kBFloat16;  // nvfp4, mxfp4, fp8 or bf16
   int64_t experts = 1;
   int64_t rows = 0;
   int64_t columns = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -22,7 +23,9 @@ struct Assessment {
 
   template <class... Parts>
   void reject_unless(bool condition, const Parts&... reason) {
-    if (!condition) reasons.push_back(concat(reason...));
+    if (condition) return;
+    std::string text = concat(reason...);
+    if (std::ranges::count(reasons, text) == 0) reasons.push_back(std::move(text));
   }
 };
 

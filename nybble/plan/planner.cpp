@@ -31,16 +31,25 @@ void rank(std::vector<Candidate>& candidates) {
   });
 }
 
-// Only the reasons of the user's choice, if there is one.
-std::string list_reasons(const std::vector<Candidate>& candidates, std::string_view choice) {
-  std::string text;
+// Only the reasons of the user's choice, if there is one. Else those that all kernels share, if there are
+// any: nothing else matters until they are met.
+std::string list_reasons(std::vector<Candidate> candidates, std::string_view choice) {
+  std::erase_if(candidates,
+                [&](const Candidate& other) { return !choice.empty() && other.kernel != choice; });
+  std::string shared;
+  std::string all;
   for (const Candidate& candidate : candidates) {
-    if (!choice.empty() && candidate.kernel != choice) continue;
     for (const std::string& reason : candidate.assessment.reasons) {
-      text += concat("\n  ", candidate.kernel, ": ", reason);
+      all += concat("\n  ", candidate.kernel, ": ", reason);
+      const auto has_reason = [&](const Candidate& other) {
+        return std::ranges::count(other.assessment.reasons, reason) > 0;
+      };
+      if (&candidate == &candidates.back() && std::ranges::all_of(candidates, has_reason)) {
+        shared += "\n  every kernel: " + reason;
+      }
     }
   }
-  return text;
+  return candidates.size() > 1 && !shared.empty() ? shared : all;
 }
 
 }  // namespace

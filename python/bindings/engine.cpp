@@ -16,8 +16,8 @@ using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 void construct_model(Model* self, const std::filesystem::path& location, bool generate_weights,
                      const OptionalText& quantize, const OptionalText& quantize_head) {
   ModelOptions options{.generate_weights = generate_weights};
-  if (quantize) options.quantize = parse_fp4_format(*quantize, "quantize");
-  if (quantize_head) options.quantize_head = parse_fp4_format(*quantize_head, "quantize_head");
+  if (quantize) options.quantize = parse_quantized_format(*quantize, "quantize");
+  if (quantize_head) options.quantize_head = parse_quantized_format(*quantize_head, "quantize_head");
   new (self) Model(open_model(location.string(), options));
 }
 

@@ -52,7 +52,7 @@ class Model:
         location: str | os.PathLike[str],
         *,
         generate_weights: bool = False,  # from the config alone
-        quantize: str | None = None,  # "nvfp4" or "mxfp4"
+        quantize: str | None = None,  # "nvfp4", "mxfp4" or "fp8"
         quantize_head: str | None = None,
     ) -> None: ...
     @property
@@ -190,7 +190,7 @@ class TokenEvent:
 
 @type_check_only
 class MoeShape(TypedDict):
-    format: str  # "nvfp4", "mxfp4" or "bf16"
+    format: str  # "nvfp4", "mxfp4", "fp8" or "bf16"
     hidden: int
     width: int
     experts: int

@@ -36,7 +36,7 @@ class LLM:
     Args:
         model: A folder, a Hugging Face id or, with `load_format="dummy"`, the name of a built-in config.
         device: "auto" (the GPU if there is one), "cuda", "cpu", or "reference" (slow and exact).
-        quantize: "nvfp4" or "mxfp4", to quantise a plain checkpoint's experts and projections as they load.
+        quantize: "nvfp4", "mxfp4" or "fp8", to quantise plain experts and projections as they load.
         kv_cache_dtype: "auto" or "bf16".
         quantize_head: The same as `quantize`, for the output head.
         activations: "fp8" lets MXFP4 MoE layers round activations to FP8, on a Hopper GPU.

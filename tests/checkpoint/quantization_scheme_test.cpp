@@ -103,21 +103,34 @@ TEST(QuantizationScheme, GptOssQuantisesOnlyExperts) {
   EXPECT_EQ(scheme.format_of("model.layers.0.self_attn.q_proj"), std::nullopt);
 }
 
+TEST(QuantizationScheme, Fp8LeavesTheHeadAndWhatItListsPlain) {
+  QuantizationScheme scheme = scheme_of(
+      R"({"quant_method": "fp8", "modules_to_not_convert": ["mlp.gate"], "ignored_layers": ["layers.1"]})");
+  EXPECT_EQ(scheme.format_of(kGateProjection), WeightFormat::kFp8);
+  for (const char* module : {"lm_head", "model.layers.0.mlp.gate", "model.layers.1.mlp.up_proj"}) {
+    EXPECT_EQ(scheme.format_of(module), std::nullopt) << module;
+  }
+}
+
 TEST(QuantizationScheme, RefusesEverythingElseByName) {
   const std::string nvfp4 = R"("format": "nvfp4-pack-quantized")";
   const std::vector<std::pair<std::string, std::string>> cases = {
-      {R"({"quant_method": "fp8"})", "fp8"},
+      {R"({"quant_method": "fp8", "fmt": "e5m2"})", "e5m2"},
+      {R"({"quant_method": "fp8", "weight_block_size": [96, 128]})", "weight_block_size"},
+      {R"({"quant_method": "fp8", "weight_block_size": [128]})", "weight_block_size"},
       {R"({"quant_method": "gptq"})", "gptq"},
       {R"({"bits": 4})", "quant_method"},
-      {R"({"quant_algo": "FP8"})", "FP8"},
+      {R"({"quant_algo": "MXFP8"})", "MXFP8"},
       {R"({"quant_algo": "NVFP4_AWQ"})", "NVFP4_AWQ"},
       {R"({"quant_algo": "NVFP4", "pre_quant_scale": true})", "pre_quant_scale"},
       {R"({"quant_algo": "NVFP4", "group_size": 32})", "group_size"},
-      {R"({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": {"quant_algo": "FP8"}}})",
+      {R"({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": {"quant_algo": "INT8_SQ"}}})",
        "lm_head.quant_algo"},
-      {compressed(R"("format": "float-quantized")"), "FP8"},
+      {compressed(R"("format": "float-quantized")", R"("strategy": "group")"), "strategy"},
+      {compressed(R"("format": "float-quantized")", R"("block_structure": [64, 64])"), "block_structure"},
+      {compressed(R"("format": "naive-quantized")", R"("type": "int")"), "\"int\""},
       {compressed(R"("format": "pack-quantized")"), "\"pack-quantized\""},
-      {compressed(R"("format": "mixed-precision")", R"("num_bits": 8)"), "num_bits"},
+      {compressed(R"("format": "mixed-precision")", R"("num_bits": 6)"), "num_bits"},
       {compressed(nvfp4, R"("symmetric": false)"), "symmetric"},
       {compressed(nvfp4 + R"(, "transform_config": {"config_groups": {"R1": {}}})"), "transform_config"},
       {compressed(nvfp4 + R"(, "sparsity_config": {"format": "sparse-24-bitmask"})"), "sparse-24-bitmask"},

@@ -141,5 +141,22 @@ TEST(Convert, ReadsFloat16) {
               testing::Each(-3));
 }
 
+TEST(Convert, Fp8KeepsEachRowToItsOwnPrecision) {
+  std::vector<float> values = normal_values(1);
+  for (int64_t index = 0; index < std::ssize(values); ++index) {
+    const auto row = static_cast<int>(index / kColumns);
+    values[index] = row == 0 ? 0 : std::ldexp(values[index], 3 * row - 100);
+  }
+  const std::vector<float> rounded = round_trip(view(values), kFp8);
+  for (size_t index = 0; index < values.size(); ++index) {
+    // Half a step, of a normal code or of a subnormal one in a row whose values are below 6 deviations.
+    const float subnormal_error = std::ldexp(6.0F / 448, 3 * static_cast<int>(index / kColumns) - 110);
+    ASSERT_NEAR(rounded[index], values[index], std::max(std::abs(values[index]) / 16, subnormal_error))
+        << index;
+  }
+  values.back() = INFINITY;
+  EXPECT_THAT([&] { convert(view(values), kFp8); }, ThrowsMessage<Error>(ContainsRegex("fp8: row 69")));
+}
+
 }  // namespace
 }  // namespace nybble::test

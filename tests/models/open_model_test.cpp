@@ -190,12 +190,11 @@ class PublishedConfigs : public testing::Test {
 };
 
 TEST_F(PublishedConfigs, OpenOrAreRefusedWithTheCause) {
-  const std::map<std::string, std::string> outcomes = {
-      {"Qwen--Qwen3-0.6B", "(accepted)"},
-      {"nvidia--Qwen3-235B-A22B-NVFP4", "(accepted)"},
-      {"openai--gpt-oss-20b", "(accepted)"},
-      {"openai--gpt-oss-120b", "(accepted)"},
-      {"Qwen--Qwen3-30B-A3B-FP8", R"(quant_method is "fp8", which is not supported)"}};
+  const std::map<std::string, std::string> outcomes = {{"Qwen--Qwen3-0.6B", "(accepted)"},
+                                                       {"nvidia--Qwen3-235B-A22B-NVFP4", "(accepted)"},
+                                                       {"openai--gpt-oss-20b", "(accepted)"},
+                                                       {"openai--gpt-oss-120b", "(accepted)"},
+                                                       {"Qwen--Qwen3-30B-A3B-FP8", "(accepted)"}};
   for (const auto& entry : std::filesystem::directory_iterator(folder_)) {
     if (!entry.is_directory()) continue;
     const std::string name = entry.path().filename();

@@ -63,7 +63,9 @@ def test_every_published_config_gets_a_plan_or_the_cause(shared_dir, device):
             assert_sound(nybble.plan(folder, device))
             planned += 1
         except nybble.Error as error:
-            assert re.search(r"config\.json: .* is not supported|has no bf16 tensor cores", str(error))
+            assert re.search(
+                r"config\.json: .* is not supported|has no bf16 tensor cores|fp8 weights", str(error)
+            )
     assert planned >= (0 if device == "t4" else 4)
 
 

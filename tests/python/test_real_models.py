@@ -83,8 +83,10 @@ def test_fast_logits_are_as_close_as_transformers_own_in_bf16(folder, fast_devic
     assert (np.quantile(ours, [0.5, 0.9]) <= margin * np.quantile(theirs, [0.5, 0.9])).all()
 
 
-@pytest.mark.parametrize("quantize", ["nvfp4", "mxfp4"])
-def test_answers_in_fp4_are_sensible(folder, fast_device, quantize):
+@pytest.mark.parametrize("quantize", ["nvfp4", "mxfp4", "fp8"])
+def test_quantised_answers_are_sensible(folder, fast_device, quantize):
+    if (fast_device, quantize) == ("cuda", "fp8"):
+        pytest.skip("no GPU kernel takes FP8 weights")
     llm = nybble.LLM(folder, device=fast_device, quantize=quantize, max_model_len=512)
     replies = {
         answer: llm.chat([{"role": "user", "content": question}], max_tokens=24).text

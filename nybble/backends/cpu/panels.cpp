@@ -81,8 +81,9 @@ int64_t PanelProducts::multiply(const Panel& panel, int64_t tile, float* product
     (shape.format == WeightFormat::kNvfp4 ? multiply_nvfp4 : multiply_mxfp4)(
         weights, shape.columns, reinterpret_cast<const QuantizedBlock*>(activations), panel.slots, products);
   } else {
-    multiply_bfloat16(weights, shape.columns, reinterpret_cast<const float*>(activations),
-                      slot_bytes_ / int64_t{sizeof(float)}, panel.slots, products);
+    (shape.format == WeightFormat::kFp8 ? multiply_fp8 : multiply_bfloat16)(
+        weights, shape.columns, reinterpret_cast<const float*>(activations),
+        slot_bytes_ / int64_t{sizeof(float)}, panel.slots, products);
   }
 
   const int64_t first_output = tile * outputs_per_tile(shape);

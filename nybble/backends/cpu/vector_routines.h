@@ -37,6 +37,8 @@ void multiply_mxfp4(const std::byte* tile, int64_t columns, const QuantizedBlock
 // The panel is `tokens` rows, `stride` floats apart.
 void multiply_bfloat16(const std::byte* tile, int64_t columns, const float* panel, int64_t stride, int tokens,
                        float* products);
+void multiply_fp8(const std::byte* tile, int64_t columns, const float* panel, int64_t stride, int tokens,
+                  float* products);
 
 // Adds each of `tokens` rows of `panel` times each of `rows` rows of `weights` to sums [tokens, rows]. `rows`
 // is a multiple of 4.

@@ -13,8 +13,9 @@ inline int64_t tiles_per_expert(const WeightShape& shape) {
 }
 
 inline int64_t tile_bytes(const WeightShape& shape) {
-  const int64_t header = shape.format == WeightFormat::kNvfp4 ? kGlobalScaleBytes : 0;
-  return header + stored_bytes(shape.format, kTileRows * shape.columns);
+  int64_t float_scales = shape.format == WeightFormat::kNvfp4 ? 1 : 0;
+  if (shape.format == WeightFormat::kFp8) float_scales = fp8_blocks(shape.columns);
+  return float_scales * kFloatScaleBytes + stored_bytes(shape.format, kTileRows * shape.columns);
 }
 
 inline std::byte* tile_start(const PackedWeight& weight, int64_t expert, int64_t tile) {

@@ -27,7 +27,7 @@ def moe(
     ] = None,
     weight_format: Annotated[
         str | None,
-        typer.Option("--format", metavar="nvfp4|mxfp4|bf16", help="Instead of the model's format."),
+        typer.Option("--format", metavar="nvfp4|mxfp4|fp8|bf16", help="Instead of the model's format."),
     ] = None,
     hidden: Annotated[
         int | None, typer.Option(metavar="N", help="Instead of the model's hidden size.")

@@ -18,10 +18,10 @@ Revision = Annotated[
 Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="auto takes the GPU if there is one.")]
 Quantize = Annotated[
     str | None,
-    typer.Option(metavar="nvfp4|mxfp4", help="Quantise plain experts and projections as they load."),
+    typer.Option(metavar="nvfp4|mxfp4|fp8", help="Quantise plain experts and projections as they load."),
 ]
 QuantizeHead = Annotated[
-    str | None, typer.Option(metavar="nvfp4|mxfp4", help="Quantise the output head too.")
+    str | None, typer.Option(metavar="nvfp4|mxfp4|fp8", help="Quantise the output head too.")
 ]
 Activations = Annotated[
     str, typer.Option(metavar="auto|fp8", help="fp8 lets MXFP4 MoE layers multiply in FP8, on Hopper.")

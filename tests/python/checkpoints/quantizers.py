@@ -1,4 +1,4 @@
-"""FP4 quantisers that share no code with nybble's."""
+"""Quantisers that share no code with nybble's."""
 
 from dataclasses import dataclass
 
@@ -39,6 +39,21 @@ def mxfp4(weight):
     blocks = weight.unflatten(1, (-1, 32))
     exponents = (blocks.abs().amax(-1) / 6).log2().ceil().clamp(min=-127)
     return Quantized(_pack(blocks, 2.0**exponents), (exponents + 127).to(torch.uint8))
+
+
+def fp8(weight, block, scale_type=torch.float32):
+    """Codes, a grid of scales with one for each block of (rows, columns), and the values that they give."""
+    rows, columns = weight.shape
+    padded = torch.nn.functional.pad(weight.abs(), (0, -columns % block[1], 0, -rows % block[0]))
+    scales = padded.unflatten(1, (-1, block[1])).unflatten(0, (-1, block[0])).amax((1, 3)) / 448
+    # Blocks of a random matrix have much the same largest value, which would hide a wrong index.
+    scales *= 1 + torch.arange(scales.numel()).reshape(scales.shape) % 7
+    if scale_type == torch.float8_e8m0fnu:
+        scales = 2.0 ** scales.log2().ceil()
+    scales = scales.to(scale_type)
+    spread = scales.float().repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:rows, :columns]
+    codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return codes, scales, codes.float() * spread
 
 
 def on_grid(weight, format):

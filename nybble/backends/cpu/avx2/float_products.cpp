@@ -1,4 +1,4 @@
-// bf16 and float32 weights times float32 activations, and what follows every product.
+// FP8, bf16 and float32 weights times float32 activations, and what follows every product.
 #include "nybble/backends/cpu/avx2/vector_math.h"
 #include "nybble/backends/cpu/vector_routines.h"
 
@@ -6,31 +6,76 @@ namespace nybble::cpu {
 namespace {
 
 constexpr int kTokensInRegisters = 6;  // 12 sums, 2 of weights, an activation and a mask fill all 16
-constexpr int64_t kColumnBytes = kTileRows * sizeof(uint16_t);
 
-template <int kTokens>
+// One column of a tile.
+struct Column {
+  __m256 first_rows;
+  __m256 last_rows;
+};
+
+// A reader gives a tile's columns, which must be asked for in order.
+struct BFloat16Reader {
+  const std::byte* next;
+
+  Column read(int64_t) {
+    prefetch_ahead(next);
+    const __m256i pairs = load_bytes(next);
+    next += kTileRows * sizeof(uint16_t);
+    return {_mm256_castsi256_ps(_mm256_slli_epi32(pairs, 16)),
+            _mm256_castsi256_ps(pairs & _mm256_set1_epi32(~0xFFFF))};
+  }
+};
+
+struct Fp8Reader {
+  const std::byte* next;
+  const float* scales = nullptr;
+
+  Column read(int64_t column) {
+    if (column % kFp8ScaleColumns == 0) {
+      scales = reinterpret_cast<const float*>(next);
+      next += kFloatScaleBytes;
+    }
+    prefetch_ahead(next);
+    const __m256i codes = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(next)));
+    next += kTileRows;
+    // As fp16, subnormals too. The shift leaves a copy of the sign in the exponent's top bit.
+    const __m256i halves = _mm256_slli_epi16(codes, 7) & _mm256_set1_epi16(~0x4000);
+    return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * _mm256_loadu_ps(scales),
+            _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * _mm256_loadu_ps(scales + kLanes)};
+  }
+};
+
+template <class Reader, int kTokens>
 void multiply_tokens(const std::byte* tile, int64_t columns, const float* panel, int64_t stride, int tokens,
                      float* products) {
   if constexpr (kTokens > 1) {
-    if (tokens < kTokens) return multiply_tokens<kTokens - 1>(tile, columns, panel, stride, tokens, products);
+    if (tokens < kTokens)
+      return multiply_tokens<Reader, kTokens - 1>(tile, columns, panel, stride, tokens, products);
   }
   __m256 sums[kTokens][2] = {};
-  for (int64_t column = 0; column < columns; ++column, tile += kColumnBytes) {
-    prefetch_ahead(tile);
-    const __m256i pairs = load_bytes(tile);
-    const __m256 first = _mm256_castsi256_ps(_mm256_slli_epi32(pairs, 16));
-    const __m256 second = _mm256_castsi256_ps(pairs & _mm256_set1_epi32(~0xFFFF));
+  Reader reader{tile};
+  for (int64_t column = 0; column < columns; ++column) {
+    const Column weights = reader.read(column);
 #pragma GCC unroll 6
     for (int token = 0; token < kTokens; ++token) {
       const __m256 activation = splat(panel[token * stride + column]);
-      sums[token][0] = _mm256_fmadd_ps(first, activation, sums[token][0]);
-      sums[token][1] = _mm256_fmadd_ps(second, activation, sums[token][1]);
+      sums[token][0] = _mm256_fmadd_ps(weights.first_rows, activation, sums[token][0]);
+      sums[token][1] = _mm256_fmadd_ps(weights.last_rows, activation, sums[token][1]);
     }
   }
 #pragma GCC unroll 6
   for (int64_t token = 0; token < kTokens; ++token) {
     _mm256_storeu_ps(products + token * kTileRows, sums[token][0]);
     _mm256_storeu_ps(products + token * kTileRows + kLanes, sums[token][1]);
+  }
+}
+
+template <class Reader>
+void multiply_panel(const std::byte* tile, int64_t columns, const float* panel, int64_t stride, int tokens,
+                    float* products) {
+  for (int first = 0; first < tokens; first += kTokensInRegisters) {
+    multiply_tokens<Reader, kTokensInRegisters>(tile, columns, panel + first * stride, stride, tokens - first,
+                                                products + int64_t{first} * kTileRows);
   }
 }
 
@@ -86,10 +131,12 @@ void add_float_products(const float* weights, int64_t weight_stride, int rows, i
 
 void multiply_bfloat16(const std::byte* tile, int64_t columns, const float* panel, int64_t stride, int tokens,
                        float* products) {
-  for (int first = 0; first < tokens; first += kTokensInRegisters) {
-    multiply_tokens<kTokensInRegisters>(tile, columns, panel + first * stride, stride, tokens - first,
-                                        products + int64_t{first} * kTileRows);
-  }
+  multiply_panel<BFloat16Reader>(tile, columns, panel, stride, tokens, products);
+}
+
+void multiply_fp8(const std::byte* tile, int64_t columns, const float* panel, int64_t stride, int tokens,
+                  float* products) {
+  multiply_panel<Fp8Reader>(tile, columns, panel, stride, tokens, products);
 }
 
 void unpack_bfloat16_row(const std::byte* tile, int lane, float factor, float* output, int64_t count) {

@@ -140,7 +140,7 @@ void quantize_activations(const float* values, int64_t columns, QuantizedBlock* 
 
 void multiply_nvfp4(const std::byte* tile, int64_t columns, const QuantizedBlock* panel, int tokens,
                     float* products) {
-  multiply<Nvfp4Scales>(tile + kGlobalScaleBytes, columns, panel, tokens, products);
+  multiply<Nvfp4Scales>(tile + kFloatScaleBytes, columns, panel, tokens, products);
   const auto* global_scales = reinterpret_cast<const float*>(tile);
   for (int64_t first = 0; first < int64_t{tokens} * kTileRows; first += kLanes) {
     const __m256 sums = _mm256_loadu_ps(products + first) * splat(Nvfp4Scales::kLostFactor);

@@ -113,6 +113,8 @@ int64_t split_workspace_bytes(const WeightShape& shape, int64_t tokens) {
 
 void assess_product(const WeightShape& shape, Assessment& assessment) {
   assessment.precision = "bf16 x bf16, float32 sums";
+  assessment.reject_unless(shape.format != WeightFormat::kFp8,
+                           "takes nvfp4, mxfp4 or bf16 weights; fp8 weights run only on the cpu device");
   assessment.reject_unless(shape.columns % 8 == 0, "needs a multiple of 8 input columns, not ",
                            shape.columns);
 }

@@ -24,8 +24,11 @@ constexpr int kStripRows = 16;
 constexpr int kTileColumns = 64;
 constexpr int kTileCodeBytes = kStripRows * kTileColumns / 2;
 
+// FP8 weights have no layout here: assess_product() rejects them.
 NYBBLE_HOST_DEVICE constexpr int tile_bytes(WeightFormat format) {
-  return static_cast<int>(stored_bytes(format, kStripRows * kTileColumns));
+  constexpr int64_t kCount = int64_t{kStripRows} * kTileColumns;
+  return static_cast<int>((is_fp4(format) ? kCount / 2 : kCount * plain_bytes(format)) +
+                          scale_bytes(format, kCount));
 }
 
 // Where a checkpoint row lives.

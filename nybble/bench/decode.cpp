@@ -136,7 +136,7 @@ DecodeResult benchmark_decode(Model model, const DecodeOptions& options, const P
                       .context_tokens = options.context_tokens,
                       .checkpoint_bytes = model.checkpoint_bytes};
   result.output_tokens = options.output_tokens.value_or(result.device.backend == Backend::kCuda ? 256 : 16);
-  check_options(options.engine, model);
+  check_options(options.engine, model.max_positions);
   const int64_t limit = options.engine.max_model_len.value_or(model.max_positions);
   require(result.context_tokens >= 1, "context_tokens must be at least 1, not ", result.context_tokens);
   require(result.output_tokens >= 1, "output_tokens must be at least 1, not ", result.output_tokens);

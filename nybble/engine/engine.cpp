@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kMostLogitBytes = int64_t{16} << 30;
 
 std::unique_ptr<Device> check_and_open(const EngineOptions& options, const Model& model) {
-  check_options(options, model);
+  check_options(options, model.max_positions);
   return open_device(options.device);
 }
 

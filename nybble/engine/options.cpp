@@ -17,14 +17,16 @@ void check_operation_name(std::string_view name) {
 
 }  // namespace
 
-void check_options(const EngineOptions& options, const Model& model) {
+void check_options(const EngineOptions& options, int64_t max_positions) {
   require(options.kv_cache_dtype == "auto" || options.kv_cache_dtype == "bf16",
           "kv_cache_dtype must be auto or bf16, not '", options.kv_cache_dtype, "'");
-  require(options.activations == "auto" || options.activations == "fp8",
-          "activations must be auto or fp8, not '", options.activations, "'");
+  require(options.activations != "fp4",
+          "fp4 activations need native FP4 products, and nybble has no such kernels");
+  require(options.activations == "auto" || options.activations == "bf16" || options.activations == "fp8",
+          "activations must be auto, bf16 or fp8, not '", options.activations, "'");
   if (const auto length = options.max_model_len) {
-    require(*length >= 1 && *length <= model.max_positions, "max_model_len must be from 1 to ",
-            model.max_positions, ", the model's limit, not ", *length);
+    require(*length >= 1 && *length <= max_positions, "max_model_len must be from 1 to ",
+            max_positions, ", the model's limit, not ", *length);
   }
   if (const auto tokens = options.max_num_batched_tokens) {
     require(*tokens >= 1 && *tokens <= kMostBatchedTokens, "max_num_batched_tokens must be from 1 to ",
@@ -44,12 +46,16 @@ StepLimits step_limits(const EngineOptions& options, const DeviceDescription& de
 }
 
 DecoderOptions decoder_options(const EngineOptions& options, const DeviceDescription& device) {
+  require(options.activations != "bf16" || device.activation_dtype() == DType::kBFloat16,
+          "bf16 activations need a GPU; the ", name_of(device.backend), " device keeps them in ",
+          name_of(device.activation_dtype()));
   // Enough rows that Engine::logits() need not read the head again for every few tokens.
   constexpr int64_t kFewestLogitRows = 32;
   const StepLimits limits = step_limits(options, device);
   return {.plan = {limits.tokens, options.kernels},
           .max_logit_rows = std::clamp(kFewestLogitRows, limits.sequences, limits.tokens),
-          .moe_activations = options.activations == "fp8" ? Activations::kFp8 : Activations::kAsGiven};
+          .moe_activations = options.activations == "fp8" ? Activations::kFp8 : Activations::kAsGiven,
+ .fuse = options.fuse};
 }
 
 }  // namespace nybble

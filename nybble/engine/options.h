@@ -11,7 +11,8 @@ namespace nybble {
 struct EngineOptions {
   std::string device = "auto";
   std::string kv_cache_dtype = "auto";
-  std::string activations = "auto";  // or "fp8", for the MoE layers
+  std::string activations = "auto";  // "bf16"; or "fp8", for the MoE layers
+  bool fuse = true;                  // see DecoderOptions
   // The most tokens of one request. By default the model's limit, or less if memory cannot hold that.
   std::optional<int64_t> max_model_len = {};
   std::optional<int64_t> max_num_batched_tokens = {};  // in one step; the default depends on the device
@@ -28,9 +29,10 @@ struct StepLimits {
 };
 
 // Refuses any value that is out of range, naming the option.
-void check_options(const EngineOptions& options, const Model& model);
+void check_options(const EngineOptions& options, int64_t max_positions);
 
 StepLimits step_limits(const EngineOptions& options, const DeviceDescription& device);
+// Refuses activations that the device does not compute in.
 DecoderOptions decoder_options(const EngineOptions& options, const DeviceDescription& device);
 
 }  // namespace nybble

@@ -24,7 +24,7 @@ void describe_target(const std::string& device, const AssumedBuild& assumed, Pla
 }  // namespace
 
 PlanReport plan_model(Model model, const EngineOptions& options, const AssumedBuild& assumed) {
-  check_options(options, model);
+  check_options(options, model.max_positions);
   PlanReport report{.architecture = model.architecture, .checkpoint_bytes = model.checkpoint_bytes};
   describe_target(options.device, assumed, report);
   const int64_t max_positions = model.max_positions;

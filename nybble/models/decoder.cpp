@@ -33,8 +33,7 @@ std::variant<detail::DenseMlpBlock, detail::MoeBlock> plan_mlp(LayerWeights& wei
   return detail::DenseMlpBlock(std::move(std::get<DenseMlpWeights>(weights.mlp)), planning);
 }
 
-Model& with_moe_activations(Model& model, Activations activations) {
-  if (activations == Activations::kAsGiven) return model;
+void set_moe_activations(Model& model, Activations activations) {
   bool has_experts = false;
   for (LayerWeights& layer : model.layers) {
     if (auto* moe = std::get_if<MoeWeights>(&layer.mlp)) {
@@ -43,13 +42,36 @@ Model& with_moe_activations(Model& model, Activations activations) {
     }
   }
   require(has_experts, "FP8 activations are for mxfp4 experts, and this model has no experts");
+}
+
+std::vector<WeightStack> one_for_each_matrix(const std::vector<WeightStack>& stacks) {
+  std::vector<WeightStack> separate;
+  for (const WeightStack& stack : stacks) {
+    auto bias = stack.bias.begin();
+    for (const WeightMatrix& matrix : stack.matrices) {
+      const auto bias_end = stack.bias.empty() ? bias : bias + matrix.rows;
+      separate.push_back({.matrices = {matrix}, .format = stack.format, .bias = {bias, bias_end}});
+      bias = bias_end;
+    }
+  }
+  return separate;
+}
+
+void unfuse(LayerWeights& layer) {
+  layer.qkv = one_for_each_matrix(layer.qkv);
+  if (auto* mlp = std::get_if<DenseMlpWeights>(&layer.mlp)) mlp->gate_up.gated = false;
+}
+
+Model& with_options(Model& model, const DecoderOptions& options) {
+  if (options.moe_activations != Activations::kAsGiven) set_moe_activations(model, options.moe_activations);
+  if (!options.fuse) std::ranges::for_each(model.layers, unfuse);
   return model;
 }
 
 }  // namespace
 
 Decoder::Decoder(Model model, const DeviceDescription& device, const DecoderOptions& options)
-    : Decoder(with_moe_activations(model, options.moe_activations), device, options.plan,
+    : Decoder(with_options(model, options), device, options.plan,
               {options.max_logit_rows, options.plan.kernels}) {}
 
 Decoder::Decoder(Model& model, const DeviceDescription& device, const PlanOptions& step,
@@ -77,8 +99,7 @@ Decoder::Decoder(Model& model, const DeviceDescription& device, const PlanOption
   for (const Layer& layer : layers_) {
     std::visit([&](const auto& mlp) { mlp.widen(activation_shape_); }, layer.mlp);
   }
-  require(has_experts() || !step.kernels.contains(std::string(MoeOp::kName)),
-          "a moe kernel was chosen, but this model has no experts");
+  plan_.require_choices_used(step);
   // A tied table is already counted, as the head.
   if (!tied_head_) plan_.weight_bytes += embedding_source_.arena_bytes(device.backend);
   plan_.kv_bytes_per_token = kv_shape_.bytes_per_token();

@@ -16,6 +16,8 @@ struct DecoderOptions {
   PlanOptions plan;            // max_tokens is the most in one step
   int64_t max_logit_rows = 1;  // the most that one compute_logits() takes
   Activations moe_activations = Activations::kAsGiven;
+  // If false, what can run as separate operations does: q, k and v, and a dense MLP's activation.
+  bool fuse = true;
 };
 
 // The tokens of one step. Pointers are device memory.

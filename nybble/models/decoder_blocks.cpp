@@ -12,6 +12,11 @@ std::vector<Linear> plan_qkv(std::vector<WeightStack> stacks, const Planning& pl
   return projections;
 }
 
+std::optional<Operation<SiluAndMulOp>> plan_activation(const WeightShape& gate_up, const Planning& planning) {
+  if (gate_up.gated) return std::nullopt;
+  return planning.operation("activation", SiluAndMulOp{gate_up.rows / 2, planning.device.activation_dtype()});
+}
+
 }  // namespace
 
 Linear Planning::linear(std::string_view role, WeightStack weights) const {
@@ -74,6 +79,7 @@ void AttentionBlock::run(const StepBuffers& step, const RaggedBatch& batch, cons
 
 DenseMlpBlock::DenseMlpBlock(DenseMlpWeights weights, const Planning& planning)
     : gate_up_(planning.linear("gate_up", std::move(weights.gate_up))),
+      activation_(plan_activation(gate_up_.op().weight, planning)),
       down_(planning.linear("down", std::move(weights.down))) {}
 
 void DenseMlpBlock::load(Arena& arena, const PackObserver& observer) {
@@ -82,13 +88,18 @@ void DenseMlpBlock::load(Arena& arena, const PackObserver& observer) {
 }
 
 void DenseMlpBlock::run(const StepBuffers& step, const RoutingObserver& /*observer*/) const {
-  const MatrixView hidden = step.mlp_hidden.slice_columns(0, gate_up_.op().weight.outputs());
+  MatrixView hidden = step.mlp_hidden.slice_columns(0, gate_up_.op().weight.outputs());
   gate_up_.run(step.normed, hidden, step.context);
+  if (activation_) {
+    const MatrixView activated = step.mlp_hidden.slice_columns(hidden.columns, activation_->op().columns);
+    activation_->run({hidden, activated}, step.context);
+    hidden = activated;
+  }
   down_.run(hidden, step.update, step.context);
 }
 
 void DenseMlpBlock::widen(ActivationShape& shape) const {
-  shape.mlp_width = std::max(shape.mlp_width, gate_up_.op().weight.outputs());
+  shape.mlp_width = std::max(shape.mlp_width, gate_up_.op().weight.outputs() + (activation_ ? activation_->op().columns : 0));
 }
 
 MoeBlock::MoeBlock(MoeWeights weights, const Planning& planning)

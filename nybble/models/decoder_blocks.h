@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -94,6 +95,7 @@ class DenseMlpBlock {
 
  private:
   Linear gate_up_;
+  std::optional<Operation<SiluAndMulOp>> activation_;  // unless it is fused into gate_up_
   Linear down_;
 };
 

@@ -15,7 +15,7 @@ struct ActivationShape {
   int64_t logit_rows = 0;
   int64_t hidden = 0;
   HeadShape heads;
-  int64_t mlp_width = 0;  // of the widest dense MLP
+  int64_t mlp_width = 0;  // that the widest dense MLP works in
   int64_t experts = 0;    // of the layer with the most
   int64_t vocabulary = 0;
   int64_t workspace_bytes = 0;

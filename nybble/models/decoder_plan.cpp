@@ -20,4 +20,12 @@ int64_t DecoderPlan::workspace_bytes() const {
   return bytes;
 }
 
+void DecoderPlan::require_choices_used(const PlanOptions& options) const {
+  for (const auto& choice : options.kernels) {
+    const auto is_chosen_for = [&](const RolePlan& known) { return known.plan.operation == choice.first; };
+    require(std::ranges::any_of(operations, is_chosen_for), "a kernel was chosen for ", choice.first,
+            ", but this model's plan has no such operation");
+  }
+}
+
 }  // namespace nybble

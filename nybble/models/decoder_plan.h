@@ -24,6 +24,8 @@ struct DecoderPlan {
 
   void add(std::string_view role, const OperationPlan& plan);
   [[nodiscard]] int64_t workspace_bytes() const;
+  // Refuses a kernel that was chosen for an operation that the plan lacks.
+  void require_choices_used(const PlanOptions& options) const;
 };
 
 }  // namespace nybble

@@ -14,7 +14,7 @@
 namespace nybble {
 
 struct DenseMlpWeights {
-  WeightStack gate_up;
+  WeightStack gate_up;  // if it is not marked as gated, the activation is an operation of its own
   WeightStack down;
 };
 

@@ -40,9 +40,9 @@ class KernelLists {
 // The operations that the engine's decoder runs, and others that only the kernel library offers.
 template <class... Others>
 using DecoderKernelLists =
-    KernelLists<EmbeddingOp, AddNormOp, LinearOp, RopeOp, AttentionOp, MoeOp, SampleOp, Others...>;
+    KernelLists<EmbeddingOp, AddNormOp, LinearOp, RopeOp, AttentionOp, MoeOp, SiluAndMulOp, SampleOp, Others...>;
 
 using Catalogue = DecoderKernelLists<MhcPreOp, MhcPostOp, MhcPostPreOp, MhcHeadOp, MhcSinkhornOp,
-                                     SiluAndMulOp, QuantizeOp, DequantizeOp>;
+                                     QuantizeOp, DequantizeOp>;
 
 }  // namespace nybble

@@ -35,7 +35,7 @@ void bind_model(nb::module_& module) {
 }
 
 void construct_options(EngineOptions* self, const OptionalText& device, const OptionalText& kv_cache_dtype,
-                       const OptionalText& activations, std::optional<Integer> max_model_len,
+                       const OptionalText& activations, std::optional<bool> fuse, std::optional<Integer> max_model_len,
                        std::optional<Integer> max_num_batched_tokens, std::optional<Integer> max_num_seqs,
                        std::optional<double> gpu_memory_utilization,
                        const std::optional<decltype(EngineOptions::kernels)>& kernels) {
@@ -44,6 +44,7 @@ void construct_options(EngineOptions* self, const OptionalText& device, const Op
       .device = device.value_or(defaults.device),
       .kv_cache_dtype = kv_cache_dtype.value_or(defaults.kv_cache_dtype),
       .activations = activations.value_or(defaults.activations),
+      .fuse = fuse.value_or(defaults.fuse),
       .max_model_len = unwrap(max_model_len),
       .max_num_batched_tokens = unwrap(max_num_batched_tokens),
       .max_num_seqs = unwrap(max_num_seqs).value_or(defaults.max_num_seqs),
@@ -54,7 +55,7 @@ void construct_options(EngineOptions* self, const OptionalText& device, const Op
 void bind_options(nb::module_& module) {
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def("__init__", construct_options, nb::kw_only(), "device"_a = nb::none(),
-           "kv_cache_dtype"_a = nb::none(), "activations"_a = nb::none(), "max_model_len"_a = nb::none(),
+           "kv_cache_dtype"_a = nb::none(), "activations"_a = nb::none(), "fuse"_a = nb::none(), "max_model_len"_a = nb::none(),
            "max_num_batched_tokens"_a = nb::none(), "max_num_seqs"_a = nb::none(),
            "gpu_memory_utilization"_a = nb::none(), "kernels"_a = nb::none());
 }

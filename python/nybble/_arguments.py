@@ -82,6 +82,7 @@ def engine_options(*, only_to_plan: bool = False, **options: Any) -> EngineOptio
         "device": text,
         "kv_cache_dtype": text,
         "activations": text,
+        "fuse": flag,
         "max_model_len": integer,
         "max_num_batched_tokens": integer,
         "max_num_seqs": integer,

@@ -77,7 +77,8 @@ class EngineOptions:
         *,
         device: str | None = None,  # "auto" (default), "cuda", "cpu", "reference"; or a preset for `plan`
         kv_cache_dtype: str | None = None,  # "auto" (default) or "bf16"
-        activations: str | None = None,  # "auto" (default), or "fp8" for the MoE layers
+        activations: str | None = None,  # "auto" (default), "bf16", or "fp8" for the MoE layers
+        fuse: bool | None = None,  # default: True
         max_model_len: int | None = None,  # default: the model's limit, or less if memory is short
         max_num_batched_tokens: int | None = None,  # default: 2048 on a GPU, 256 on the CPU
         max_num_seqs: int | None = None,  # default: 32; never more than max_num_batched_tokens
@@ -94,7 +95,7 @@ class RejectedKernel(TypedDict):
 
 @type_check_only
 class PlannedOperation(TypedDict):
-    op: str  # embedding, add_norm, linear, rope, attention, moe or sample
+    op: str  # embedding, add_norm, linear, rope, attention, moe, silu_and_mul or sample
     role: str  # its place in the model, such as qkv, router or head
     problem: str  # its shape, in one line
     calls: int  # in one step

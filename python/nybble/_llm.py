@@ -39,7 +39,9 @@ class LLM:
         quantize: "nvfp4", "mxfp4" or "fp8", to quantise plain experts and projections as they load.
         kv_cache_dtype: "auto" or "bf16".
         quantize_head: The same as `quantize`, for the output head.
-        activations: "fp8" lets MXFP4 MoE layers round activations to FP8, on a Hopper GPU.
+        activations: "bf16" insists on what a GPU uses by default. "fp8" lets MXFP4 MoE layers round
+            activations to FP8, on a Hopper GPU.
+        fuse: False runs q, k and v, and a dense MLP's activation, as separate operations.
         load_format: "auto", or "dummy" to generate weights from the config alone.
         max_model_len: The most tokens of a prompt and its output together.
         max_num_batched_tokens: The most tokens in one step.
@@ -58,6 +60,7 @@ class LLM:
         *,
         quantize_head: str | None = None,
         activations: str = "auto",
+        fuse: bool = True,
         load_format: str = "auto",
         max_model_len: int | None = None,
         max_num_batched_tokens: int | None = None,
@@ -70,6 +73,7 @@ class LLM:
             device=device,
             kv_cache_dtype=kv_cache_dtype,
             activations=activations,
+fuse=fuse,
             max_model_len=max_model_len,
             max_num_batched_tokens=max_num_batched_tokens,
             max_num_seqs=max_num_seqs,

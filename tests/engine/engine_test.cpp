@@ -58,6 +58,17 @@ TEST_P(EngineTest, LogitsMatchTheReferenceHoweverThePromptIsChunked) {
   }
 }
 
+TEST_P(EngineTest, UnfusedOperationsGiveTheSameLogits) {
+  const Tokens prompt = random_prompt(70, 1);
+  Engine engine(tiny_model(), {.device = device(), .fuse = false});
+  expect_equal_but_for_rounding(engine.logits(prompt),
+                                Engine(tiny_model(), {.device = "reference"}).logits(prompt));
+  std::map<std::string_view, int64_t> calls;
+  for (const RolePlan& operation : engine.decoder().plan().operations) calls[operation.role] += operation.calls;
+  EXPECT_EQ(calls["qkv"], 6);
+  EXPECT_EQ(calls["activation"], 1);
+}
+
 TEST_P(EngineTest, BatchedRequestsFollowTheLogitsThatTheyHaveAlone) {
   Engine engine(tiny_model(), {.device = device(), .max_num_batched_tokens = 24, .max_num_seqs = 4});
   std::map<RequestId, Tokens> prompts;

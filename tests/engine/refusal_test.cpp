@@ -56,7 +56,7 @@ TEST(Refusal, AnOptionForAnAbsentOperationIsNotIgnored) {
   std::erase_if(dense.layers,
                 [](const LayerWeights& layer) { return std::holds_alternative<MoeWeights>(layer.mlp); });
   const EngineOptions options{.device = "reference", .kernels = {{"moe", "any"}}};
-  EXPECT_THAT([&] { plan_model(dense, options); }, refuses_with("no experts"));
+  EXPECT_THAT([&] { plan_model(dense, options); }, refuses_with("chosen for moe, but"));
   const EngineOptions in_fp8{.device = "reference", .activations = "fp8"};
   EXPECT_THAT([&] { plan_model(dense, in_fp8); }, refuses_with("no experts"));
 }

@@ -75,17 +75,19 @@ def test_every_published_config_gets_a_plan_or_the_cause(shared_dir, device):
     gpu=st.sampled_from(GPUS),
     cuda=st.sampled_from([None, "12.0", "12.8"]),
     built_for=st.sampled_from([None, "80", "80;90"]),
-    activations=st.sampled_from(["auto", "fp8"]),
+    activations=st.sampled_from(["auto", "bf16", "fp8"]),
+    fuse=st.booleans(),
     kernel=st.sampled_from([None, *MOE_KERNELS]),
 )
-def test_an_option_is_honoured_or_refused(model, gpu, cuda, built_for, activations, kernel):
-    options = {"cuda": cuda, "built_for": built_for, "activations": activations}
+def test_an_option_is_honoured_or_refused(model, gpu, cuda, built_for, activations, fuse, kernel):
+    options = {"cuda": cuda, "built_for": built_for, "activations": activations, "fuse": fuse}
     try:
         plan = nybble.plan(model, gpu, kernels={"moe": kernel} if kernel else None, **options)
     except nybble.Error as error:
         assert (kernel and kernel in str(error)) or (activations == "fp8" and "FP8" in str(error))
         return
     assert_sound(plan)
+    assert len({row["problem"] for row in plan["operations"] if row["role"] == "qkv"}) == (1 if fuse else 2)
     chosen = {row["kernel"] for row in plan["operations"] if row["op"] == "moe"}
     if kernel:
         assert chosen == {kernel}
@@ -138,6 +140,28 @@ def test_explain_gives_each_rejection_and_its_remedy():
 )
 def test_a_build_that_cannot_serve_is_refused(arguments, complaint):
     assert complaint in refusal("plan", "gpt-oss-20b", *arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("command", "complaint"),
+    [
+        ("plan gpt-oss-20b --device cpu --activations bf16", "bf16 activations need a GPU"),
+        ("plan gpt-oss-20b --device rtx-5090 --activations fp4", "need native FP4 products"),
+        ("plan gpt-oss-20b --device h100 --kernel silu_and_mul=cuda_silu_and_mul", "no such operation"),
+        ("run gpt-oss-20b --load-format dummy --device cpu --activations bf16 -p a", "need a GPU"),
+        ("bench decode --device cpu --activations bf16", "need a GPU"),
+        ("bench moe --no-fuse", "no unfused form"),
+        ("bench mhc --no-fuse", "times both forms"),
+        ("bench quantize --activations fp8", "only bf16"),
+    ],
+)
+def test_an_option_that_cannot_apply_is_refused(command, complaint):
+    assert complaint in refusal(*command.split())
+
+
+def test_no_fuse_reaches_the_plan():
+    printed = succeed("plan", "gpt-oss-20b", "--device", "h100", "--no-fuse", "--json")
+    assert json.loads(printed.stdout) == nybble.plan("gpt-oss-20b", "h100", fuse=False)
 
 
 if __name__ == "__main__":

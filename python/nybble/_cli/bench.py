@@ -43,6 +43,7 @@ def moe(
     activations: Annotated[
         str, typer.Option(metavar="auto|bf16|fp16|fp8", help="auto is bf16 on a GPU and float32 on the CPU.")
     ] = "auto",
+    no_fuse: options.RefusedNoFuse = False,
     device: options.Device = "auto",
     kernels: Annotated[
         list[str] | None,
@@ -51,6 +52,8 @@ def moe(
     as_json: options.Json = False,
 ) -> None:
     """Time one MoE layer, from router logits to combined output."""
+    if no_fuse:
+        raise typer.BadParameter("a MoE layer is one operation, with no unfused form", param_hint="--no-fuse")
     shape = _moe_shape(model, weight_format, hidden=hidden, width=width, experts=experts, top_k=top_k)
     if shape != _core.moe_shapes()[model]:
         model = "custom"
@@ -86,6 +89,7 @@ def decode(
     quantize: options.Quantize = None,
     quantize_head: options.QuantizeHead = None,
     activations: options.Activations = "auto",
+    no_fuse: options.NoFuse = False,
     load_format: options.LoadFormat = "auto",
     gpu_memory_utilization: options.GpuMemoryUtilization = None,
     kernels: options.Kernels = None,
@@ -96,6 +100,7 @@ def decode(
     engine_options = _arguments.engine_options(
         device=device,
         activations=activations,
+        fuse=not no_fuse,
         gpu_memory_utilization=gpu_memory_utilization,
         kernels=options.parse_kernels(kernels),
     )

@@ -10,15 +10,20 @@ from nybble import _arguments, _core
 from nybble._cli import options, output
 from nybble._terminal import progress_bar
 
+_Activations = Annotated[str, typer.Option(metavar="auto|bf16", help="Both mean bf16.")]
+
 
 def mhc(
     tokens: Annotated[str, typer.Option(metavar="N,N,...")] = "1,8,32,384,8192",
     hidden: Annotated[int, typer.Option(metavar="N", help="The width of each of the 4 streams.")] = 4096,
+    activations: _Activations = "auto",
+    no_fuse: options.RefusedNoFuse = False,
     device: options.Device = "auto",
     kernels: options.Kernels = None,
     as_json: options.Json = False,
 ) -> None:
     """Time mHC's post, pre and RMSNorm, fused and apart."""
+    _refuse_other_runs(activations, no_fuse=no_fuse)
     counts = options.parse_counts("--tokens", tokens)
     settings = _options(_arguments.integer("--hidden", hidden), counts, device, kernels)
     with progress_bar("Timing") as progress:
@@ -33,11 +38,14 @@ def quantize(
     rows: Annotated[str, typer.Option(metavar="N,N,...")] = "8,256,4096,65536",
     width: Annotated[int, typer.Option(metavar="N", help="Columns of the result.")] = 768,
     experts: Annotated[int, typer.Option(metavar="N", help="They share the rows evenly.")] = 128,
+    activations: _Activations = "auto",
+    no_fuse: options.RefusedNoFuse = False,
     device: options.Device = "auto",
     kernels: options.Kernels = None,
     as_json: options.Json = False,
 ) -> None:
     """Time SiLU-multiply and NVFP4 quantisation by expert, fused and apart."""
+    _refuse_other_runs(activations, no_fuse=no_fuse)
     counts = options.parse_counts("--rows", rows)
     settings = _options(_arguments.integer("--width", width), counts, device, kernels)
     with progress_bar("Timing") as progress:
@@ -46,6 +54,13 @@ def quantize(
         output.write_json({"width": width, "experts": experts, **report})
     else:
         _write(f"SiLU-multiply, then NVFP4: bf16, width {width}, {experts} experts", "Rows", report)
+
+
+def _refuse_other_runs(activations: str, *, no_fuse: bool) -> None:
+    if activations not in ("auto", "bf16"):
+        raise typer.BadParameter("this benchmark takes only bf16", param_hint="--activations")
+    if no_fuse:
+        raise typer.BadParameter("this benchmark always times both forms: see Apart", param_hint="--no-fuse")
 
 
 def _options(width: int, counts: list[int], device: str, kernels: list[str] | None) -> _core.FusionOptions:

@@ -24,8 +24,13 @@ QuantizeHead = Annotated[
     str | None, typer.Option(metavar="nvfp4|mxfp4|fp8", help="Quantise the output head too.")
 ]
 Activations = Annotated[
-    str, typer.Option(metavar="auto|fp8", help="fp8 lets MXFP4 MoE layers multiply in FP8, on Hopper.")
+    str, typer.Option(metavar="auto|bf16|fp8", help="fp8 lets MXFP4 MoE layers multiply in FP8, on Hopper.")
 ]
+NoFuse = Annotated[
+    bool, typer.Option("--no-fuse", help="Run q, k and v, and a dense MLP's activation, apart.")
+]
+# For commands that know the option only so as to say why it cannot apply.
+RefusedNoFuse = Annotated[bool, typer.Option("--no-fuse", hidden=True)]
 LoadFormat = Annotated[
     str, typer.Option(metavar="auto|dummy", help="dummy generates weights from the config.")
 ]

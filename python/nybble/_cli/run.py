@@ -52,6 +52,7 @@ def run(
     quantize: options.Quantize = None,
     quantize_head: options.QuantizeHead = None,
     activations: options.Activations = "auto",
+    no_fuse: options.NoFuse = False,
     load_format: options.LoadFormat = "auto",
     max_model_len: options.MaxModelLen = None,
     gpu_memory_utilization: options.GpuMemoryUtilization = None,
@@ -69,6 +70,7 @@ def run(
     engine_options = _arguments.engine_options(
         device=device,
         activations=activations,
+        fuse=not no_fuse,
         max_model_len=max_model_len,
         max_num_seqs=1,
         gpu_memory_utilization=gpu_memory_utilization,

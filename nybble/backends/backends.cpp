@@ -34,6 +34,15 @@ std::unique_ptr<Device> open_device(std::string_view name) {
   return reference::open_device();
 }
 
+std::optional<std::string> why_unavailable(std::string_view name) {
+  try {
+    open_device(name);
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return std::nullopt;
+}
+
 DeviceDescription describe_device(std::string_view name) {
   if (is_local_device(name)) return open_device(name)->description();
   if (auto preset = find_preset(name)) return *preset;

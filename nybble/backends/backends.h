@@ -2,6 +2,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <string>
 #include <string_view>
 
 #include "nybble/backends/device.h"
@@ -14,6 +16,9 @@ const Catalogue& catalogue();
 
 // "cuda", "cpu" or "reference"; or "auto", the first of them that can run on this machine.
 std::unique_ptr<Device> open_device(std::string_view name);
+
+// The reason that open_device(name) would throw, if it would.
+std::optional<std::string> why_unavailable(std::string_view name);
 
 // What open_device(name) would describe itself as, or a preset's description.
 DeviceDescription describe_device(std::string_view name);

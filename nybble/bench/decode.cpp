@@ -151,6 +151,7 @@ DecodeResult benchmark_decode(Model model, const DecodeOptions& options, const P
   const Clock::time_point start = Clock::now();
   Engine engine(std::move(model), engine_options, progress);
   result.load_seconds = seconds_since(start);
+  result.warnings = engine.warnings();
 
   untimed_pass(engine, result, between_steps);
   timed_pass(engine, result, between_steps);

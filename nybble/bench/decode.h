@@ -42,6 +42,7 @@ struct DecodeResult {
   int64_t weight_bytes = 0;  // on the device
   int64_t checkpoint_bytes = 0;
   std::optional<RoutingHealth> routing;  // empty for a dense model
+  std::vector<std::string> warnings;     // the engine's
 };
 
 // `progress` counts bytes loaded. `between_steps` runs outside the timed part, and may throw to stop.

@@ -40,6 +40,8 @@ struct DeviceDescription {
   int compute_capability = 0;       // 10 · major + minor, of a GPU. It is for reports: gates test features
   std::set<Feature> withheld = {};  // what the hardware has, but this build cannot use
   std::string remedy = {};          // how to get all of those: "build with ..."
+  // Whether nybble's tests have run on this kind of device. Of GPUs, that is Hopper with its own code.
+  bool run_on_hardware = true;
 
   [[nodiscard]] bool has(Feature feature) const { return features.contains(feature); }
   // For a feature that it does not have: the end of a sentence "needs ...", with any remedy.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "nybble/core/byte_size.h"
+#include "nybble/engine/fallbacks.h"
 
 namespace nybble {
 namespace {
@@ -41,7 +42,9 @@ Engine::Engine(Model model, const EngineOptions& options, const Progress& progre
                             device_->free_memory())),
       pool_(budget_.kv_pages),
       scheduler_(limits_, pool_),
-      runner_(*device_, decoder_, limits_, budget_.max_model_len, !options.enforce_eager) {
+      runner_(*device_, decoder_, limits_, budget_.max_model_len, !options.enforce_eager),
+      warnings_(fallback_warnings(options, device_->description(), decoder_.plan())) {
+  if (budget_.warning) warnings_.push_back(*budget_.warning);
   rules_.max_model_len = budget_.max_model_len;
   decoder_.load(*device_, budget_.kv_pages, progress);
 }
@@ -90,11 +93,6 @@ std::vector<float> Engine::logits(std::span<const int64_t> token_ids, const Prog
 void Engine::observe_routing(RoutingObserver observer) {
   const std::lock_guard lock(mutex_);
   runner_.observe_routing(std::move(observer));
-}
-
-std::vector<std::string> Engine::warnings() const {
-  if (!budget_.warning) return {};
-  return {*budget_.warning};
 }
 
 }  // namespace nybble

@@ -37,7 +37,7 @@ class Engine {
   [[nodiscard]] Device& device() const { return *device_; }
   [[nodiscard]] const Decoder& decoder() const { return decoder_; }
   [[nodiscard]] int64_t max_model_len() const { return budget_.max_model_len; }
-  [[nodiscard]] std::vector<std::string> warnings() const;
+  [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
 
  private:
   std::unique_ptr<Device> device_;  // first, because its memory must be freed before it is
@@ -49,6 +49,7 @@ class Engine {
   PagePool pool_;
   Scheduler scheduler_;
   StepRunner runner_;
+  std::vector<std::string> warnings_;
   mutable std::mutex mutex_;
 };
 

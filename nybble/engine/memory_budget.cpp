@@ -15,9 +15,13 @@ constexpr int64_t kHostCacheTokens = 1 << 15;
 
 }  // namespace
 
+int64_t usable_bytes(const EngineOptions& options, int64_t free_bytes) {
+  return static_cast<int64_t>(options.gpu_memory_utilization * static_cast<double>(free_bytes));
+}
+
 MemoryBudget budget_memory(const DecoderPlan& plan, int64_t max_positions, const EngineOptions& options,
                            const DeviceDescription& device, int64_t free_bytes) {
-  const auto usable = static_cast<int64_t>(options.gpu_memory_utilization * static_cast<double>(free_bytes));
+  const int64_t usable = usable_bytes(options, free_bytes);
   const int64_t page_bytes = plan.kv_bytes_per_token * kPageTokens;
   const int64_t room = std::max<int64_t>(usable - plan.weight_bytes - plan.activation_bytes, 0);
   const int64_t tokens_that_fit = std::min(room / page_bytes * kPageTokens, kLongestRequest);

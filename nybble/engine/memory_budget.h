@@ -13,6 +13,9 @@ struct MemoryBudget {
   std::optional<std::string> warning = {};
 };
 
+// The share of `free_bytes` that the engine may take.
+int64_t usable_bytes(const EngineOptions& options, int64_t free_bytes);
+
 // Sizes the KV cache to what the weights and activations leave of `free_bytes`. Refuses, with the sizes, if
 // that is too little. It is a pure function, so it runs before any weights are read.
 MemoryBudget budget_memory(const DecoderPlan& plan, int64_t max_positions, const EngineOptions& options,

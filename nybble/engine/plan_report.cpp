@@ -2,6 +2,8 @@
 
 #include <iomanip>
 
+#include "nybble/core/byte_size.h"
+#include "nybble/engine/fallbacks.h"
 #include "nybble/engine/memory_budget.h"
 #include "nybble/plan/presets.h"
 
@@ -21,11 +23,41 @@ void describe_target(const std::string& device, const AssumedBuild& assumed, Pla
   report.device = describe_device(device);
 }
 
+void add_warnings(const EngineOptions& options, PlanReport& report) {
+  if (report.memory_note) report.warnings.push_back(*report.memory_note);
+  for (std::string& warning : fallback_warnings(options, report.device, report.decoder)) {
+    report.warnings.push_back(std::move(warning));
+  }
+}
+
+PlanReport plan_outlined(const Outline& outline, const EngineOptions& options, const AssumedBuild& assumed) {
+  require(!options.max_model_len, "max_model_len is for the engine, which cannot run ", outline.architecture);
+  check_options(options, 0);
+  PlanReport report{.architecture = outline.architecture, .runs = false};
+  describe_target(options.device, assumed, report);
+  OutlinePlan plan = plan_outline(outline, report.device, decoder_options(options, report.device));
+  report.decoder = std::move(plan.planned);
+  report.unplanned = std::move(plan.unplanned);
+  report.warnings = {concat("nybble run does not support ", outline.architecture,
+                            "; this plan is of the MoE and linear layers that its config describes")};
+  const int64_t usable = usable_bytes(options, report.device.memory_bytes);
+  if (report.decoder.weight_bytes > usable) {
+    report.fits = false;
+    report.memory_note = concat("not enough memory on ", report.device.name, ": the weights need at least ",
+                                describe_bytes(report.decoder.weight_bytes), ", but only ",
+                                describe_bytes(usable), " may be used");
+  }
+  add_warnings(options, report);
+  return report;
+}
+
 }  // namespace
 
 PlanReport plan_model(Model model, const EngineOptions& options, const AssumedBuild& assumed) {
   check_options(options, model.max_positions);
-  PlanReport report{.architecture = model.architecture, .checkpoint_bytes = model.checkpoint_bytes};
+  PlanReport report{.architecture = model.architecture,
+                    .checkpoint_bytes = model.checkpoint_bytes,
+                    .warnings = model.warnings};
   describe_target(options.device, assumed, report);
   const int64_t max_positions = model.max_positions;
   report.decoder = Decoder(std::move(model), report.device, decoder_options(options, report.device)).plan();
@@ -37,11 +69,18 @@ PlanReport plan_model(Model model, const EngineOptions& options, const AssumedBu
   } catch (const Error& too_little) {
     report.memory_note = too_little.what();
   }
+  report.fits = report.max_model_len > 0;
+  add_warnings(options, report);
   return report;
 }
 
-bool run_on_hardware(const DeviceDescription& device) {
-  return device.backend != Backend::kCuda || device.has(Feature::kWarpgroupMma);
+PlanReport plan_from_configs(const std::string& location, ModelOptions model_options,
+                             const EngineOptions& options, const AssumedBuild& assumed) {
+  model_options.generate_weights = true;
+  if (const std::optional<Outline> outline = open_outline(location, model_options)) {
+    return plan_outlined(*outline, options, assumed);
+  }
+  return plan_model(open_model(location, model_options), options, assumed);
 }
 
 std::vector<std::string> reasons_against(const Candidate& candidate, const TokenRangePlan& range) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "nybble/engine/options.h"
+#include "nybble/models/outline/outline_plan.h"
 
 namespace nybble {
 
@@ -20,9 +21,14 @@ struct PlanReport {
   std::optional<std::string> build = {};  // that was assumed, for a preset
   int64_t checkpoint_bytes = 0;
   DecoderPlan decoder = {};
-  // With all of the device's memory free. The length is 0 if the model does not fit.
-  int64_t max_model_len = 0;
+  // If the engine lacks the architecture, `decoder` is the plan of its outline, whose bytes are lower bounds.
+  bool runs = true;
+  std::vector<UnplannedPart> unplanned = {};
+  // With all of the device's memory free. An outline can show only that a model does not fit.
+  std::optional<bool> fits = {};
+  int64_t max_model_len = 0;                    // 0 unless it fits
   std::optional<std::string> memory_note = {};  // why it does not fit, or why the length is cut
+  std::vector<std::string> warnings = {};       // that note, and all others that the user should see
 
   // One stream's, if nothing but reading the weights took time.
   [[nodiscard]] double limit_tokens_per_second() const {
@@ -32,10 +38,9 @@ struct PlanReport {
 
 // Reads no weights. options.device may be a preset.
 PlanReport plan_model(Model model, const EngineOptions& options, const AssumedBuild& assumed = {});
-
-// Whether the kernels have been tested on this kind of device. Of GPUs, that is only Hopper, with its own
-// code.
-bool run_on_hardware(const DeviceDescription& device);
+// The same from the config files at `location`, whatever the architecture.
+PlanReport plan_from_configs(const std::string& location, ModelOptions model_options,
+                             const EngineOptions& options, const AssumedBuild& assumed = {});
 
 // Why a candidate other than the chosen one lost. Never empty.
 std::vector<std::string> reasons_against(const Candidate& candidate, const TokenRangePlan& range);

@@ -3,5 +3,6 @@ nybble_library(models
           stored_source.cpp
           families/families.cpp families/gpt_oss.cpp families/granite_moe.cpp families/llama.cpp
           families/qwen3.cpp families/qwen3_moe.cpp
+          outline/attention.cpp outline/outline.cpp outline/outline_plan.cpp
           decoder.cpp decoder_blocks.cpp decoder_memory.cpp decoder_plan.cpp
   USES checkpoint layers)

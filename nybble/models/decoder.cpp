@@ -41,7 +41,7 @@ void set_moe_activations(Model& model, Activations activations) {
       has_experts = true;
     }
   }
-  require(has_experts, "FP8 activations are for mxfp4 experts, and this model has no experts");
+  require(has_experts, kFp8NeedsExperts);
 }
 
 std::vector<WeightStack> one_for_each_matrix(const std::vector<WeightStack>& stacks) {

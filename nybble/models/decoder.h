@@ -20,6 +20,9 @@ struct DecoderOptions {
   bool fuse = true;
 };
 
+constexpr std::string_view kFp8NeedsExperts =
+    "FP8 activations are for mxfp4 experts, and this model has no experts";
+
 // The tokens of one step. Pointers are device memory.
 struct DecoderInput {
   int64_t tokens = 0;

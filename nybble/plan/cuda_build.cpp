@@ -169,6 +169,7 @@ DeviceDescription as_built(DeviceDescription hardware, const std::optional<GpuTa
     hardware.withheld.insert(needs.feature);
     hardware.remedy = remedy;
   }
+  hardware.run_on_hardware = hardware.has(Feature::kWarpgroupMma);
   return hardware;
 }
 

@@ -20,6 +20,7 @@ struct Assessment {
   std::string_view precision = {};
   bool quantizes_to_fp8 = false;          // its results follow the reference's with FP8 activations
   std::vector<std::string> reasons = {};  // every reason why it cannot run; empty if it can
+  bool gated = false;                     // some of those reasons are the device's, and not the problem's
 
   template <class... Parts>
   void reject_unless(bool condition, const Parts&... reason) {

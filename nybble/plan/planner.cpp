@@ -59,12 +59,14 @@ double roofline_microseconds(const DeviceDescription& device, double bytes, doub
 }
 
 void apply_gates(std::span<const Feature> features, const DeviceDescription& device, Assessment& assessment) {
+  const size_t own_reasons = assessment.reasons.size();
   for (const Feature feature : features) {
     if (!device.has(feature)) assessment.reasons.push_back("needs " + device.describe_missing(feature));
   }
   assessment.reject_unless(assessment.shared_memory_bytes <= device.shared_memory_per_block, "needs ",
                            assessment.shared_memory_bytes, " bytes of shared memory a block, and ",
                            device.name, " has ", device.shared_memory_per_block);
+  assessment.gated = assessment.reasons.size() > own_reasons;
 }
 
 const TokenRangePlan& OperationPlan::range_for(int64_t tokens) const {

@@ -107,6 +107,7 @@ nb::dict bench_decode(const Model& model, const EngineOptions& engine, Integer c
   result["weight_bytes"] = measured.weight_bytes;
   result["checkpoint_bytes"] = measured.checkpoint_bytes;
   result["routing"] = measured.routing ? nb::object(to_dict(*measured.routing)) : nb::object(nb::none());
+  result["warnings"] = to_texts(measured.warnings);
   return result;
 }
 

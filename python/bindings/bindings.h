@@ -31,6 +31,8 @@ nb::str to_text(std::string_view text);
 nb::list to_texts(const std::vector<std::string>& texts);
 
 nb::dict to_dict(const DeviceDescription& device);
+ModelOptions to_model_options(const std::optional<std::string>& quantize,
+                              const std::optional<std::string>& quantize_head);
 
 // Throws a pending KeyboardInterrupt. Call it without the GIL.
 void check_signals();

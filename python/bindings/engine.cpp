@@ -15,9 +15,8 @@ using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
 void construct_model(Model* self, const std::filesystem::path& location, bool generate_weights,
                      const OptionalText& quantize, const OptionalText& quantize_head) {
-  ModelOptions options{.generate_weights = generate_weights};
-  if (quantize) options.quantize = parse_quantized_format(*quantize, "quantize");
-  if (quantize_head) options.quantize_head = parse_quantized_format(*quantize_head, "quantize_head");
+  ModelOptions options = to_model_options(quantize, quantize_head);
+  options.generate_weights = generate_weights;
   new (self) Model(open_model(location.string(), options));
 }
 
@@ -35,9 +34,9 @@ void bind_model(nb::module_& module) {
 }
 
 void construct_options(EngineOptions* self, const OptionalText& device, const OptionalText& kv_cache_dtype,
-                       const OptionalText& activations, std::optional<bool> fuse, std::optional<Integer> max_model_len,
-                       std::optional<Integer> max_num_batched_tokens, std::optional<Integer> max_num_seqs,
-                       std::optional<double> gpu_memory_utilization,
+                       const OptionalText& activations, std::optional<bool> fuse,
+                       std::optional<Integer> max_model_len, std::optional<Integer> max_num_batched_tokens,
+                       std::optional<Integer> max_num_seqs, std::optional<double> gpu_memory_utilization,
                        const std::optional<decltype(EngineOptions::kernels)>& kernels) {
   const EngineOptions defaults;
   new (self) EngineOptions{
@@ -55,9 +54,9 @@ void construct_options(EngineOptions* self, const OptionalText& device, const Op
 void bind_options(nb::module_& module) {
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def("__init__", construct_options, nb::kw_only(), "device"_a = nb::none(),
-           "kv_cache_dtype"_a = nb::none(), "activations"_a = nb::none(), "fuse"_a = nb::none(), "max_model_len"_a = nb::none(),
-           "max_num_batched_tokens"_a = nb::none(), "max_num_seqs"_a = nb::none(),
-           "gpu_memory_utilization"_a = nb::none(), "kernels"_a = nb::none());
+           "kv_cache_dtype"_a = nb::none(), "activations"_a = nb::none(), "fuse"_a = nb::none(),
+           "max_model_len"_a = nb::none(), "max_num_batched_tokens"_a = nb::none(),
+           "max_num_seqs"_a = nb::none(), "gpu_memory_utilization"_a = nb::none(), "kernels"_a = nb::none());
 }
 
 void bind_event(nb::module_& module) {
@@ -105,6 +104,13 @@ nb::ndarray<nb::numpy, float, nb::ndim<2>> logits(Engine& engine, const std::vec
 }
 
 }  // namespace
+
+ModelOptions to_model_options(const OptionalText& quantize, const OptionalText& quantize_head) {
+  ModelOptions options;
+  if (quantize) options.quantize = parse_quantized_format(*quantize, "quantize");
+  if (quantize_head) options.quantize_head = parse_quantized_format(*quantize_head, "quantize_head");
+  return options;
+}
 
 // Every call that takes the engine's lock lets go of the GIL first, because the lock's holder may need it.
 void bind_engine(nb::module_& module) {

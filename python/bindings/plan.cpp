@@ -1,3 +1,5 @@
+#include <nanobind/stl/filesystem.h>
+
 #include "nybble/engine/plan_report.h"
 #include "nybble/plan/presets.h"
 #include "python/bindings/bindings.h"
@@ -6,6 +8,7 @@ namespace nybble::python {
 namespace {
 
 using namespace nb::literals;
+using OptionalText = std::optional<std::string>;
 
 nb::list rejected_kernels(const TokenRangePlan& range) {
   nb::list rejected;
@@ -31,14 +34,32 @@ nb::dict planned_operation(const RolePlan& operation, const TokenRangePlan& rang
   entry["precision"] = assessment.precision;
   entry["shared_memory_bytes"] = assessment.shared_memory_bytes;
   entry["workspace_bytes"] = assessment.workspace_bytes;
-  entry["run_on_hardware"] = run_on_hardware(device);
+  entry["run_on_hardware"] = device.run_on_hardware;
   entry["rejected"] = rejected_kernels(range);
   return entry;
 }
 
-nb::dict plan(const Model& model, const EngineOptions& options, const std::optional<std::string>& cuda,
-              const std::optional<std::string>& built_for) {
-  const PlanReport report = without_gil([&] { return plan_model(model, options, {cuda, built_for}); });
+nb::list unplanned_parts(const std::vector<UnplannedPart>& parts) {
+  nb::list list;
+  for (const UnplannedPart& part : parts) {
+    nb::dict entry;
+    entry["op"] = part.operation;
+    entry["role"] = part.role;
+    entry["problem"] = part.problem;
+    entry["reason"] = to_text(part.reason);
+    list.append(entry);
+  }
+  return list;
+}
+
+nb::dict plan(const std::filesystem::path& location, const EngineOptions& options,
+              const OptionalText& quantize, const OptionalText& quantize_head, const OptionalText& cuda,
+              const OptionalText& built_for) {
+  const PlanReport report = without_gil([&] {
+    return plan_from_configs(location.string(), to_model_options(quantize, quantize_head), options,
+                             {cuda, built_for});
+  });
+  const auto if_it_runs = [&](int64_t value) { return report.runs ? std::optional(value) : std::nullopt; };
   nb::list operations;
   for (const RolePlan& operation : report.decoder.operations) {
     for (const TokenRangePlan& range : operation.plan.ranges) {
@@ -49,26 +70,25 @@ nb::dict plan(const Model& model, const EngineOptions& options, const std::optio
   result["architecture"] = to_text(report.architecture);
   result["device"] = to_dict(report.device);
   result["build"] = report.build;
+  result["runs"] = report.runs;
   result["operations"] = operations;
+  result["unplanned"] = unplanned_parts(report.unplanned);
   result["weight_bytes"] = report.decoder.weight_bytes;
-  result["checkpoint_bytes"] = report.checkpoint_bytes;
-  result["activation_bytes"] = report.decoder.activation_bytes;
-  result["kv_bytes_per_token"] = report.decoder.kv_bytes_per_token;
+  result["checkpoint_bytes"] = if_it_runs(report.checkpoint_bytes);
+  result["activation_bytes"] = if_it_runs(report.decoder.activation_bytes);
+  result["kv_bytes_per_token"] = if_it_runs(report.decoder.kv_bytes_per_token);
   result["bytes_per_decoded_token"] = report.decoder.bytes_per_decoded_token;
-  result["fits"] = report.max_model_len > 0;
-  result["max_model_len"] = report.max_model_len;
+  result["fits"] = report.fits;
+  result["max_model_len"] = if_it_runs(report.max_model_len);
   result["memory_note"] = report.memory_note;
   result["limit_tokens_per_second"] = report.limit_tokens_per_second();
+  result["warnings"] = to_texts(report.warnings);
   return result;
 }
 
-nb::object why_unavailable(const std::string& device) {
-  try {
-    without_gil([&] { open_device(device); });
-  } catch (const Error& error) {
-    return to_text(error.what());
-  }
-  return nb::none();
+nb::object why_not(const std::string& device) {
+  const OptionalText reason = without_gil([&] { return why_unavailable(device); });
+  return reason ? nb::object(to_text(*reason)) : nb::object(nb::none());
 }
 
 }  // namespace
@@ -95,9 +115,9 @@ nb::dict to_dict(const DeviceDescription& device) {
 
 void bind_plan(nb::module_& module) {
   module.def("device_presets", preset_names);
-  module.def("why_unavailable", why_unavailable, "device"_a);
-  module.def("plan", plan, "model"_a, "options"_a, nb::kw_only(), "cuda"_a = nb::none(),
-             "built_for"_a = nb::none());
+  module.def("why_unavailable", why_not, "device"_a);
+  module.def("plan", plan, "location"_a, "options"_a, nb::kw_only(), "quantize"_a = nb::none(),
+             "quantize_head"_a = nb::none(), "cuda"_a = nb::none(), "built_for"_a = nb::none());
 }
 
 }  // namespace nybble::python

@@ -46,6 +46,11 @@ def text(name: str, value: Any) -> str:
     return value
 
 
+def texts(**values: Any) -> dict[str, str]:
+    """Leaves out those that are None."""
+    return {name: text(name, value) for name, value in values.items() if value is not None}
+
+
 def as_list(name: str, value: Any) -> list[Any]:
     """Takes NumPy arrays and torch tensors too."""
     items = value.tolist() if hasattr(value, "tolist") else value

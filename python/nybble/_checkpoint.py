@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from nybble import _arguments, _core
 from nybble._core import Error
 from nybble._files import read_optional_json
-from nybble._terminal import byte_size
 from nybble._text import codec
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ _INDEX_FILE = "model.safetensors.index.json"
 _HUB_ID = re.compile(r"\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
 
 
-class Checkpoint:
+class Configs:
     """A folder, a Hugging Face id or a built-in config. Opening it downloads the config files alone."""
 
     def __init__(
@@ -28,17 +27,10 @@ class Checkpoint:
         location: str | os.PathLike[str],
         *,
         revision: str | None = None,
-        load_format: str = "auto",
         quantize: str | None = None,
         quantize_head: str | None = None,
     ) -> None:
-        if load_format not in ("auto", "dummy"):
-            raise Error(f"unknown load format {load_format!r}: use auto or dummy")
-        self.is_dummy = load_format == "dummy"
-        self._quantize = None if quantize is None else _arguments.text("quantize", quantize)
-        self._quantize_head = (
-            None if quantize_head is None else _arguments.text("quantize_head", quantize_head)
-        )
+        self._formats = _arguments.texts(quantize=quantize, quantize_head=quantize_head)
         self.name = _arguments.text(
             "model", os.fspath(location) if isinstance(location, os.PathLike) else location
         )
@@ -46,6 +38,46 @@ class Checkpoint:
         # A built-in config has only a name, under which no files are found.
         self.folder = self._repository.folder if self._repository else Path(os.path.expanduser(self.name))
         self._fetch_present(_CONFIG_FILES)
+
+    def plan(self, options: _core.EngineOptions, **build: str) -> "_core.Plan":
+        return _core.plan(self.folder, options, **self._formats, **build)
+
+    def _find_repository(self, revision: str | None, *, may_be_on_hub: bool) -> "Repository | None":
+        path = os.path.expanduser(self.name)  # pathlib would raise for an unknown user or a long name.
+        if os.path.isfile(path):
+            raise Error(
+                f"{self.name} is a file: give the folder that holds config.json and the safetensors files"
+            )
+        if os.path.isdir(path) or is_built_in(self.name):
+            if revision is not None:
+                raise Error(f"a revision needs a Hugging Face id, and {self.name} is local")
+            return None
+        if not (may_be_on_hub and _HUB_ID.fullmatch(self.name)) or "--" in self.name or ".." in self.name:
+            raise Error(
+                f"'{self.name}' is not a folder, a Hugging Face id (OWNER/NAME) or a built-in config "
+                f"({', '.join(_core.built_in_models())})"
+            )
+        from nybble._hub import Repository  # Slow to import, and a folder does not need it.
+
+        return Repository(self.name, None if revision is None else _arguments.text("revision", revision))
+
+    def _fetch_present(self, names: tuple[str, ...]) -> None:
+        if self._repository:
+            self._repository.fetch(name for name in names if name in self._repository.files)
+
+
+class Checkpoint(Configs):
+    """Configs of a model that the engine can run. Its other files are downloaded when they are opened."""
+
+    def __init__(
+        self, location: str | os.PathLike[str], *, load_format: str = "auto", **options: str | None
+    ) -> None:
+        if load_format not in ("auto", "dummy"):
+            raise Error(f"unknown load format {load_format!r}: use auto or dummy")
+        super().__init__(location, **options)
+        self.is_dummy = load_format == "dummy"
+        if is_built_in(self.name) and not self.is_dummy:
+            raise Error(f"{self.name} is a built-in config without weights: it needs the load format 'dummy'")
         # The config of a remote model is enough to refuse its architecture or quantisation.
         self.model = self._open(generate_weights=self.is_dummy or self._repository is not None)
 
@@ -62,40 +94,8 @@ class Checkpoint:
             warnings.warn(message, stacklevel=1)
         return self.model
 
-    def _find_repository(self, revision: str | None, *, may_be_on_hub: bool) -> "Repository | None":
-        path = os.path.expanduser(self.name)  # pathlib would raise for an unknown user or a long name.
-        if os.path.isfile(path):
-            raise Error(
-                f"{self.name} is a file: give the folder that holds config.json and the safetensors files"
-            )
-        if os.path.isdir(path) or is_built_in(self.name):
-            if revision is not None:
-                raise Error(f"a revision needs a Hugging Face id, and {self.name} is local")
-            if is_built_in(self.name) and not self.is_dummy:
-                raise Error(
-                    f"{self.name} is a built-in config without weights: it needs the load format 'dummy'"
-                )
-            return None
-        if not (may_be_on_hub and _HUB_ID.fullmatch(self.name)) or "--" in self.name or ".." in self.name:
-            raise Error(
-                f"'{self.name}' is not a folder, a Hugging Face id (OWNER/NAME) or a built-in config "
-                f"({', '.join(_core.built_in_models())})"
-            )
-        from nybble._hub import Repository  # Slow to import, and a folder does not need it.
-
-        return Repository(self.name, None if revision is None else _arguments.text("revision", revision))
-
     def _open(self, *, generate_weights: bool) -> _core.Model:
-        return _core.Model(
-            self.folder,
-            generate_weights=generate_weights,
-            quantize=self._quantize,
-            quantize_head=self._quantize_head,
-        )
-
-    def _fetch_present(self, names: tuple[str, ...]) -> None:
-        if self._repository:
-            self._repository.fetch(name for name in names if name in self._repository.files)
+        return _core.Model(self.folder, generate_weights=generate_weights, **self._formats)
 
     def _download_weights(self, repository: "Repository", options: _core.EngineOptions) -> None:
         self._fetch_present((_INDEX_FILE,))
@@ -116,13 +116,9 @@ class Checkpoint:
 
     def _check_memory(self, options: _core.EngineOptions) -> None:
         """Refuses what can never fit. The engine makes the exact check, against free memory."""
-        plan = _core.plan(self.model, options)
-        needed, device = plan["weight_bytes"], plan["device"]
-        if needed > device["memory_bytes"]:
-            raise Error(
-                f"the weights of {self.name} need {byte_size(needed)} of memory, "
-                f"and {device['name']} has {byte_size(device['memory_bytes'])}"
-            )
+        plan = self.plan(options)
+        if not plan["fits"]:
+            raise Error(plan["memory_note"])
 
 
 def is_built_in(name: str) -> bool:

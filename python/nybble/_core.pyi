@@ -108,25 +108,43 @@ class PlannedOperation(TypedDict):
     rejected: list[RejectedKernel]
 
 @type_check_only
+class UnplannedPart(TypedDict):
+    op: str
+    role: str
+    problem: str
+    reason: str
+
+@type_check_only
 class Plan(TypedDict):
+    """If `runs` is false, the byte counts are lower bounds, and what only the engine could tell is None."""
+
     architecture: str
     device: DeviceReport
     build: str | None  # that was assumed, for a preset
+    runs: bool  # whether the engine has the architecture
     operations: list[PlannedOperation]  # one for each distinct operation and token range
+    unplanned: list[UnplannedPart]  # layers that no kernel takes, of a model that does not run
     weight_bytes: int  # on the device
-    checkpoint_bytes: int
-    activation_bytes: int
-    kv_bytes_per_token: int
+    checkpoint_bytes: int | None
+    activation_bytes: int | None
+    kv_bytes_per_token: int | None
     bytes_per_decoded_token: int  # weights read for one token; the KV cache comes on top
-    fits: bool  # with all of the device's memory free
-    max_model_len: int
+    fits: bool | None  # with all of the device's memory free
+    max_model_len: int | None
     memory_note: str | None  # why it does not fit, or why the length is cut
     limit_tokens_per_second: float  # of one stream, from the nominal bandwidth
+    warnings: list[str]
 
 def plan(
-    model: Model, options: EngineOptions, *, cuda: str | None = None, built_for: str | None = None
+    location: str | os.PathLike[str],
+    options: EngineOptions,
+    *,
+    quantize: str | None = None,
+    quantize_head: str | None = None,
+    cuda: str | None = None,
+    built_for: str | None = None,
 ) -> Plan:
-    """What an `Engine` would launch. It reads no weights, so `generate_weights` will do."""
+    """What an `Engine` would launch, from the config files or a built-in config."""
 
 # Generating
 
@@ -269,6 +287,7 @@ class DecodeBenchmark(TypedDict):
     limit_tokens_per_second: float
     weight_bytes: int  # on the device
     checkpoint_bytes: int
+    warnings: list[str]  # the engine's
     routing: RoutingReport | None  # None for a dense model
 
 def bench_decode(

@@ -73,7 +73,7 @@ class LLM:
             device=device,
             kv_cache_dtype=kv_cache_dtype,
             activations=activations,
-fuse=fuse,
+            fuse=fuse,
             max_model_len=max_model_len,
             max_num_batched_tokens=max_num_batched_tokens,
             max_num_seqs=max_num_seqs,

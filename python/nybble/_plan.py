@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from nybble import _arguments, _core
-from nybble._checkpoint import Checkpoint
+from nybble import _arguments
+from nybble._checkpoint import Configs
 
 if TYPE_CHECKING:
     from nybble._core import Plan
@@ -34,23 +34,18 @@ def plan(
         built_for: for such a GPU, the architectures that it was built for, such as "80;90a-real".
 
     The other arguments are those of `LLM`. A model too large for the device still gets its plan, with
-    `fits` false.
+    `fits` false. One that the engine cannot run gets a plan of its MoE and linear layers, with `runs` false.
     """
     options = _arguments.engine_options(
         only_to_plan=True,
         device=device,
         activations=activations,
-fuse=fuse,
+        fuse=fuse,
         max_model_len=max_model_len,
         gpu_memory_utilization=gpu_memory_utilization,
         kernels=kernels,
     )
-    build = {
-        name: _arguments.text(name, value)
-        for name, value in (("cuda", cuda), ("built_for", built_for))
-        if value is not None
-    }
-    checkpoint = Checkpoint(
-        model, revision=revision, load_format="dummy", quantize=quantize, quantize_head=quantize_head
+    build = _arguments.texts(cuda=cuda, built_for=built_for)
+    return Configs(model, revision=revision, quantize=quantize, quantize_head=quantize_head).plan(
+        options, **build
     )
-    return _core.plan(checkpoint.open_weights(options), options, **build)

@@ -41,7 +41,7 @@ TEST(Refusal, BadOptionsAreRefusedBeforeAnyWeightsAreRead) {
   };
   refuses({.device = "tpu"}, "'tpu'");
   refuses({.kv_cache_dtype = "fp8"}, "auto or bf16");
-  refuses({.activations = "fp16"}, "auto or fp8");
+  refuses({.activations = "fp16"}, "auto, bf16 or fp8");
   refuses({.max_model_len = 513}, "from 1 to 512");
   refuses({.max_num_batched_tokens = 0}, "max_num_batched_tokens");
   refuses({.max_num_seqs = 0}, "max_num_seqs");
@@ -131,9 +131,9 @@ TEST(Plan, ListsEachDistinctOperationOnceWithoutLoading) {
 }
 
 TEST(Plan, OnlyTestedKindsOfDeviceCountAsRunOnHardware) {
-  EXPECT_TRUE(run_on_hardware(describe_device("reference")));
-  EXPECT_TRUE(run_on_hardware(describe_device("h100")));
-  EXPECT_FALSE(run_on_hardware(describe_device("a100")));
+  EXPECT_TRUE(describe_device("reference").run_on_hardware);
+  EXPECT_TRUE(describe_device("h100").run_on_hardware);
+  EXPECT_FALSE(describe_device("a100").run_on_hardware);
 }
 
 }  // namespace

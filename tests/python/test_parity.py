@@ -101,7 +101,7 @@ def test_fp8_activations_change_the_logits_a_little(written, device):
         return
     kernels = {}
     if device == "cuda":
-        report = _core.plan(_core.Model(folder), _core.EngineOptions(device=device))["device"]
+        report = _core.plan(folder, _core.EngineOptions(device=device))["device"]
         if not any("wgmma" in feature for feature in report["features"]):
             pytest.skip("FP8 activations need a Hopper GPU")
         kernels = {"moe": "cuda_moe_pipelined_fp8"}  # the planner might not use FP8 for so few tokens

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import nybble
 from command_line import refusal, succeed
 from nybble import _core
+from text_files import write_json
 
 GPUS = [name for name in _core.device_presets() if name != "t4"]
 MODELS = ["qwen3-30b-a3b", "gpt-oss-20b"]
@@ -63,10 +64,8 @@ def test_every_published_config_gets_a_plan_or_the_cause(shared_dir, device):
             assert_sound(nybble.plan(folder, device))
             planned += 1
         except nybble.Error as error:
-            assert re.search(
-                r"config\.json: .* is not supported|has no bf16 tensor cores|fp8 weights", str(error)
-            )
-    assert planned >= (0 if device == "t4" else 4)
+            assert re.search("has no bf16 tensor cores|fp8 weights", str(error))
+    assert planned >= (0 if device == "t4" else len(folders) - 1)
 
 
 @settings(max_examples=60)
@@ -117,6 +116,27 @@ def test_the_limit_is_the_bandwidth_over_a_tokens_weights():
     assert nybble.plan("gpt-oss-20b", "h100")["limit_tokens_per_second"] == pytest.approx(
         3352e9 / 3708e6, 0.01
     )
+
+
+def test_a_slow_fallback_is_named_once_with_its_cause(chat_model):
+    path = chat_model / "config.json"
+    sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 32, "num_experts_per_tok": 8}
+    write_json(path, json.loads(path.read_text()) | sizes)
+    assert nybble.plan(chat_model, "h100", quantize="nvfp4")["warnings"] == []
+    scheme = {"quant_algo": "NVFP4", "exclude_modules": ["down_proj"]}
+    write_json(chat_model / "hf_quant_config.json", {"quantization": scheme})
+    (warning,) = nybble.plan(chat_model, "h100")["warnings"]
+    assert re.search(
+        "falls back on cuda_moe_grouped.* as cuda_moe_pipelined, which needs .* one format", warning
+    )
+    assert nybble.plan(chat_model, "h100", kernels={"moe": "cuda_moe_grouped_8"})["warnings"] == []
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_a_gpus_own_limits_are_not_fallbacks(gpu):
+    plan = nybble.plan("gpt-oss-20b", gpu)
+    assert not any("falls back" in warning for warning in plan["warnings"])
+    assert any("not been tested" in warning for warning in plan["warnings"]) == (gpu not in ("h100", "h200"))
 
 
 def test_explain_gives_each_rejection_and_its_remedy():

@@ -1,5 +1,6 @@
 #include "nybble/models/families/families.h"
 
+#include <algorithm>
 #include <array>
 
 #include "nybble/core/comma_separated.h"
@@ -21,20 +22,36 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"llama", "LlamaForCausalLM", read_llama},
 });
 
-const Family& find_family(const Json& name, std::string_view Family::*field) {
-  for (const Family& family : kFamilies) {
-    if (name.text() == family.*field) return family;
+// How a config names its family.
+struct FamilyName {
+  Json name;
+  std::string_view Family::*field;
+
+  static FamilyName of(const Json& config) {
+    const std::vector<Json> architectures = config["architectures"].one_or_several();
+    if (architectures.empty()) return {config["model_type"], &Family::model_type};
+    return {architectures.front(), &Family::architecture};
   }
-  name.refuse_unsupported(comma_separated(kFamilies, field));
-}
+
+  [[nodiscard]] const Family* find() const {
+    const auto* family = std::ranges::find(kFamilies, name.text(), field);
+    return family != kFamilies.end() ? family : nullptr;
+  }
+};
 
 }  // namespace
 
+std::optional<std::string> unknown_architecture(const Json& config) {
+  const FamilyName named = FamilyName::of(config);
+  return named.find() == nullptr ? std::optional(named.name.text()) : std::nullopt;
+}
+
 Blueprint read_family(const Json& config) {
-  const std::vector<Json> architectures = config["architectures"].one_or_several();
+  const FamilyName named = FamilyName::of(config);
+  const Family* found = named.find();
+  if (found == nullptr) named.name.refuse_unsupported(comma_separated(kFamilies, named.field));
+  const Family& family = *found;
   const Json model_type = config["model_type"];
-  const Family& family = architectures.empty() ? find_family(model_type, &Family::model_type)
-                                               : find_family(architectures.front(), &Family::architecture);
   if (model_type.text_or(family.model_type) != family.model_type) {
     model_type.refuse("is ", model_type.show(), ", which does not go with ", family.architecture);
   }

@@ -116,6 +116,8 @@ def decode(
         report = _core.bench_decode(
             weights, engine_options, context_tokens=context, output_tokens=steps, progress=progress
         )
+    for message in report["warnings"]:
+        warnings.warn(message, stacklevel=1)
     _warn_if_below_floor([(report["step_microseconds"], report["floor_microseconds"])])
     if as_json:
         output.write_json({"model": model, **report})

@@ -4,9 +4,12 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nybble._terminal import printable
+from nybble._terminal import byte_size, printable
+
+if TYPE_CHECKING:
+    from nybble._core import DeviceReport
 
 _UNLIMITED_WIDTH = 1000
 
@@ -22,6 +25,11 @@ def write_json(report: Any) -> None:
 def write_facts(facts: dict[str, str]) -> None:
     width = max(map(len, facts))
     write("".join(f"{name:<{width}}  {value}\n" for name, value in facts.items()))
+
+
+def describe_device(device: "DeviceReport") -> str:
+    generation = f"sm_{device['compute_capability']}, " if device["compute_capability"] else ""
+    return f"{device['name']}, {generation}{byte_size(device['memory_bytes'])}"
 
 
 def write_table(

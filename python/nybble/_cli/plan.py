@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from textwrap import indent
 from typing import Annotated
 
 import typer
@@ -57,16 +58,8 @@ def plan(
         kernels=options.parse_kernels(kernels),
         revision=revision,
     )
-    if note := report["memory_note"]:
-        warnings.warn(note, stacklevel=1)
-    if withheld := ", ".join(report["device"]["withheld"]):
-        warnings.warn(
-            f"this build cannot use the GPU's {withheld}; {report['device']['remedy']}", stacklevel=1
-        )
-    if not all(operation["run_on_hardware"] for operation in report["operations"]):
-        warnings.warn(
-            f"some of these kernels have not been tested on {report['device']['name']}", stacklevel=1
-        )
+    for message in report["warnings"]:
+        warnings.warn(message, stacklevel=1)
     if as_json:
         output.write_json(report)
     else:
@@ -76,21 +69,31 @@ def plan(
 
 
 def _facts(model: str, report: _core.Plan) -> dict[str, str]:
-    device, token_bytes = report["device"], report["kv_bytes_per_token"]
-    generation = f"sm_{device['compute_capability']}, " if device["compute_capability"] else ""
-    longest = report["max_model_len"]
-    room = f"requests of up to {longest} tokens ({byte_size(longest * token_bytes)} of KV cache)"
+    device = report["device"]
+    at_least = "" if report["runs"] else "at least "
     return {
         "Model": f"{model} ({report['architecture']})",
-        "Device": f"{device['name']}, {generation}{byte_size(device['memory_bytes'])}",
+        **({} if report["runs"] else {"Run": "not supported"}),
+        "Device": output.describe_device(device),
         **({"Build": report["build"]} if report["build"] else {}),
-        "Weights": f"{byte_size(report['weight_bytes'])}, "
+        "Weights": f"{at_least}{byte_size(report['weight_bytes'])}, "
         f"of which a decoded token reads {byte_size(report['bytes_per_decoded_token'])}",
-        "Activations": byte_size(report["activation_bytes"]),
-        "KV cache": f"{byte_size(token_bytes)} a token",
-        "Fits": f"yes, with {room}" if report["fits"] else "no",
+        **_memory_facts(report),
         "Limit": f"{report['limit_tokens_per_second']:.1f} tokens/s for one stream, "
         f"if the weights are read at a nominal {device['bytes_per_second'] / 1e9:.0f} GB/s",
+    }
+
+
+def _memory_facts(report: _core.Plan) -> dict[str, str]:
+    activations, token_bytes = report["activation_bytes"], report["kv_bytes_per_token"]
+    if activations is None or token_bytes is None:
+        return {"Fits": "no" if report["fits"] is False else "those weights do; the rest is unknown"}
+    longest = report["max_model_len"] or 0
+    room = f"requests of up to {longest} tokens ({byte_size(longest * token_bytes)} of KV cache)"
+    return {
+        "Activations": byte_size(activations),
+        "KV cache": f"{byte_size(token_bytes)} a token",
+        "Fits": f"yes, with {room}" if report["fits"] else "no",
     }
 
 
@@ -108,6 +111,8 @@ def _write_plan(model: str, report: _core.Plan) -> None:
             for row in report["operations"]
         ),
     )
+    for part in report["unplanned"]:
+        output.write(f"\nNot planned: {part['role']} ({part['problem']})\n{indent(part['reason'], '  ')}\n")
 
 
 def _write_rejections(report: _core.Plan) -> None:

@@ -1,0 +1,73 @@
+#include "nybble/engine/fallbacks.h"
+
+#include <filesystem>
+#include <iomanip>
+
+#include "nybble/core/comma_separated.h"
+
+namespace nybble {
+namespace {
+
+// Estimates are rough, so a smaller loss is not worth a warning.
+constexpr double kNotableSlowdown = 1.25;
+
+// This needs no CUDA, which may be what the build lacks.
+bool has_nvidia_driver() {
+  std::error_code ignored;
+  return std::filesystem::exists("/dev/nvidiactl", ignored);
+}
+
+void add_unused_devices(Backend used, std::vector<std::string>& warnings) {
+  const auto add = [&](Backend faster, std::string_view name) {
+    if (const std::optional<std::string> reason = why_unavailable(name_of(faster))) {
+      warnings.push_back(
+          concat("the slower ", name_of(used), " device is used instead of ", name, ": ", *reason));
+    }
+  };
+  if (used != Backend::kCuda && has_nvidia_driver()) add(Backend::kCuda, "the GPU");
+  if (used == Backend::kReference) add(Backend::kCpu, "the cpu device");
+}
+
+// The worst loss to a kernel that the device has, but that declines the problem.
+std::optional<std::string> declined_kernel(const RolePlan& operation) {
+  std::optional<std::string> warning;
+  double worst = kNotableSlowdown;
+  for (const TokenRangePlan& range : operation.plan.ranges) {
+    for (const Candidate& other : range.candidates) {
+      const Assessment& assessment = other.assessment;
+      const double slowdown = range.chosen().assessment.microseconds / assessment.microseconds;
+      // A kernel that rounds activations is an option, not something that the plan fell back from.
+      if (assessment.gated || assessment.quantizes_to_fp8 || !(slowdown > worst)) continue;
+      worst = slowdown;
+      warning = concat(operation.role, " (", operation.plan.problem, ") falls back on ",
+                       range.chosen().kernel, ", estimated to take ", std::fixed, std::setprecision(1),
+                       slowdown, " times as long at ", range.last_tokens, " token(s) as ", other.kernel,
+                       ", which ", comma_separated(assessment.reasons));
+    }
+  }
+  return warning;
+}
+
+}  // namespace
+
+std::vector<std::string> fallback_warnings(const EngineOptions& options, const DeviceDescription& device,
+                                           const DecoderPlan& plan) {
+  std::vector<std::string> warnings;
+  if (options.device == "auto") add_unused_devices(device.backend, warnings);
+  if (!device.withheld.empty()) {
+    const auto name = [](Feature feature) { return name_of(feature); };
+    warnings.push_back(concat("this build cannot use the GPU's ", comma_separated(device.withheld, name),
+                              "; ", device.remedy));
+  }
+  if (!device.run_on_hardware) {
+    warnings.push_back(concat("nybble has not been tested or timed on ", device.name, " with this build"));
+  }
+  for (const RolePlan& operation : plan.operations) {
+    if (options.kernels.contains(operation.plan.operation)) continue;
+    if (std::optional<std::string> warning = declined_kernel(operation))
+      warnings.push_back(*std::move(warning));
+  }
+  return warnings;
+}
+
+}  // namespace nybble

@@ -1,0 +1,14 @@
+// Whatever makes a plan slower than the machine allows is said once, with what would avoid it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "nybble/engine/options.h"
+
+namespace nybble {
+
+std::vector<std::string> fallback_warnings(const EngineOptions& options, const DeviceDescription& device,
+                                           const DecoderPlan& plan);
+
+}  // namespace nybble

@@ -26,7 +26,7 @@ include(cmake/cuda.cmake)
 include(cmake/library.cmake)
 
 # Each layer uses only those before it.
-foreach(layer core formats ops plan backends layers checkpoint models engine bench)
+foreach(layer core formats ops plan backends layers verify checkpoint models engine bench)
   add_subdirectory(nybble/${layer})
 endforeach()
 

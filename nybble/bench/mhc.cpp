@@ -1,7 +1,8 @@
-#include "nybble/bench/device_matrix.h"
 #include "nybble/bench/fusion.h"
 #include "nybble/bench/timing.h"
 #include "nybble/bench/workspace.h"
+#include "nybble/verify/device_matrix.h"
+#include "nybble/verify/relative_error.h"
 
 namespace nybble::bench {
 namespace {
@@ -81,8 +82,8 @@ class MhcCall final : public FusionCall {
     double worst = 0;
     for (size_t index = 0; index < expected.outputs.size(); ++index) {
       const double error =
-          bench::relative_error(buffers_.outputs[index].download(rows),
-                                expected.outputs[index].download(sample_rows(std::ssize(rows))));
+          nybble::relative_error(buffers_.outputs[index].download(rows),
+                                 expected.outputs[index].download(sample_rows(std::ssize(rows))));
       if (std::isnan(error) || error > worst) worst = error;
     }
     return worst;

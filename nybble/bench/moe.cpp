@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "nybble/bench/device_matrix.h"
 #include "nybble/bench/moe_checker.h"
 #include "nybble/bench/routing.h"
 #include "nybble/bench/timing.h"
 #include "nybble/bench/workspace.h"
+#include "nybble/verify/device_matrix.h"
+#include "nybble/verify/relative_error.h"
 
 namespace nybble::bench {
 namespace {

@@ -1,8 +1,8 @@
 #include "nybble/bench/moe_checker.h"
 
-#include "nybble/bench/device_matrix.h"
 #include "nybble/bench/timing.h"
 #include "nybble/bench/workspace.h"
+#include "nybble/verify/device_matrix.h"
 
 namespace nybble::bench {
 

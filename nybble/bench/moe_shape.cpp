@@ -1,9 +1,7 @@
 #include "nybble/bench/moe_shape.h"
 
-#include <cmath>
-
 #include "nybble/core/error.h"
-#include "nybble/layers/weight_stack.h"
+#include "nybble/verify/generated_stack.h"
 
 namespace nybble::bench {
 namespace {
@@ -34,22 +32,6 @@ void check_columns(std::string_view name, int64_t columns, WeightFormat format) 
   check_range(name, columns, kMostColumns);
   require(columns % block_size(format) == 0, name, " must be a multiple of ", block_size(format), " for ",
           name_of(format), ", not ", columns);
-}
-
-// The weights keep activations near unit size.
-WeightStack generated_stack(const WeightShape& shape, bool bias, uint64_t seed) {
-  WeightStack stack{.format = shape.format, .experts = shape.experts, .gated = shape.gated};
-  const float deviation = 1 / std::sqrt(static_cast<float>(shape.columns));
-  const int64_t matrices = shape.experts * (shape.gated ? 2 : 1);
-  for (int64_t index = 0; index < matrices; ++index) {
-    stack.matrices.push_back(WeightMatrix::generated("an expert", shape.format, shape.outputs(),
-                                                     shape.columns, {random_bits(seed, index), deviation}));
-  }
-  if (bias) stack.bias.resize(shape.experts * shape.rows);
-  for (size_t index = 0; index < stack.bias.size(); ++index) {
-    stack.bias[index] = (random_unit(~seed, index) - 0.5F) / 2;
-  }
-  return stack;
 }
 
 int64_t set_bytes(const MoeOp& op, bool bias, Backend backend) {

@@ -1,7 +1,8 @@
-#include "nybble/bench/device_matrix.h"
 #include "nybble/bench/fusion.h"
 #include "nybble/bench/timing.h"
 #include "nybble/bench/workspace.h"
+#include "nybble/verify/device_matrix.h"
+#include "nybble/verify/relative_error.h"
 
 namespace nybble::bench {
 namespace {
@@ -95,7 +96,7 @@ class QuantizeCall final : public FusionCall {
     input.upload(input_.download(rows));
     const QuantizedRows expected(*reference, fused_op_.shape, std::ssize(rows));
     ReadyOperation<QuantizeOp>(*reference, fused_op_, {}).run({input.view(), expected.view()});
-    return bench::relative_error(output_.sampled_values(), expected.sampled_values());
+    return nybble::relative_error(output_.sampled_values(), expected.sampled_values());
   }
 
  private:

@@ -39,4 +39,14 @@ std::string DeviceDescription::describe_missing(Feature feature) const {
   return concat(name_of(feature), ", which ", name, " lacks");
 }
 
+std::vector<std::string> DeviceDescription::describe_failures() const {
+  std::vector<std::string> sentences;
+  sentences.reserve(failed_kernels.size());
+  for (const auto& [kernel, failure] : failed_kernels) {
+    sentences.push_back(concat(kernel, " is not used, because it failed its check on ", name, " (", failure,
+                               "); please report this, with the output of nybble selftest"));
+  }
+  return sentences;
+}
+
 }  // namespace nybble

@@ -1,9 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <set>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "nybble/core/matrix_view.h"
 
@@ -42,10 +45,15 @@ struct DeviceDescription {
   std::string remedy = {};          // how to get all of those: "build with ..."
   // Whether nybble's tests have run on this kind of device. Of GPUs, that is Hopper with its own code.
   bool run_on_hardware = true;
+  // Kernels that did not match the reference when they were checked on it, and how.
+  std::map<std::string, std::string, std::less<>> failed_kernels = {};
 
   [[nodiscard]] bool has(Feature feature) const { return features.contains(feature); }
   // For a feature that it does not have: the end of a sentence "needs ...", with any remedy.
   [[nodiscard]] std::string describe_missing(Feature feature) const;
+
+  // A sentence for each of failed_kernels.
+  [[nodiscard]] std::vector<std::string> describe_failures() const;
 
   [[nodiscard]] DType activation_dtype() const {
     return backend == Backend::kCuda ? DType::kBFloat16 : DType::kFloat32;

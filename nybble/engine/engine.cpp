@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "nybble/core/byte_size.h"
+#include "nybble/engine/checked_device.h"
 #include "nybble/engine/fallbacks.h"
 
 namespace nybble {
@@ -34,16 +35,18 @@ class PageLoan {
 
 Engine::Engine(Model model, const EngineOptions& options, const Progress& progress)
     : device_(check_and_open(options, model)),
-      limits_(step_limits(options, device_->description())),
+      description_(checked_device(
+          device_->description(),
+          [&](const DeviceDescription& device) { return plan_decoder(model, options, device); })),
+      limits_(step_limits(options, description_)),
       max_positions_(model.max_positions),
       rules_{.vocabulary = model.vocabulary, .end_tokens = model.end_tokens},
-      decoder_(std::move(model), device_->description(), decoder_options(options, device_->description())),
-      budget_(budget_memory(decoder_.plan(), max_positions_, options, device_->description(),
-                            device_->free_memory())),
+      decoder_(std::move(model), description_, decoder_options(options, description_)),
+      budget_(budget_memory(decoder_.plan(), max_positions_, options, description_, device_->free_memory())),
       pool_(budget_.kv_pages),
       scheduler_(limits_, pool_),
       runner_(*device_, decoder_, limits_, budget_.max_model_len, !options.enforce_eager),
-      warnings_(fallback_warnings(options, device_->description(), decoder_.plan())) {
+      warnings_(fallback_warnings(options, description_, decoder_.plan())) {
   if (budget_.warning) warnings_.push_back(*budget_.warning);
   rules_.max_model_len = budget_.max_model_len;
   decoder_.load(*device_, budget_.kv_pages, progress);

@@ -41,6 +41,7 @@ class Engine {
 
  private:
   std::unique_ptr<Device> device_;  // first, because its memory must be freed before it is
+  DeviceDescription description_;   // with any kernels that failed their check
   StepLimits limits_;
   int64_t max_positions_;
   RequestRules rules_;

@@ -52,7 +52,7 @@ std::optional<std::string> declined_kernel(const RolePlan& operation) {
 
 std::vector<std::string> fallback_warnings(const EngineOptions& options, const DeviceDescription& device,
                                            const DecoderPlan& plan) {
-  std::vector<std::string> warnings;
+  std::vector<std::string> warnings = device.describe_failures();
   if (options.device == "auto") add_unused_devices(device.backend, warnings);
   if (!device.withheld.empty()) {
     const auto name = [](Feature feature) { return name_of(feature); };

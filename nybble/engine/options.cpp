@@ -25,8 +25,8 @@ void check_options(const EngineOptions& options, int64_t max_positions) {
   require(options.activations == "auto" || options.activations == "bf16" || options.activations == "fp8",
           "activations must be auto, bf16 or fp8, not '", options.activations, "'");
   if (const auto length = options.max_model_len) {
-    require(*length >= 1 && *length <= max_positions, "max_model_len must be from 1 to ",
-            max_positions, ", the model's limit, not ", *length);
+    require(*length >= 1 && *length <= max_positions, "max_model_len must be from 1 to ", max_positions,
+            ", the model's limit, not ", *length);
   }
   if (const auto tokens = options.max_num_batched_tokens) {
     require(*tokens >= 1 && *tokens <= kMostBatchedTokens, "max_num_batched_tokens must be from 1 to ",
@@ -55,7 +55,11 @@ DecoderOptions decoder_options(const EngineOptions& options, const DeviceDescrip
   return {.plan = {limits.tokens, options.kernels},
           .max_logit_rows = std::clamp(kFewestLogitRows, limits.sequences, limits.tokens),
           .moe_activations = options.activations == "fp8" ? Activations::kFp8 : Activations::kAsGiven,
- .fuse = options.fuse};
+          .fuse = options.fuse};
+}
+
+DecoderPlan plan_decoder(const Model& model, const EngineOptions& options, const DeviceDescription& device) {
+  return Decoder(model, device, decoder_options(options, device)).plan();
 }
 
 }  // namespace nybble

@@ -34,5 +34,6 @@ void check_options(const EngineOptions& options, int64_t max_positions);
 StepLimits step_limits(const EngineOptions& options, const DeviceDescription& device);
 // Refuses activations that the device does not compute in.
 DecoderOptions decoder_options(const EngineOptions& options, const DeviceDescription& device);
+DecoderPlan plan_decoder(const Model& model, const EngineOptions& options, const DeviceDescription& device);
 
 }  // namespace nybble

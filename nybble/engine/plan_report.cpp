@@ -3,6 +3,7 @@
 #include <iomanip>
 
 #include "nybble/core/byte_size.h"
+#include "nybble/engine/checked_device.h"
 #include "nybble/engine/fallbacks.h"
 #include "nybble/engine/memory_budget.h"
 #include "nybble/plan/presets.h"
@@ -11,7 +12,8 @@ namespace nybble {
 
 namespace {
 
-void describe_target(const std::string& device, const AssumedBuild& assumed, PlanReport& report) {
+void describe_target(const std::string& device, const AssumedBuild& assumed,
+                     const std::function<DecoderPlan(const DeviceDescription&)>& plan, PlanReport& report) {
   const CudaBuild build = CudaBuild::parse(assumed.cuda, assumed.built_for);
   if (std::optional<DeviceDescription> preset = find_preset(device, build)) {
     report.device = *std::move(preset);
@@ -20,7 +22,7 @@ void describe_target(const std::string& device, const AssumedBuild& assumed, Pla
   }
   require(!assumed.cuda && !assumed.built_for, "cuda and built_for need a GPU preset as the device, not '",
           device, "'; a local device is planned for with the build that is installed");
-  report.device = describe_device(device);
+  report.device = checked_device(describe_device(device), plan);
 }
 
 void add_warnings(const EngineOptions& options, PlanReport& report) {
@@ -34,8 +36,12 @@ PlanReport plan_outlined(const Outline& outline, const EngineOptions& options, c
   require(!options.max_model_len, "max_model_len is for the engine, which cannot run ", outline.architecture);
   check_options(options, 0);
   PlanReport report{.architecture = outline.architecture, .runs = false};
-  describe_target(options.device, assumed, report);
-  OutlinePlan plan = plan_outline(outline, report.device, decoder_options(options, report.device));
+  const auto plan_for = [&](const DeviceDescription& device) {
+    return plan_outline(outline, device, decoder_options(options, device));
+  };
+  describe_target(
+      options.device, assumed, [&](const auto& device) { return plan_for(device).planned; }, report);
+  OutlinePlan plan = plan_for(report.device);
   report.decoder = std::move(plan.planned);
   report.unplanned = std::move(plan.unplanned);
   report.warnings = {concat("nybble run does not support ", outline.architecture,
@@ -53,17 +59,17 @@ PlanReport plan_outlined(const Outline& outline, const EngineOptions& options, c
 
 }  // namespace
 
-PlanReport plan_model(Model model, const EngineOptions& options, const AssumedBuild& assumed) {
+PlanReport plan_model(const Model& model, const EngineOptions& options, const AssumedBuild& assumed) {
   check_options(options, model.max_positions);
   PlanReport report{.architecture = model.architecture,
                     .checkpoint_bytes = model.checkpoint_bytes,
                     .warnings = model.warnings};
-  describe_target(options.device, assumed, report);
-  const int64_t max_positions = model.max_positions;
-  report.decoder = Decoder(std::move(model), report.device, decoder_options(options, report.device)).plan();
+  const auto plan_for = [&](const DeviceDescription& device) { return plan_decoder(model, options, device); };
+  describe_target(options.device, assumed, plan_for, report);
+  report.decoder = plan_for(report.device);
   try {
-    const MemoryBudget budget =
-        budget_memory(report.decoder, max_positions, options, report.device, report.device.memory_bytes);
+    const MemoryBudget budget = budget_memory(report.decoder, model.max_positions, options, report.device,
+                                              report.device.memory_bytes);
     report.max_model_len = budget.max_model_len;
     report.memory_note = budget.warning;
   } catch (const Error& too_little) {

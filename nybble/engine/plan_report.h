@@ -36,8 +36,8 @@ struct PlanReport {
   }
 };
 
-// Reads no weights. options.device may be a preset.
-PlanReport plan_model(Model model, const EngineOptions& options, const AssumedBuild& assumed = {});
+// Reads no weights. options.device may be a preset. A local device checks its kernels as an engine would.
+PlanReport plan_model(const Model& model, const EngineOptions& options, const AssumedBuild& assumed = {});
 // The same from the config files at `location`, whatever the architecture.
 PlanReport plan_from_configs(const std::string& location, ModelOptions model_options,
                              const EngineOptions& options, const AssumedBuild& assumed = {});

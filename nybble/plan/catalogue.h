@@ -31,6 +31,12 @@ class KernelLists {
     return std::get<std::vector<Kernel<Op>>>(lists_);
   }
 
+  // Calls visit(kernels<Op>()) for each operation in turn.
+  template <class Visit>
+  void for_each_operation(Visit visit) const {
+    (visit(kernels<Ops>()), ...);
+  }
+
   static std::vector<std::string_view> operation_names() { return {Ops::kName...}; }
 
  private:
@@ -39,10 +45,10 @@ class KernelLists {
 
 // The operations that the engine's decoder runs, and others that only the kernel library offers.
 template <class... Others>
-using DecoderKernelLists =
-    KernelLists<EmbeddingOp, AddNormOp, LinearOp, RopeOp, AttentionOp, MoeOp, SiluAndMulOp, SampleOp, Others...>;
+using DecoderKernelLists = KernelLists<EmbeddingOp, AddNormOp, LinearOp, RopeOp, AttentionOp, MoeOp,
+                                       SiluAndMulOp, SampleOp, Others...>;
 
-using Catalogue = DecoderKernelLists<MhcPreOp, MhcPostOp, MhcPostPreOp, MhcHeadOp, MhcSinkhornOp,
-                                     QuantizeOp, DequantizeOp>;
+using Catalogue =
+    DecoderKernelLists<MhcPreOp, MhcPostOp, MhcPostPreOp, MhcHeadOp, MhcSinkhornOp, QuantizeOp, DequantizeOp>;
 
 }  // namespace nybble

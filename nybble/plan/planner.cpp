@@ -58,7 +58,8 @@ double roofline_microseconds(const DeviceDescription& device, double bytes, doub
   return 1e6 * std::max(bytes / device.bytes_per_second, flops / device.flops_per_second);
 }
 
-void apply_gates(std::span<const Feature> features, const DeviceDescription& device, Assessment& assessment) {
+void apply_gates(std::string_view kernel, std::span<const Feature> features, const DeviceDescription& device,
+                 Assessment& assessment) {
   const size_t own_reasons = assessment.reasons.size();
   for (const Feature feature : features) {
     if (!device.has(feature)) assessment.reasons.push_back("needs " + device.describe_missing(feature));
@@ -66,6 +67,9 @@ void apply_gates(std::span<const Feature> features, const DeviceDescription& dev
   assessment.reject_unless(assessment.shared_memory_bytes <= device.shared_memory_per_block, "needs ",
                            assessment.shared_memory_bytes, " bytes of shared memory a block, and ",
                            device.name, " has ", device.shared_memory_per_block);
+  if (const auto failed = device.failed_kernels.find(kernel); failed != device.failed_kernels.end()) {
+    assessment.reasons.push_back(concat("failed its check on ", device.name, " (", failed->second, ")"));
+  }
   assessment.gated = assessment.reasons.size() > own_reasons;
 }
 

@@ -40,13 +40,15 @@ struct OperationPlan {
   [[nodiscard]] int64_t workspace_bytes() const;  // enough for any planned token count
 };
 
-// Adds the reasons that apply to every kernel alike: missing features and too much shared memory.
-void apply_gates(std::span<const Feature> features, const DeviceDescription& device, Assessment& assessment);
+// Adds the reasons that apply to every kernel alike: missing features, too much shared memory, a failed
+// check.
+void apply_gates(std::string_view kernel, std::span<const Feature> features, const DeviceDescription& device,
+                 Assessment& assessment);
 
 template <class Op>
 Assessment assess(const Kernel<Op>& kernel, const Op& op, int64_t tokens, const DeviceDescription& device) {
   Assessment assessment = kernel.assess(op, tokens, device);
-  apply_gates(kernel.features, device, assessment);
+  apply_gates(kernel.name, kernel.features, device, assessment);
   return assessment;
 }
 

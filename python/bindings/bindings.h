@@ -49,6 +49,7 @@ void bind_engine(nb::module_& module);
 void bind_layers(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_plan(nb::module_& module);
+void bind_selftest(nb::module_& module);
 void bind_benchmarks(nb::module_& module);
 
 }  // namespace nybble::python

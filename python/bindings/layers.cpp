@@ -5,6 +5,7 @@
 #include "nybble/layers/linear.h"
 #include "nybble/layers/moe.h"
 #include "python/bindings/borrowed.h"
+#include "python/bindings/planner.h"
 
 namespace nybble::python {
 namespace {
@@ -18,9 +19,10 @@ struct Planned {
   Layer layer;
 
   template <class... Parts>
-  Planned(std::string_view device_name, int64_t max_tokens, const Parts&... parts)
-      : device(describe_device(device_name)),
-        layer(parts..., device, PlanOptions{.max_tokens = max_tokens}) {}
+  Planned(Planner& planner, int64_t max_tokens, const Parts&... parts)
+      : device(planner.check.device()), layer(planner.plan([&](const DeviceDescription& checked) {
+          return Layer(parts..., checked, PlanOptions{.max_tokens = max_tokens});
+        })) {}
 
   [[nodiscard]] int64_t packed_bytes() const { return layer.arena_bytes(); }
   [[nodiscard]] int64_t workspace_bytes(int64_t tokens) const {
@@ -40,6 +42,17 @@ nb::class_<Planned<Layer>> bind_planned(nb::module_& module, const char* name) {
       .def_prop_ro("packed_bytes", &Planned<Layer>::packed_bytes)
       .def("workspace_bytes", &Planned<Layer>::workspace_bytes, "tokens"_a)
       .def("load", &Planned<Layer>::load, "memory"_a, WithoutGil());
+}
+
+void bind_planner(nb::module_& module) {
+  nb::class_<Planner>(module, "Planner")
+      .def("__init__",
+           [](Planner* self, std::string_view name) {
+             new (self) Planner{FirstUseCheck(describe_device(name))};
+           })
+      .def_rw("may_launch", &Planner::may_launch)
+      .def_prop_ro("failures",
+                   [](const Planner& self) { return to_texts(self.check.device().describe_failures()); });
 }
 
 void bind_views(nb::module_& module) {
@@ -127,14 +140,15 @@ void run_experts(const Planned<Moe>& self, const MatrixView& input, uintptr_t id
 }  // namespace
 
 void bind_layers(nb::module_& module) {
+  bind_planner(module);
   bind_views(module);
   bind_weights(module);
   bind_settings(module);
   bind_planned<Linear>(module, "Linear")
-      .def(nb::init<std::string_view, int64_t, const WeightStack&>())
+      .def(nb::init<Planner&, int64_t, const WeightStack&>())
       .def("run", run_linear, WithoutGil());
   bind_planned<Moe>(module, "Moe")
-      .def(nb::init<std::string_view, int64_t, const WeightStack&, const WeightStack&, const MoeSettings&>())
+      .def(nb::init<Planner&, int64_t, const WeightStack&, const WeightStack&, const MoeSettings&>())
       .def_prop_ro("top_k", [](const Planned<Moe>& self) { return self.layer.op().top_k; })
       .def_prop_ro("router_experts",
                    [](const Planned<Moe>& self) { return self.layer.op().router_experts(); })

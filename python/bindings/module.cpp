@@ -75,5 +75,6 @@ NB_MODULE(_core, module) {
   nybble::python::bind_layers(module);
   nybble::python::bind_operations(module);
   nybble::python::bind_plan(module);
+  nybble::python::bind_selftest(module);
   nybble::python::bind_benchmarks(module);
 }

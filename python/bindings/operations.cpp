@@ -1,6 +1,7 @@
 // The operations that keep no weights: mHC and the quantisers. Each class is planned for one problem.
 #include "nybble/layers/operation.h"
 #include "python/bindings/borrowed.h"
+#include "python/bindings/planner.h"
 
 namespace nybble::python {
 namespace {
@@ -13,8 +14,10 @@ struct PlannedOperation {
   Operation<Op> operation;
 
   template <class... Fields>
-  PlannedOperation(std::string_view device_name, int64_t max_tokens, const Fields&... fields)
-      : device(describe_device(device_name)), operation(Op{fields...}, device, {.max_tokens = max_tokens}) {}
+  PlannedOperation(Planner& planner, int64_t max_tokens, const Fields&... fields)
+      : device(planner.check.device()), operation(planner.plan([&](const DeviceDescription& checked) {
+          return Operation<Op>(Op{fields...}, checked, {.max_tokens = max_tokens});
+        })) {}
 };
 
 // Python constructs it from the Op's `Fields`, and runs it on what `gather` makes into the Op's Arguments.
@@ -22,7 +25,7 @@ template <class Op, class... Fields, class... Parts>
 void bind_operation(nb::module_& module, const char* name, typename Op::Arguments (*gather)(Parts...)) {
   using Self = PlannedOperation<Op>;
   nb::class_<Self>(module, name)
-      .def(nb::init<std::string_view, int64_t, Fields...>())
+      .def(nb::init<Planner&, int64_t, Fields...>())
       .def("workspace_bytes",
            [](const Self& self, int64_t tokens) {
              return self.operation.workspace_bytes(tokens, self.device);

@@ -106,6 +106,7 @@ nb::dict to_dict(const DeviceDescription& device) {
   result["features"] = names(device.features);
   result["withheld"] = names(device.withheld);
   result["remedy"] = device.remedy;
+  result["run_on_hardware"] = device.run_on_hardware;
   result["processors"] = device.processors;
   result["shared_memory_per_block"] = device.shared_memory_per_block;
   result["memory_bytes"] = device.memory_bytes;

@@ -34,10 +34,36 @@ class DeviceReport(TypedDict):
     features: list[str]
     withheld: list[str]  # features that the hardware has and this build cannot use
     remedy: str  # for those
+    run_on_hardware: bool  # whether this kind of device has been tested
     processors: int
     shared_memory_per_block: int
     memory_bytes: int
     bytes_per_second: float  # nominal
+
+# Checking kernels
+
+@type_check_only
+class KernelReport(TypedDict):
+    op: str
+    kernel: str
+    reasons: list[str]  # why the device cannot run it; empty if it can
+    cases: int
+    error: float  # relative L2, in the case that came nearest to its tolerance
+    tolerance: float
+    failure: str | None
+
+@type_check_only
+class KernelReports(TypedDict):
+    device: DeviceReport
+    kernels: list[KernelReport]
+
+def cuda_build() -> str:
+    """The toolkit and architectures that the kernels were compiled with and for; empty if they were not."""
+
+def list_kernels(device: str) -> KernelReports:
+    """Runs nothing, so the device may be a preset."""
+
+def selftest(device: str, progress: _Progress | None = None) -> KernelReports: ...
 
 # Models
 
@@ -400,13 +426,27 @@ class PlannedLayer:
     def load(self, memory: int) -> None:
         """Packs into `packed_bytes` of zeroed memory, aligned to 256 bytes, and waits until that is done."""
 
+class Planner:
+    """Plans for one device. If that is of an untested kind, each kernel is checked when it is first chosen."""
+
+    may_launch: bool  # if false, nothing is checked
+    def __init__(self, device: str, /) -> None: ...
+    @property
+    def failures(self) -> list[str]: ...
+
 class Linear(PlannedLayer):
-    def __init__(self, device: str, max_tokens: int, weights: WeightStack, /) -> None: ...
+    def __init__(self, planner: Planner, max_tokens: int, weights: WeightStack, /) -> None: ...
     def run(self, input: MatrixView, output: MatrixView, launch: Launch, /) -> None: ...
 
 class Moe(PlannedLayer):
     def __init__(
-        self, device: str, max_tokens: int, gate_up: WeightStack, down: WeightStack, settings: MoeSettings, /
+        self,
+        planner: Planner,
+        max_tokens: int,
+        gate_up: WeightStack,
+        down: WeightStack,
+        settings: MoeSettings,
+        /,
     ) -> None: ...
     @property
     def top_k(self) -> int: ...
@@ -448,19 +488,25 @@ class MhcWeights:
     def __init__(self, projection: int, scales: int, bases: int, norm: MatrixView | None) -> None: ...
 
 class MhcPre(WeightlessOperation):
-    def __init__(self, device: str, max_tokens: int, shape: MhcShape, settings: MhcSettings, /) -> None: ...
+    def __init__(
+        self, planner: Planner, max_tokens: int, shape: MhcShape, settings: MhcSettings, /
+    ) -> None: ...
 
 class MhcPost(WeightlessOperation):
-    def __init__(self, device: str, max_tokens: int, shape: MhcShape, /) -> None: ...
+    def __init__(self, planner: Planner, max_tokens: int, shape: MhcShape, /) -> None: ...
 
 class MhcPostPre(WeightlessOperation):
-    def __init__(self, device: str, max_tokens: int, shape: MhcShape, settings: MhcSettings, /) -> None: ...
+    def __init__(
+        self, planner: Planner, max_tokens: int, shape: MhcShape, settings: MhcSettings, /
+    ) -> None: ...
 
 class MhcHead(WeightlessOperation):
-    def __init__(self, device: str, max_tokens: int, shape: MhcShape, settings: MhcSettings, /) -> None: ...
+    def __init__(
+        self, planner: Planner, max_tokens: int, shape: MhcShape, settings: MhcSettings, /
+    ) -> None: ...
 
 class MhcSinkhorn(WeightlessOperation):
-    def __init__(self, device: str, max_tokens: int, settings: MhcSettings, /) -> None: ...
+    def __init__(self, planner: Planner, max_tokens: int, settings: MhcSettings, /) -> None: ...
 
 class BlockFormat(enum.Enum):
     NVFP4 = 0
@@ -483,12 +529,12 @@ class BlockScaledView:
     ) -> None: ...
 
 class SiluAndMul(WeightlessOperation):
-    def __init__(self, device: str, max_tokens: int, columns: int, dtype: DType, /) -> None: ...
+    def __init__(self, planner: Planner, max_tokens: int, columns: int, dtype: DType, /) -> None: ...
 
 class Quantize(WeightlessOperation):
     def __init__(
         self,
-        device: str,
+        planner: Planner,
         max_tokens: int,
         shape: BlockScaledShape,
         dtype: DType,
@@ -498,4 +544,6 @@ class Quantize(WeightlessOperation):
     ) -> None: ...
 
 class Dequantize(WeightlessOperation):
-    def __init__(self, device: str, max_tokens: int, shape: BlockScaledShape, dtype: DType, /) -> None: ...
+    def __init__(
+        self, planner: Planner, max_tokens: int, shape: BlockScaledShape, dtype: DType, /
+    ) -> None: ...

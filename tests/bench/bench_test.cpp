@@ -4,6 +4,7 @@
 #include "nybble/bench/moe_checker.h"
 #include "nybble/bench/routing.h"
 #include "nybble/bench/timing.h"
+#include "nybble/verify/relative_error.h"
 #include "tests/engine/tiny_model.h"
 
 namespace nybble::test {

@@ -126,7 +126,7 @@ def test_a_time_below_its_floor_is_explained(recwarn):
         ("plan gpt-oss-20b --kernel nonesuch=a", "nonesuch"),
         ("plan gpt-oss-20b --kernel moe=a --kernel moe=b", "two kernels"),
         ("plan gpt-oss", "gpt-oss-20b"),
-        ("plan gpt-oss-20b --activations fp4", "auto or fp8"),
+        ("plan gpt-oss-20b --activations int8", "auto, bf16 or fp8"),
         ("plan gpt-oss-20b --activations fp8 --device a100", "lacks"),
         ("plan qwen3-30b-a3b --activations fp8 --device h100", "need mxfp4"),
         ("run gpt-oss-20b --load-format dummy --activations fp8 --device cpu -p a", "Hopper"),

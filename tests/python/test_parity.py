@@ -93,6 +93,14 @@ def test_decode_in_other_dialects(written, fast_device, family, dialect):
     assert_agrees(load(folder, fast_device, max_num_batched_tokens=1).logits(TOKENS), expected, fast_device)
 
 
+@pytest.mark.parametrize(
+    ("family", "dialect", "variant"), [("llama", "modelopt", "biases"), ("gpt_oss", "gpt-oss-mxfp4", None)]
+)
+def test_unfused(written, device, family, dialect, variant):
+    folder, expected = written(family, dialect, variant)
+    assert_agrees(load(folder, device, fuse=False).logits(TOKENS), expected, device)
+
+
 def test_fp8_activations_change_the_logits_a_little(written, device):
     folder, expected = written("gpt_oss", "gpt-oss-mxfp4")
     if device == "cpu":

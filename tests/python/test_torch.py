@@ -292,6 +292,8 @@ def test_a_gpus_workspace_follows_the_calls_own_token_count(preset):
 
     settings = _core.MoeSettings()
     settings.top_k = 8
-    moe = _core.Moe(preset, 2**24, stack(768, 2048, 2), stack(2048, 768, 1), settings)
+    planner = _core.Planner(preset)
+    planner.may_launch = False
+    moe = _core.Moe(planner, 2**24, stack(768, 2048, 2), stack(2048, 768, 1), settings)
     for tokens in (1, 7, 100, 5000, 87_382, 2**24):
         assert 0 < moe.workspace_bytes(tokens) <= 1.1 * tokens * 8 * (768 + 2048) * 2 + 8192

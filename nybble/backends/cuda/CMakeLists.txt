@@ -17,6 +17,9 @@ if(NOT NYBBLE_HAS_CUDA)
 endif()
 
 target_compile_definitions(nybble_cuda PRIVATE NYBBLE_HAS_CUDA)
+string(REPLACE ";" "," architectures "${CMAKE_CUDA_ARCHITECTURES}")
+set_source_files_properties(catalogue.cpp PROPERTIES
+  COMPILE_DEFINITIONS "NYBBLE_CUDA_BUILD=\"CUDA ${CMAKE_CUDA_COMPILER_VERSION}, for ${architectures}\"")
 target_sources(nybble_cuda PRIVATE
   attention/decode.cu
   attention/prefill.cu

@@ -11,6 +11,8 @@ namespace nybble::cuda {
 
 void add_kernels(Catalogue& catalogue);
 int64_t packed_bytes(const WeightShape& shape);
+// The toolkit and architectures that the kernels were compiled with and for; empty if they were not.
+std::string_view describe_build();
 
 // Empty if open_device() will work on this machine; otherwise the reason that it would throw.
 std::optional<std::string> why_unavailable();

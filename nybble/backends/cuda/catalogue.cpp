@@ -14,4 +14,12 @@ void add_kernels(Catalogue& catalogue) {
   add_sampling_kernels(catalogue);
 }
 
+std::string_view describe_build() {
+#ifdef NYBBLE_HAS_CUDA
+  return NYBBLE_CUDA_BUILD;
+#else
+  return {};
+#endif
+}
+
 }  // namespace nybble::cuda

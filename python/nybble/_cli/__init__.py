@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import nybble
-from nybble._cli import bench, bench_fusions, plan, run
+from nybble._cli import bench, bench_fusions, plan, run, selftest
 from nybble._terminal import note
 
 # Plain help and usage errors: rich would read them as markup, and is slow to import.
@@ -17,6 +17,7 @@ _app = typer.Typer(
 )
 _app.command()(run.run)
 _app.command()(plan.plan)
+_app.command()(selftest.selftest)
 
 _bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 _bench.command()(bench.moe)

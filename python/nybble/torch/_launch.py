@@ -1,8 +1,9 @@
 """The memory and stream that the core borrows from torch for one call."""
 
 import functools
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Protocol, TypeVar
 
 import torch
@@ -66,21 +67,34 @@ def as_dense(values: torch.Tensor) -> torch.Tensor:
 
 
 def planner(plan: Callable[..., _Plan]) -> Callable[..., _Plan]:
-    """Turns plan(device name, *problem) into a function of (device, *problem) that remembers its plans.
-
-    Planning queues no work and a plan holds nothing on the device, so the first call may be a captured one.
-    """
+    """Turns plan(planner, *problem) into a function of (device, *problem) that remembers its plans."""
 
     @functools.lru_cache(maxsize=256)
     def cached(device: torch.device, *problem: Hashable) -> _Plan:
-        with made_current(device):
-            return plan("cuda" if device.type == "cuda" else _host_device(), *problem)
+        with planning(device) as core_planner:
+            return plan(core_planner, *problem)
 
     return cached
 
 
-def _host_device() -> str:
-    return "reference" if _core.why_unavailable("cpu") else "cpu"
+@contextmanager
+def planning(device: torch.device) -> Iterator[_core.Planner]:
+    """A plan holds nothing on the device, so it may be made during a capture. Only checks cannot run then."""
+    with made_current(device):
+        core_planner = _core_planner(device)
+        core_planner.may_launch = device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
+        known = core_planner.failures
+        yield core_planner
+    for failure in core_planner.failures:
+        if failure not in known:
+            warnings.warn(failure, stacklevel=1)
+
+
+@functools.cache
+def _core_planner(device: torch.device) -> _core.Planner:
+    if device.type == "cuda":
+        return _core.Planner("cuda")
+    return _core.Planner("reference" if _core.why_unavailable("cpu") else "cpu")
 
 
 def launch(

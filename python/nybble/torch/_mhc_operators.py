@@ -51,16 +51,18 @@ def _check_sinkhorn_eps(name: str, value: float, device: torch.device) -> None:
 
 
 @_launch.planner
-def _plan(device: str, operation: Any, hidden: int, dtype: torch.dtype, *settings: _Settings) -> Any:
+def _plan(
+    planner: _core.Planner, operation: Any, hidden: int, dtype: torch.dtype, *settings: _Settings
+) -> Any:
     shape = _core.MhcShape(hidden, _launch.DTYPES[dtype])
-    return operation(device, _launch.MAX_TOKENS, shape, *(each.checked() for each in settings))
+    return operation(planner, _launch.MAX_TOKENS, shape, *(each.checked() for each in settings))
 
 
 @_launch.planner
-def _plan_sinkhorn(device: str, iterations: int, eps: float) -> _core.MhcSinkhorn:
+def _plan_sinkhorn(planner: _core.Planner, iterations: int, eps: float) -> _core.MhcSinkhorn:
     _check_not_negative("eps", eps)
     _check_iterations("sinkhorn_iters", iterations)
-    return _core.MhcSinkhorn(device, _launch.MAX_TOKENS, _Settings(0, eps, eps, 2, iterations).checked())
+    return _core.MhcSinkhorn(planner, _launch.MAX_TOKENS, _Settings(0, eps, eps, 2, iterations).checked())
 
 
 class _Call:

@@ -36,7 +36,7 @@ class Linear(torch.nn.Module):
         host = HostWeights()
         stack = host.stack({"weight": weight}, {"bias": bias}, {})
         packed = _operators.pack(
-            lambda device: _core.Linear(device, _launch.MAX_TOKENS, stack), weight.device, inputs
+            lambda planner: _core.Linear(planner, _launch.MAX_TOKENS, stack), weight.device, inputs
         )
         self.register_buffer("_packed", packed, persistent=False)
         self._summary = f"{weight.format}, inputs={inputs}, outputs={self._outputs}"
@@ -119,7 +119,7 @@ class MoE(torch.nn.Module):
         gate_up_stack = host.stack({"gate": gate, "up": up}, biases, shared_gate_up)
         down_stack = host.stack({"down": down}, {"down_bias": down_bias}, shared_down)
         packed = _operators.pack(
-            lambda device: _core.Moe(device, _launch.MAX_TOKENS, gate_up_stack, down_stack, settings),
+            lambda planner: _core.Moe(planner, _launch.MAX_TOKENS, gate_up_stack, down_stack, settings),
             gate.device,
             hidden,
         )

@@ -27,10 +27,10 @@ class _Loaded(Generic[_Layer]):
     address: int  # of the tensor that the layer points into
 
 
-def pack(plan: Callable[[str], _Layer], device: torch.device, inputs: int) -> torch.Tensor:
+def pack(plan: Callable[[_core.Planner], _Layer], device: torch.device, inputs: int) -> torch.Tensor:
     """Plans a layer for `device` and loads it into a new tensor, which then stands for the layer."""
-    with _launch.made_current(device):
-        layer = plan(device.type)
+    with _launch.planning(device) as planner:
+        layer = plan(planner)
         packed = torch.zeros(layer.packed_bytes + _launch.ALIGNMENT, dtype=torch.uint8, device=device)
         if packed.is_cuda:  # the core packs on a stream of its own, and waits for that itself
             torch.cuda.current_stream(device).synchronize()

@@ -56,18 +56,20 @@ class _Shape(NamedTuple):
 
 
 @_launch.planner
-def _plan_silu_and_mul(device: str, columns: int, dtype: torch.dtype) -> _core.SiluAndMul:
-    return _core.SiluAndMul(device, _launch.MAX_TOKENS, columns, _launch.DTYPES[dtype])
+def _plan_silu_and_mul(planner: _core.Planner, columns: int, dtype: torch.dtype) -> _core.SiluAndMul:
+    return _core.SiluAndMul(planner, _launch.MAX_TOKENS, columns, _launch.DTYPES[dtype])
 
 
 @_launch.planner
-def _plan_quantize(device: str, shape: _Shape, dtype: torch.dtype, gated: bool, zeros: int) -> _core.Quantize:
-    return _core.Quantize(device, _launch.MAX_TOKENS, shape.core(), _launch.DTYPES[dtype], gated, zeros)
+def _plan_quantize(
+    planner: _core.Planner, shape: _Shape, dtype: torch.dtype, gated: bool, zeros: int
+) -> _core.Quantize:
+    return _core.Quantize(planner, _launch.MAX_TOKENS, shape.core(), _launch.DTYPES[dtype], gated, zeros)
 
 
 @_launch.planner
-def _plan_dequantize(device: str, shape: _Shape, dtype: torch.dtype) -> _core.Dequantize:
-    return _core.Dequantize(device, _launch.MAX_TOKENS, shape.core(), _launch.DTYPES[dtype])
+def _plan_dequantize(planner: _core.Planner, shape: _Shape, dtype: torch.dtype) -> _core.Dequantize:
+    return _core.Dequantize(planner, _launch.MAX_TOKENS, shape.core(), _launch.DTYPES[dtype])
 
 
 def _rows_and_columns(values: Tensor) -> tuple[int, int]:

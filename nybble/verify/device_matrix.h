@@ -5,7 +5,7 @@
 
 #include "nybble/backends/device.h"
 
-namespace nybble::bench {
+namespace nybble {
 
 // A zeroed matrix in device memory that reads and writes float32, whatever its own dtype.
 class DeviceMatrix {
@@ -27,4 +27,4 @@ class DeviceMatrix {
   MatrixView view_;
 };
 
-}  // namespace nybble::bench
+}  // namespace nybble

@@ -1,4 +1,4 @@
-#include "nybble/bench/device_matrix.h"
+#include "nybble/verify/device_matrix.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,11 +7,11 @@
 #include "nybble/core/random.h"
 #include "nybble/formats/minifloat.h"
 
-namespace nybble::bench {
+namespace nybble {
 
 DeviceMatrix::DeviceMatrix(Device& device, DType dtype, int64_t rows, int64_t columns)
     : device_(&device),
-      buffer_(device.allocate(rows * columns * size_of(dtype), "the benchmark's activations")),
+      buffer_(device.allocate(rows * columns * size_of(dtype), "generated activations")),
       view_(MatrixView::dense(buffer_.get(), dtype, rows, columns)) {}
 
 void DeviceMatrix::upload(std::span<const float> values, int64_t first_row) {
@@ -61,4 +61,4 @@ std::vector<float> DeviceMatrix::download(std::span<const int64_t> rows) const {
   return values;
 }
 
-}  // namespace nybble::bench
+}  // namespace nybble

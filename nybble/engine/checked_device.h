@@ -1,0 +1,13 @@
+#pragma once
+
+#include <functional>
+
+#include "nybble/models/decoder_plan.h"
+
+namespace nybble {
+
+// A local device's description, once every kernel that `plan` chooses with it has passed its FirstUseCheck.
+DeviceDescription checked_device(const DeviceDescription& device,
+                                 const std::function<DecoderPlan(const DeviceDescription&)>& plan);
+
+}  // namespace nybble

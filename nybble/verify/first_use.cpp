@@ -1,0 +1,27 @@
+#include "nybble/verify/first_use.h"
+
+#include <algorithm>
+
+#include "nybble/verify/selftest.h"
+
+namespace nybble {
+
+bool FirstUseCheck::passes(const OperationPlan& plan) {
+  if (device_.run_on_hardware) return true;
+  verify::SelftestOptions quick{.token_counts = {1, 37}};
+  for (const TokenRangePlan& range : plan.ranges) {
+    if (!checked_.contains(range.chosen().kernel)) quick.kernels.insert(range.chosen().kernel);
+  }
+  if (!quick.kernels.empty()) {
+    for (const verify::KernelReport& report :
+         verify::selftest(*open_device(name_of(device_.backend)), quick, *kernels_)) {
+      checked_.insert(report.kernel);
+      if (report.failure) device_.failed_kernels.emplace(report.kernel, *report.failure);
+    }
+  }
+  return std::ranges::none_of(plan.ranges, [&](const TokenRangePlan& range) {
+    return device_.failed_kernels.contains(range.chosen().kernel);
+  });
+}
+
+}  // namespace nybble

@@ -1,0 +1,131 @@
+#include "nybble/verify/problems.h"
+
+#include <array>
+
+namespace nybble::verify {
+namespace {
+
+using enum WeightFormat;
+
+constexpr auto kWeightFormats = std::to_array({kNvfp4, kMxfp4, kFp8, kBFloat16});
+constexpr auto kBlockFormats = std::to_array({BlockFormat::kNvfp4, BlockFormat::kMxfp4, BlockFormat::kMxfp8});
+constexpr auto kNarrowDTypes = std::to_array({DType::kBFloat16, DType::kFloat16});
+
+MoeOp moe(WeightFormat format, Activations activations = Activations::kAsGiven) {
+  constexpr int64_t kExperts = 8;
+  constexpr int64_t kHidden = 416;
+  constexpr int64_t kWidth = 160;
+  return {.gate_up = {format, kExperts, 2 * kWidth, kHidden, true, activations},
+          .down = {format, kExperts, kHidden, kWidth, false, activations},
+          .top_k = 2,
+          .activation = format == kMxfp4 ? GatedActivation::gpt_oss(7) : GatedActivation{}};
+}
+
+template <class Op>
+std::vector<Problem<Op>> mhc_problems() {
+  return {{Op{.shape = {.hidden = 1032}}}};
+}
+
+}  // namespace
+
+template <>
+std::vector<Problem<EmbeddingOp>> problems() {
+  return {{{.table = {kBFloat16, 1, 301, 136}, .multiplier = 2}}};
+}
+
+template <>
+std::vector<Problem<AddNormOp>> problems() {
+  return {{{.hidden = 2880, .update_scale = 0.5F}}};
+}
+
+template <>
+std::vector<Problem<LinearOp>> problems() {
+  std::vector<Problem<LinearOp>> all;
+  for (const WeightFormat format : kWeightFormats) {
+    const LinearOp plain{{format, 1, 200, 1056}};
+    all.push_back({plain});
+    all.push_back({{{format, 1, 400, 416, true}}});
+    if (is_fp4(format)) all.push_back({plain, true});
+  }
+  return all;
+}
+
+template <>
+std::vector<Problem<RopeOp>> problems() {
+  return {{{.heads = {4, 2, 64}, .magnitude = 1.25F}}, {{.heads = {4, 2, 128}}}};
+}
+
+template <>
+std::vector<Problem<AttentionOp>> problems() {
+  return {{{.heads = {8, 2, 64}, .scale = 0.125F, .window = 40}}, {{.heads = {4, 2, 128}, .scale = 0.09F}}};
+}
+
+template <>
+std::vector<Problem<MoeOp>> problems() {
+  MoeOp sigmoid = moe(kNvfp4);
+  sigmoid.score = RouterScore::kSigmoid;
+  sigmoid.shared_expert = true;
+  std::vector<Problem<MoeOp>> all = {{sigmoid}};
+  for (const WeightFormat format : kWeightFormats) {
+    all.push_back({moe(format)});
+    if (is_fp4(format)) all.push_back({moe(format), true});
+  }
+  all.push_back({moe(kMxfp4, Activations::kFp8)});
+  return all;
+}
+
+template <>
+std::vector<Problem<SiluAndMulOp>> problems() {
+  return {{{776, DType::kBFloat16}}, {{776, DType::kFloat16}}};
+}
+
+template <>
+std::vector<Problem<SampleOp>> problems() {
+  return {{{5003}}};
+}
+
+template <>
+std::vector<Problem<MhcPreOp>> problems() {
+  return mhc_problems<MhcPreOp>();
+}
+
+template <>
+std::vector<Problem<MhcPostOp>> problems() {
+  return mhc_problems<MhcPostOp>();
+}
+
+template <>
+std::vector<Problem<MhcPostPreOp>> problems() {
+  return mhc_problems<MhcPostPreOp>();
+}
+
+template <>
+std::vector<Problem<MhcHeadOp>> problems() {
+  return mhc_problems<MhcHeadOp>();
+}
+
+template <>
+std::vector<Problem<MhcSinkhornOp>> problems() {
+  return {{MhcSinkhornOp{}}};
+}
+
+template <>
+std::vector<Problem<QuantizeOp>> problems() {
+  std::vector<Problem<QuantizeOp>> all;
+  for (const DType dtype : kNarrowDTypes) {
+    for (const BlockFormat format : kBlockFormats) all.push_back({{{format, 800}, dtype}});
+    all.push_back({{.shape = {BlockFormat::kNvfp4, 800}, .dtype = dtype, .silu_and_mul = true}});
+  }
+  return all;
+}
+
+template <>
+std::vector<Problem<DequantizeOp>> problems() {
+  std::vector<Problem<DequantizeOp>> all;
+  for (const DType dtype : kNarrowDTypes) {
+    for (const BlockFormat format : kBlockFormats) all.push_back({{{format, 800}, dtype}});
+  }
+  return all;
+}
+
+}  // namespace nybble::verify

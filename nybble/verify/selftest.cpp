@@ -1,0 +1,159 @@
+#include "nybble/verify/selftest.h"
+
+#include <algorithm>
+#include <cmath>
+#include <iomanip>
+#include <map>
+
+#include "nybble/layers/operation.h"
+#include "nybble/verify/problems.h"
+#include "nybble/verify/relative_error.h"
+#include "nybble/verify/trial_arguments.h"
+
+namespace nybble::verify {
+namespace {
+
+using Results = std::vector<std::vector<float>>;
+
+template <class Op, class... Others>
+constexpr bool kIsOneOf = (std::is_same_v<Op, Others> || ...);
+
+// Token ids and quantised bytes are compared as numbers.
+template <class Op>
+double tolerance_of(const Op& op, const Assessment& assessment) {
+  if constexpr (kIsOneOf<Op, SampleOp, EmbeddingOp>) return 0;
+  // Back ends' exponentials differ in their last bits, which moves a rare value into the next code.
+  if constexpr (kIsOneOf<Op, QuantizeOp>) return op.silu_and_mul ? 0.01 : 0;
+  if constexpr (kIsOneOf<Op, MhcPreOp, MhcPostOp, MhcPostPreOp, MhcHeadOp, MhcSinkhornOp>) return 0.004;
+  if (assessment.quantizes_to_fp8) return 0.01;
+  return assessment.precision.find("int8") != std::string_view::npos ? 0.02 : 0.005;
+}
+
+template <class Op>
+Results run(const Kernel<Op>& kernel, const Problem<Op>& problem, int64_t tokens, Device& device) {
+  const DeviceDescription& description = device.description();
+  Trial trial(device, tokens, problem.float16 ? DType::kFloat16 : description.activation_dtype());
+  const typename Op::Arguments generated = arguments(problem.op, trial);
+  problem.op.validate(generated, description);
+  kernel.launch(problem.op, generated,
+                trial.context(kernel.assess(problem.op, tokens, description).workspace_bytes));
+  return trial.results();
+}
+
+// One problem at one token count. The reference runs once for all the kernels.
+template <class Op>
+class Case {
+ public:
+  Case(const Problem<Op>& problem, int64_t tokens) : problem_(problem), tokens_(tokens) {}
+
+  void check(const Kernel<Op>& kernel, Device& device, KernelReport& report) {
+    const Assessment assessment = assess(kernel, problem_.op, tokens_, device.description());
+    if (report.failure || !assessment.reasons.empty()) return;
+    const Results& expected = reference_results(assessment.quantizes_to_fp8);
+    ++report.cases;
+    try {
+      record(run(kernel, problem_, tokens_, device), expected, tolerance_of(problem_.op, assessment), report);
+    } catch (const Error& error) {
+      report.failure = concat(describe(), ": ", error.what());
+      require(still_works(device), kernel.name, " left ", device.description().name, " unusable (",
+              *report.failure, ")");
+    }
+  }
+
+ private:
+  static bool still_works(Device& device) {
+    try {
+      device.synchronize();
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+
+  const Results& reference_results(bool in_fp8) {
+    Results& results = reference_results_[in_fp8];
+    if (!results.empty()) return results;
+    Op op = problem_.op;
+    if constexpr (kIsOneOf<Op, MoeOp>) {
+      if (!in_fp8) op.gate_up.activations = op.down.activations = Activations::kAsGiven;
+    }
+    const auto& reference =
+        *std::ranges::find(catalogue().kernels<Op>(), Backend::kReference, &Kernel<Op>::backend);
+    return results = run(reference, Problem<Op>{op}, tokens_, *open_device("reference"));
+  }
+
+  void record(const Results& actual, const Results& expected, double tolerance, KernelReport& report) const {
+    for (size_t index = 0; index < expected.size() && !report.failure; ++index) {
+      const double error = relative_error(actual[index], expected[index]);
+      if (!(error <= tolerance)) {
+        report.failure = concat(describe(), ": the relative error is ", std::setprecision(2), error,
+                                ", and at most ", tolerance, " is allowed");
+      }
+      const bool nearer = error * report.tolerance > report.error * tolerance;
+      if (report.failure || nearer || report.error == 0) {
+        report.error = error;
+        report.tolerance = tolerance;
+      }
+    }
+  }
+
+  [[nodiscard]] std::string describe() const {
+    return concat(problem_.op.describe(), problem_.float16 ? ", fp16" : "", ", ", tokens_, " token(s)");
+  }
+
+  Problem<Op> problem_;
+  int64_t tokens_;
+  std::map<bool, Results> reference_results_;
+};
+
+template <class Op>
+std::vector<std::string> reasons_against_every_problem(const Kernel<Op>& kernel,
+                                                       const DeviceDescription& device) {
+  std::vector<std::vector<std::string>> lists;
+  for (const Problem<Op>& problem : problems<Op>())
+    lists.push_back(assess(kernel, problem.op, 1, device).reasons);
+  return *std::ranges::min_element(lists, {}, &std::vector<std::string>::size);
+}
+
+template <class Op>
+void check_operation(std::span<const Kernel<Op>> kernels, Device& device, const SelftestOptions& options,
+                     std::vector<KernelReport>& reports) {
+  for (const Problem<Op>& problem : problems<Op>()) {
+    if (problem.float16 && device.description().backend != Backend::kCuda) continue;
+    for (const int64_t tokens : options.token_counts) {
+      Case<Op> shared(problem, tokens);
+      for (const Kernel<Op>& kernel : kernels) {
+        const auto report = std::ranges::find(reports, kernel.name, &KernelReport::kernel);
+        if (report != reports.end()) shared.check(kernel, device, *report);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<KernelReport> list_kernels(const DeviceDescription& device, const Catalogue& kernels) {
+  std::vector<KernelReport> reports;
+  kernels.for_each_operation([&]<class Op>(std::span<const Kernel<Op>> list) {
+    for (const Kernel<Op>& kernel : list) {
+      if (kernel.backend != device.backend) continue;
+      reports.push_back({Op::kName, kernel.name, reasons_against_every_problem(kernel, device)});
+    }
+  });
+  return reports;
+}
+
+std::vector<KernelReport> selftest(Device& device, const SelftestOptions& options, const Catalogue& kernels) {
+  std::vector<KernelReport> reports = list_kernels(device.description(), kernels);
+  std::erase_if(reports, [&](const KernelReport& report) {
+    return !options.kernels.empty() && !options.kernels.contains(report.kernel);
+  });
+  int64_t done = 0;
+  kernels.for_each_operation([&]<class Op>(std::span<const Kernel<Op>> list) {
+    check_operation(list, device, options, reports);
+    if (options.progress) options.progress(++done, std::ssize(Catalogue::operation_names()));
+  });
+  return reports;
+}
+
+}  // namespace nybble::verify

@@ -1,0 +1,71 @@
+#include "nybble/verify/trial.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "nybble/verify/generated_stack.h"
+
+namespace nybble::verify {
+
+MatrixView Trial::random(DType dtype, int64_t rows, int64_t columns, float deviation) {
+  DeviceMatrix& matrix = matrices_.emplace_back(*device_, dtype, rows, columns);
+  matrix.randomize(mix_bits(++seeds_), deviation);
+  return matrix.view();
+}
+
+MatrixView Trial::activations(int64_t columns) {
+  std::vector<float> values(tokens_ * columns);
+  ++seeds_;
+  for (size_t index = 0; index < values.size(); ++index) {
+    values[index] = BFloat16::decode(BFloat16::encode(4 * random_unit(seeds_, index) - 2));
+  }
+  DeviceMatrix& matrix = matrices_.emplace_back(*device_, activation_dtype_, tokens_, columns);
+  matrix.upload(values);
+  return matrix.view();
+}
+
+PackedWeight Trial::weight(const WeightShape& shape, bool bias) {
+  const WeightStack stack = generated_stack(shape, bias, ++seeds_);
+  return stack.pack(add_arena(stack.arena_bytes(device_->description().backend)), {}, shape.activations);
+}
+
+MatrixView Trial::output(DType dtype, int64_t columns) {
+  const MatrixView view = matrices_.emplace_back(*device_, dtype, tokens_, columns).view();
+  compare(view, columns);
+  return view;
+}
+
+void Trial::compare(const MatrixView& matrix, int64_t columns) {
+  const DeviceMatrix& owner =
+      *std::ranges::find(matrices_, matrix.data, [](const DeviceMatrix& each) { return each.view().data; });
+  readers_.emplace_back([&owner, columns] {
+    std::vector<int64_t> rows(owner.view().rows);
+    std::iota(rows.begin(), rows.end(), 0);
+    const std::vector<float> all = owner.download(rows);
+    std::vector<float> kept;
+    for (const int64_t row : rows) {
+      const auto first = all.begin() + row * owner.view().columns;
+      kept.insert(kept.end(), first, first + columns);
+    }
+    return kept;
+  });
+}
+
+LaunchContext Trial::context(int64_t workspace_bytes) {
+  std::byte* workspace = store(std::vector(workspace_bytes, std::byte{0xFF}));
+  // Kernels may fetch their weights before the queue reaches them.
+  device_->synchronize();
+  return {&device_->description(), device_->stream(), workspace, workspace_bytes};
+}
+
+std::vector<std::vector<float>> Trial::results() const {
+  std::vector<std::vector<float>> values(readers_.size());
+  std::ranges::transform(readers_, values.begin(), [](const auto& read) { return read(); });
+  return values;
+}
+
+Arena& Trial::add_arena(int64_t bytes) {
+  return arenas_.emplace_back(*device_, std::max<int64_t>(bytes, 1), "a kernel's check");
+}
+
+}  // namespace nybble::verify

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "nybble/layers/arena.h"
+#include "nybble/plan/kernel.h"
+#include "nybble/verify/device_matrix.h"
+
+namespace nybble::verify {
+
+// The memory of one launch. The same calls give the same values on any device, so two trials' results can be
+// compared.
+class Trial {
+ public:
+  Trial(Device& device, int64_t tokens, DType activation_dtype)
+      : device_(&device), tokens_(tokens), activation_dtype_(activation_dtype) {}
+
+  [[nodiscard]] int64_t tokens() const { return tokens_; }
+  [[nodiscard]] DType activation_dtype() const { return activation_dtype_; }
+
+  MatrixView random(DType dtype, int64_t rows, int64_t columns, float deviation = 1);
+  // [tokens, columns], of values that every dtype holds.
+  MatrixView activations(int64_t columns);
+  PackedWeight weight(const WeightShape& shape, bool bias);
+  template <class Element>
+  Element* store(const std::vector<Element>& values) {
+    const std::span<const Element> span = values;
+    return add_arena(Arena::stored_footprint(span)).store(span);
+  }
+
+  // Each of these adds one of the results.
+  MatrixView output(DType dtype, int64_t columns);
+  // The first `columns` of a matrix that this trial gave out.
+  void compare(const MatrixView& matrix, int64_t columns);
+  template <class Integer>
+  Integer* output_integers(int64_t count) {
+    Integer* address = store(std::vector<Integer>(count));
+    readers_.emplace_back([device = device_, address, count] {
+      std::vector<Integer> values(count);
+      device->download(values.data(), address, count * sizeof(Integer));
+      return std::vector<float>(values.begin(), values.end());
+    });
+    return address;
+  }
+
+  // Its workspace is full of NaN.
+  LaunchContext context(int64_t workspace_bytes);
+  // Waits for the device.
+  [[nodiscard]] std::vector<std::vector<float>> results() const;
+
+ private:
+  Arena& add_arena(int64_t bytes);
+
+  Device* device_;
+  int64_t tokens_;
+  DType activation_dtype_;
+  uint64_t seeds_ = 0;
+  std::deque<DeviceMatrix> matrices_;
+  std::deque<Arena> arenas_;
+  std::vector<std::function<std::vector<float>()>> readers_;
+};
+
+}  // namespace nybble::verify

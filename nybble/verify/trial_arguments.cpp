@@ -1,0 +1,190 @@
+// Braced lists are evaluated in order, so every device sees the same calls to the trial.
+#include "nybble/verify/trial_arguments.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace nybble::verify {
+namespace {
+
+using enum DType;
+
+// Tokens that the cache already holds. They fill several pages, and end inside one.
+constexpr int32_t kEarlierTokens = 75;
+
+const float* floats(Trial& trial, int64_t count, float deviation = 1) {
+  return trial.random(kFloat32, 1, count, deviation).row<float>(0);
+}
+
+int32_t pages(const Trial& trial) {
+  return static_cast<int32_t>(ceil_div(kEarlierTokens + trial.tokens(), kPageTokens));
+}
+
+// One sequence, whose pages are in reverse order.
+RaggedBatch batch(Trial& trial) {
+  const auto tokens = static_cast<int32_t>(trial.tokens());
+  std::vector<int32_t> positions(tokens);
+  std::iota(positions.begin(), positions.end(), kEarlierTokens);
+  std::vector<int32_t> page_table(pages(trial));
+  std::iota(page_table.rbegin(), page_table.rend(), 0);
+  return {.sequences = 1,
+          .longest_run = tokens,
+          .run_starts = trial.store(std::vector{0, tokens}),
+          .token_sequences = trial.store(std::vector<int32_t>(tokens)),
+          .positions = trial.store(positions),
+          .page_table = trial.store(page_table),
+          .page_table_stride = pages(trial)};
+}
+
+// Keys or values, as a row for each page.
+MatrixView cached(const HeadShape& heads, Trial& trial, float deviation) {
+  return trial.random(kBFloat16, pages(trial), kPageTokens * heads.kv_width(), deviation);
+}
+
+MhcWeights mhc_weights(const MhcShape& shape, int mixes, Trial& trial) {
+  const int64_t columns = shape.residual_columns();
+  return {floats(trial, mixes * columns, 1 / std::sqrt(static_cast<float>(columns))), floats(trial, 3),
+          floats(trial, mixes), trial.random(shape.dtype, 1, shape.hidden)};
+}
+
+MhcMixing written_mixing(Trial& trial) {
+  return {trial.output(kFloat32, kMhcStreams), trial.output(kFloat32, kMhcPairs)};
+}
+
+MatrixView streams(const MhcShape& shape, int count, Trial& trial) {
+  return trial.random(shape.dtype, trial.tokens(), count * shape.hidden);
+}
+
+int64_t count_codes(const BlockScaledShape& shape, const Trial& trial) {
+  return trial.tokens() * shape.row_bytes();
+}
+
+int64_t count_scales(const BlockScaledShape& shape, const Trial& trial) {
+  return shape.scale_rows(trial.tokens()) * shape.scale_columns();
+}
+
+BlockScaledView block_scaled(const BlockScaledShape& shape, uint8_t* codes, uint8_t* scales, Trial& trial) {
+  constexpr float kGlobalScale = 600;  // suits values below 4
+  return {codes, scales, shape.scale_rows(trial.tokens()),
+          shape.format == BlockFormat::kNvfp4 ? trial.store(std::vector{kGlobalScale}) : nullptr};
+}
+
+// Random bytes with only the bits of `mask`, plus `base`.
+uint8_t* random_bytes(Trial& trial, int64_t count, uint8_t mask, uint8_t base) {
+  std::vector<uint8_t> bytes(count);
+  for (int64_t index = 0; index < count; ++index) bytes[index] = base + (random_bits(mask, index) & mask);
+  return trial.store(bytes);
+}
+
+}  // namespace
+
+EmbeddingOp::Arguments arguments(const EmbeddingOp& op, Trial& trial) {
+  std::vector<int32_t> ids(trial.tokens());
+  for (size_t token = 0; token < ids.size(); ++token) {
+    ids[token] = static_cast<int32_t>(random_bits(0, token) % op.table.rows);
+  }
+  return {trial.store(ids), trial.weight(op.table, false), trial.output(kFloat32, op.table.columns)};
+}
+
+AddNormOp::Arguments arguments(const AddNormOp& op, Trial& trial) {
+  const MatrixView residual = trial.random(kFloat32, trial.tokens(), op.hidden);
+  trial.compare(residual, op.hidden);
+  return {residual, trial.activations(op.hidden), floats(trial, op.hidden),
+          trial.output(trial.activation_dtype(), op.hidden)};
+}
+
+LinearOp::Arguments arguments(const LinearOp& op, Trial& trial) {
+  return {trial.activations(op.weight.columns), trial.weight(op.weight, true),
+          trial.output(trial.activation_dtype(), op.weight.outputs())};
+}
+
+RopeOp::Arguments arguments(const RopeOp& op, Trial& trial) {
+  const HeadShape& heads = op.heads;
+  const MatrixView qkv = trial.activations(heads.query_width() + 2 * heads.kv_width());
+  trial.compare(qkv, heads.query_width());
+  const MatrixView keys = cached(heads, trial, 0);
+  const MatrixView values = cached(heads, trial, 0);
+  for (const MatrixView& written : {keys, values}) trial.compare(written, written.columns);
+  return {qkv,
+          floats(trial, heads.dimension / 2, 0.1F),
+          floats(trial, heads.dimension),
+          floats(trial, heads.dimension),
+          batch(trial),
+          {keys.data, values.data}};
+}
+
+AttentionOp::Arguments arguments(const AttentionOp& op, Trial& trial) {
+  return {trial.activations(op.heads.query_width()),
+          op.window > 0 ? floats(trial, op.heads.query_heads) : nullptr,  // as in gpt-oss
+          batch(trial),
+          {cached(op.heads, trial, 1).data, cached(op.heads, trial, 1).data},
+          trial.output(trial.activation_dtype(), op.heads.query_width())};
+}
+
+MoeOp::Arguments arguments(const MoeOp& op, Trial& trial) {
+  return {trial.activations(op.hidden()),
+          {trial.random(kFloat32, trial.tokens(), op.router_experts())},
+          trial.weight(op.gate_up, true),
+          trial.weight(op.down, true),
+          trial.output(trial.activation_dtype(), op.hidden())};
+}
+
+SiluAndMulOp::Arguments arguments(const SiluAndMulOp& op, Trial& trial) {
+  return {trial.random(op.dtype, trial.tokens(), 2 * op.columns), trial.output(op.dtype, op.columns)};
+}
+
+SampleOp::Arguments arguments(const SampleOp& op, Trial& trial) {
+  const std::vector<SamplingRow> settings = {{1, 40, 0.9F}, {0}, {0.7F}, {1, 0, 0.5F}};
+  std::vector<SamplingRow> rows(trial.tokens());
+  for (size_t row = 0; row < rows.size(); ++row) {
+    rows[row] = settings[row % settings.size()];
+    rows[row].seed = row;
+  }
+  return {trial.random(kFloat32, trial.tokens(), op.vocabulary, 3), trial.store(rows),
+          trial.output_integers<int32_t>(trial.tokens())};
+}
+
+MhcPreOp::Arguments arguments(const MhcPreOp& op, Trial& trial) {
+  return {streams(op.shape, kMhcStreams, trial), mhc_weights(op.shape, kMhcMixes, trial),
+          written_mixing(trial), trial.output(op.shape.dtype, op.shape.hidden)};
+}
+
+MhcPostOp::Arguments arguments(const MhcPostOp& op, Trial& trial) {
+  return {streams(op.shape, 1, trial),
+          streams(op.shape, kMhcStreams, trial),
+          {trial.random(kFloat32, trial.tokens(), kMhcStreams),
+           trial.random(kFloat32, trial.tokens(), kMhcPairs)},
+          trial.output(op.shape.dtype, op.shape.residual_columns())};
+}
+
+MhcPostPreOp::Arguments arguments(const MhcPostPreOp& op, Trial& trial) {
+  return {arguments(MhcPostOp{op.shape}, trial), mhc_weights(op.shape, kMhcMixes, trial),
+          written_mixing(trial), trial.output(op.shape.dtype, op.shape.hidden)};
+}
+
+MhcHeadOp::Arguments arguments(const MhcHeadOp& op, Trial& trial) {
+  return {streams(op.shape, kMhcStreams, trial), mhc_weights(op.shape, kMhcStreams, trial),
+          trial.output(op.shape.dtype, op.shape.hidden)};
+}
+
+MhcSinkhornOp::Arguments arguments(const MhcSinkhornOp& /*op*/, Trial& trial) {
+  return {trial.random(kFloat32, trial.tokens(), kMhcMixes), floats(trial, 3), floats(trial, kMhcMixes),
+          trial.output(kFloat32, kMhcStreams), written_mixing(trial)};
+}
+
+QuantizeOp::Arguments arguments(const QuantizeOp& op, Trial& trial) {
+  auto* codes = trial.output_integers<uint8_t>(count_codes(op.shape, trial));
+  auto* scales = trial.output_integers<uint8_t>(count_scales(op.shape, trial));
+  return {trial.random(op.dtype, trial.tokens(), op.input_columns()),
+          block_scaled(op.shape, codes, scales, trial)};
+}
+
+DequantizeOp::Arguments arguments(const DequantizeOp& op, Trial& trial) {
+  // None of these bytes is NaN as E4M3, and as UE8M0 the scales are a little below 1.
+  uint8_t* codes = random_bytes(trial, count_codes(op.shape, trial),
+                                op.shape.format == BlockFormat::kMxfp8 ? 0xBF : 0xFF, 0);
+  uint8_t* scales = random_bytes(trial, count_scales(op.shape, trial), 0x03, 0x78);
+  return {block_scaled(op.shape, codes, scales, trial), trial.output(op.dtype, op.shape.columns)};
+}
+
+}  // namespace nybble::verify

@@ -1,4 +1,4 @@
-# The C++ package: nybble::layers and what it needs, for find_package(nybble).
+# The C++ package: nybble::layers, nybble::verify and what they need, for find_package(nybble).
 include(GNUInstallDirs)
 
 set(component COMPONENT cpp)
@@ -6,7 +6,7 @@ if(SKBUILD)  # the wheel holds only the extension module
   list(APPEND component EXCLUDE_FROM_ALL)
 endif()
 
-set(targets core formats ops plan host reference cpu cuda backends layers)
+set(targets core formats ops plan host reference cpu cuda backends layers verify)
 foreach(name ${targets})
   set_target_properties(nybble_${name} PROPERTIES EXPORT_NAME ${name})
 endforeach()
@@ -20,6 +20,7 @@ install(DIRECTORY nybble/core nybble/formats nybble/ops nybble/plan nybble/layer
         ${component} FILES_MATCHING PATTERN "*.h" PATTERN "event_count.h" EXCLUDE PATTERN "checker.h" EXCLUDE
         PATTERN "comma_separated.h" EXCLUDE)
 install(FILES nybble/backends/backends.h nybble/backends/device.h DESTINATION ${headers}/backends ${component})
+install(FILES nybble/verify/first_use.h DESTINATION ${headers}/verify ${component})
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/nybble)
 configure_file(cmake/nybble-config.cmake.in nybble-config.cmake @ONLY)

@@ -427,7 +427,7 @@ class PlannedLayer:
         """Packs into `packed_bytes` of zeroed memory, aligned to 256 bytes, and waits until that is done."""
 
 class Planner:
-    """Plans for one device. If that is of an untested kind, each kernel is checked when it is first chosen."""
+    """Plans for one device. On an untested kind, each kernel is checked when it is first chosen."""
 
     may_launch: bool  # if false, nothing is checked
     def __init__(self, device: str, /) -> None: ...

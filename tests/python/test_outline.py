@@ -67,6 +67,15 @@ def test_shapes_follow_transformers(model_type, folder_with):
     assert_outlines(transformers.AutoConfig.for_model(model_type), folder_with)
 
 
+@pytest.mark.parametrize("model_type", ["starcoder2", "gemma2", "nemotron", "phi"])
+def test_weights_are_not_overstated_where_the_config_is_silent(model_type, folder_with):
+    config = transformers.AutoConfig.for_model(model_type, num_key_value_heads=2)
+    with torch.device("meta"):
+        elements = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    plan = nybble.plan(folder_with(config.to_dict() | {"tie_word_embeddings": None}), "h100")
+    assert 0.75 * elements < plan["weight_bytes"] / 2 <= elements
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -141,7 +150,10 @@ def test_options_are_honoured(folder_with):
     [
         ({}, {"activations": "fp8"}, "need mxfp4 experts"),
         ({}, {"activations": "fp8", "quantize": "mxfp4"}, "need Hopper"),
-        ({"num_local_experts": None}, {"activations": "fp8"}, "no experts"),
+        ({"num_local_experts": None, "num_experts_per_tok": None}, {"activations": "fp8"}, "no experts"),
+        ({"num_local_experts": None, "moe_num_experts": 8}, {}, "moe_num_experts is set, but"),
+        ({"hybrid_override_pattern": "M*E-"}, {}, "hybrid_override_pattern"),
+        ({"mlp_hidden_act": "relu2"}, {"kernels": {"moe": "cuda_moe_direct"}}, "activation 'relu2'"),
         ({}, {"kernels": {"moe": "cuda_moe_pipelined"}}, "wgmma"),
         ({"hidden_act": "gelu"}, {"kernels": {"moe": "cuda_moe_direct"}}, "activation 'gelu'"),
         ({}, {"kernels": {"attention": "cuda_attention_decode"}}, "no such operation"),

@@ -51,11 +51,13 @@ class Outliner {
         scheme_(std::move(scheme)),
         options_(options),
         naming_(naming_of(config)),
+        activation_(first_of(config, {"hidden_act", "hidden_activation", "mlp_hidden_act"}).text_or("silu")),
         hidden_(config["hidden_size"].integer(1, kMaxHidden)),
         experts_(first_of(config, {"num_experts", "num_local_experts", "n_routed_experts"})
                      .integer_or(0, 0, kMaxExperts)) {}
 
   void fill(Outline& outline) {
+    refuse_unknown_layouts();
     const int64_t layers = config_["num_hidden_layers"].integer(1, kMaxLayers);
     for (int64_t layer = 0; layer < layers; ++layer) add_layer(layer);
     const int64_t vocabulary = config_["vocab_size"].integer(1, kMaxVocabulary);
@@ -63,13 +65,28 @@ class Outliner {
     if (options_.quantize && !quantized_any_) {
       fail("cannot quantise to ", name_of(*options_.quantize), ": every projection is already quantised");
     }
-    if (!config_["tie_word_embeddings"].boolean_or(false)) {
+    // Each architecture has its own default, and saved configs leave it out.
+    if (!config_["tie_word_embeddings"].boolean_or(true)) {
       outline.embedding_bytes = stored_bytes(WeightFormat::kBFloat16, vocabulary * hidden_);
     }
     outline.parts = std::move(parts_);
   }
 
  private:
+  // Without this, these would be outlined as stacks of dense layers.
+  void refuse_unknown_layouts() const {
+    for (const auto& [key, value] : config_.members()) {
+      if (key == "hybrid_override_pattern" && value)
+        value.refuse("lays the layers out in a way that is not known");
+      const bool counts_experts = key.find("experts") != std::string::npos || key == "moe_intermediate_size";
+      if (experts_ == 0 && counts_experts && !value.is_unset()) {
+        value.refuse("is set, but num_experts, num_local_experts and n_routed_experts are not");
+      }
+    }
+  }
+
+  [[nodiscard]] bool is_silu() const { return activation_ == "silu" || activation_ == "swish"; }
+
   void add_layer(int64_t layer) {
     const std::string prefix = concat(naming_.layers, layer, ".");
     const AttentionOutline attention = outline_attention(config_, hidden_, layer);
@@ -98,7 +115,7 @@ class Outliner {
     const MoeOp op{{expert_format(mlp + "experts.0.gate_proj"), experts_, 2 * width, hidden, true},
                    {expert_format(mlp + "experts.0.down_proj"), experts_, hidden, width},
                    static_cast<int>(top_k)};
-    parts_.push_back({"experts", op, obstacle({op.gate_up, op.down})});
+    parts_.push_back({"experts", op, obstacle({op.gate_up, op.down}), is_silu()});
     if (const int64_t shared = shared_width(width); shared > 0) {
       add_mlp("shared_gate_up", "shared_down", concat(mlp, naming_.shared, "."), shared);
     }
@@ -128,14 +145,13 @@ class Outliner {
   }
 
   void add_linear(std::string_view role, const WeightShape& shape) {
-    parts_.push_back({role, LinearOp{shape}, obstacle({shape})});
+    parts_.push_back({role, LinearOp{shape}, obstacle({shape}), is_silu()});
   }
 
   [[nodiscard]] std::string obstacle(std::initializer_list<WeightShape> shapes) const {
-    const std::string activation = config_.either("hidden_act", "hidden_activation").text_or("silu");
     for (const WeightShape& shape : shapes) {
-      if (shape.gated && activation != "silu" && activation != "swish") {
-        return concat("no kernel has the activation '", printable(activation), "'");
+      if (shape.gated && !is_silu()) {
+        return concat("no kernel has the activation '", printable(activation_), "'");
       }
       if (shape.columns % block_size(shape.format) != 0) {
         return concat(name_of(shape.format), " needs a multiple of ", block_size(shape.format),
@@ -169,6 +185,7 @@ class Outliner {
   QuantizationScheme scheme_;
   ModelOptions options_;
   Naming naming_;
+  std::string activation_;
   int64_t hidden_;
   int64_t experts_;
   bool quantized_any_ = false;

@@ -16,11 +16,12 @@ struct OutlinePart {
   std::string_view role;
   std::variant<LinearOp, MoeOp> op;
   std::string obstacle = {};  // what the model does there that the operation cannot, if anything
+  bool surely_gated = true;   // if not, the gate's weights may not exist
 };
 
 struct Outline {
   std::string architecture;
-  int64_t embedding_bytes = 0;          // 0 if the head shares the table
+  int64_t embedding_bytes = 0;          // 0 if the head may share the table
   std::vector<OutlinePart> parts = {};  // layer by layer, and then the head
 };
 

@@ -5,20 +5,26 @@
 namespace nybble {
 namespace {
 
+int64_t least_bytes(const OutlinePart& part, const WeightShape& shape) {
+  return shape.bytes_per_expert() / (shape.gated && !part.surely_gated ? 2 : 1);
+}
+
 class OutlinePlanner {
  public:
   OutlinePlanner(const DeviceDescription& device, const DecoderOptions& options, OutlinePlan& plan)
       : device_(device), options_(options), plan_(plan) {}
 
   void add(const OutlinePart& part, const LinearOp& op) {
-    plan_.planned.weight_bytes += op.weight.bytes_per_expert();
-    plan_.planned.bytes_per_decoded_token += op.weight.bytes_per_expert();
+    const int64_t bytes = least_bytes(part, op.weight);
+    plan_.planned.weight_bytes += bytes;
+    plan_.planned.bytes_per_decoded_token += bytes;
     choose_kernels(part, op, false);
   }
 
   void add(const OutlinePart& part, MoeOp op) {
-    plan_.planned.weight_bytes += op.experts() * op.bytes_per_expert();
-    plan_.planned.bytes_per_decoded_token += op.top_k * op.bytes_per_expert();
+    const int64_t expert_bytes = least_bytes(part, op.gate_up) + least_bytes(part, op.down);
+    plan_.planned.weight_bytes += op.experts() * expert_bytes;
+    plan_.planned.bytes_per_decoded_token += op.top_k * expert_bytes;
     op.gate_up.activations = op.down.activations = options_.moe_activations;
     op.validate_settings();
     choose_kernels(part, op, op.allows_fp8());

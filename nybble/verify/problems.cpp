@@ -9,7 +9,7 @@ using enum WeightFormat;
 
 constexpr auto kWeightFormats = std::to_array({kNvfp4, kMxfp4, kFp8, kBFloat16});
 constexpr auto kBlockFormats = std::to_array({BlockFormat::kNvfp4, BlockFormat::kMxfp4, BlockFormat::kMxfp8});
-constexpr auto kNarrowDTypes = std::to_array({DType::kBFloat16, DType::kFloat16});
+constexpr auto kDTypes = std::to_array({DType::kBFloat16, DType::kFloat16, DType::kFloat32});
 
 MoeOp moe(WeightFormat format, Activations activations = Activations::kAsGiven) {
   constexpr int64_t kExperts = 8;
@@ -76,7 +76,7 @@ std::vector<Problem<MoeOp>> problems() {
 
 template <>
 std::vector<Problem<SiluAndMulOp>> problems() {
-  return {{{776, DType::kBFloat16}}, {{776, DType::kFloat16}}};
+  return {{{776, DType::kBFloat16}}, {{776, DType::kFloat16}}, {{776, DType::kFloat32}}};
 }
 
 template <>
@@ -112,7 +112,7 @@ std::vector<Problem<MhcSinkhornOp>> problems() {
 template <>
 std::vector<Problem<QuantizeOp>> problems() {
   std::vector<Problem<QuantizeOp>> all;
-  for (const DType dtype : kNarrowDTypes) {
+  for (const DType dtype : kDTypes) {
     for (const BlockFormat format : kBlockFormats) all.push_back({{{format, 800}, dtype}});
     all.push_back({{.shape = {BlockFormat::kNvfp4, 800}, .dtype = dtype, .silu_and_mul = true}});
   }
@@ -122,7 +122,7 @@ std::vector<Problem<QuantizeOp>> problems() {
 template <>
 std::vector<Problem<DequantizeOp>> problems() {
   std::vector<Problem<DequantizeOp>> all;
-  for (const DType dtype : kNarrowDTypes) {
+  for (const DType dtype : kDTypes) {
     for (const BlockFormat format : kBlockFormats) all.push_back({{{format, 800}, dtype}});
   }
   return all;

@@ -29,16 +29,32 @@ double tolerance_of(const Op& op, const Assessment& assessment) {
   return assessment.precision.find("int8") != std::string_view::npos ? 0.02 : 0.005;
 }
 
+// A launch with its memory in place. What fails before run(), as when memory runs out, is not the kernel's
+// fault.
 template <class Op>
-Results run(const Kernel<Op>& kernel, const Problem<Op>& problem, int64_t tokens, Device& device) {
-  const DeviceDescription& description = device.description();
-  Trial trial(device, tokens, problem.float16 ? DType::kFloat16 : description.activation_dtype());
-  const typename Op::Arguments generated = arguments(problem.op, trial);
-  problem.op.validate(generated, description);
-  kernel.launch(problem.op, generated,
-                trial.context(kernel.assess(problem.op, tokens, description).workspace_bytes));
-  return trial.results();
-}
+class PreparedLaunch {
+ public:
+  PreparedLaunch(const Kernel<Op>& kernel, const Problem<Op>& problem, int64_t tokens, Device& device)
+      : kernel_(&kernel),
+        op_(problem.op),
+        trial_(device, tokens, problem.float16 ? DType::kFloat16 : device.description().activation_dtype()),
+        arguments_(arguments(op_, trial_)),
+        context_(trial_.context(kernel.assess(op_, tokens, device.description()).workspace_bytes)) {
+    op_.validate(arguments_, device.description());
+  }
+
+  [[nodiscard]] Results run() const {
+    kernel_->launch(op_, arguments_, context_);
+    return trial_.results();
+  }
+
+ private:
+  const Kernel<Op>* kernel_;
+  Op op_;
+  Trial trial_;
+  typename Op::Arguments arguments_;
+  LaunchContext context_;
+};
 
 // One problem at one token count. The reference runs once for all the kernels.
 template <class Op>
@@ -50,9 +66,10 @@ class Case {
     const Assessment assessment = assess(kernel, problem_.op, tokens_, device.description());
     if (report.failure || !assessment.reasons.empty()) return;
     const Results& expected = reference_results(assessment.quantizes_to_fp8);
+    const PreparedLaunch launch(kernel, problem_, tokens_, device);
     ++report.cases;
     try {
-      record(run(kernel, problem_, tokens_, device), expected, tolerance_of(problem_.op, assessment), report);
+      record(launch.run(), expected, tolerance_of(problem_.op, assessment), report);
     } catch (const Error& error) {
       report.failure = concat(describe(), ": ", error.what());
       require(still_works(device), kernel.name, " left ", device.description().name, " unusable (",
@@ -79,7 +96,7 @@ class Case {
     }
     const auto& reference =
         *std::ranges::find(catalogue().kernels<Op>(), Backend::kReference, &Kernel<Op>::backend);
-    return results = run(reference, Problem<Op>{op}, tokens_, *open_device("reference"));
+    return results = PreparedLaunch(reference, Problem<Op>{op}, tokens_, *open_device("reference")).run();
   }
 
   void record(const Results& actual, const Results& expected, double tolerance, KernelReport& report) const {

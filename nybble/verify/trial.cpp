@@ -19,6 +19,21 @@ MatrixView Trial::activations(int64_t columns) {
   for (size_t index = 0; index < values.size(); ++index) {
     values[index] = BFloat16::decode(BFloat16::encode(4 * random_unit(seeds_, index) - 2));
   }
+  return upload_activations(values, columns);
+}
+
+MatrixView Trial::coarse_activations(int64_t columns) {
+  std::vector<float> values(tokens_ * columns);
+  ++seeds_;
+  for (size_t index = 0; index < values.size(); ++index) {
+    values[index] = (static_cast<float>(random_bits(seeds_, index) % 15) - 7) / 4;
+  }
+  // The largest of each row, which makes its scale a power of two.
+  for (int64_t row = 0; row < tokens_; ++row) values[row * columns + row % columns] = 2;
+  return upload_activations(values, columns);
+}
+
+MatrixView Trial::upload_activations(const std::vector<float>& values, int64_t columns) {
   DeviceMatrix& matrix = matrices_.emplace_back(*device_, activation_dtype_, tokens_, columns);
   matrix.upload(values);
   return matrix.view();

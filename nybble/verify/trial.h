@@ -24,6 +24,8 @@ class Trial {
   MatrixView random(DType dtype, int64_t rows, int64_t columns, float deviation = 1);
   // [tokens, columns], of values that every dtype holds.
   MatrixView activations(int64_t columns);
+  // The same, of values that quantise to small integers in FP8, so that a product's sums are exact.
+  MatrixView coarse_activations(int64_t columns);
   PackedWeight weight(const WeightShape& shape, bool bias);
   template <class Element>
   Element* store(const std::vector<Element>& values) {
@@ -52,6 +54,7 @@ class Trial {
   [[nodiscard]] std::vector<std::vector<float>> results() const;
 
  private:
+  MatrixView upload_activations(const std::vector<float>& values, int64_t columns);
   Arena& add_arena(int64_t bytes);
 
   Device* device_;

@@ -104,7 +104,10 @@ class PretendGpu final : public Device {
   [[nodiscard]] const DeviceDescription& description() const override { return description_; }
   [[nodiscard]] void* stream() const override { return nullptr; }
   [[nodiscard]] int64_t free_memory() const override { return host_.free_memory(); }
-  Buffer allocate(int64_t bytes, std::string_view purpose) override { return host_.allocate(bytes, purpose); }
+  Buffer allocate(int64_t bytes, std::string_view purpose) override {
+    require(!full, "out of memory");
+    return host_.allocate(bytes, purpose);
+  }
   void upload(void* target, const void* source, int64_t bytes) override {
     host_.upload(target, source, bytes);
   }
@@ -116,6 +119,7 @@ class PretendGpu final : public Device {
   MeasuredLimits measure_limits() override { return {}; }
 
   bool broken = false;
+  bool full = false;
 
  private:
   DeviceDescription description_ = describe_device("h100");
@@ -139,10 +143,24 @@ TEST(Problems, MeetAGpusRulesForArguments) {
 }
 
 TEST(Faults, OneThatBreaksTheDeviceEndsTheRun) {
+  static PretendGpu gpu;
+  Kernel<LinearOp> kernel =
+      *std::ranges::find(catalogue().kernels<LinearOp>(), "cuda_linear_tiled_16", &Kernel<LinearOp>::name);
+  kernel.launch = [](const LinearOp&, const LinearOp::Arguments&, const LaunchContext&) {
+    gpu.broken = true;
+    gpu.synchronize();
+  };
+  gpu.broken = false;
+  EXPECT_THAT(
+      [&] { verify::selftest(gpu, {}, catalogue_of({kernel})); },
+      testing::ThrowsMessage<Error>(HasSubstr("cuda_linear_tiled_16 left NVIDIA H100 80GB HBM3 unusable")));
+}
+
+TEST(Faults, AFullDeviceIsNotBlamedOnTheKernel) {
   PretendGpu gpu;
-  gpu.broken = true;
+  gpu.full = true;
   EXPECT_THAT([&] { verify::selftest(gpu, {.kernels = {"cuda_rope"}}); },
-              testing::ThrowsMessage<Error>(HasSubstr("cuda_rope left NVIDIA H100 80GB HBM3 unusable")));
+              testing::ThrowsMessage<Error>(testing::StrEq("out of memory")));
 }
 
 TEST(FirstUse, AFailedKernelIsRejectedWithTheReason) {

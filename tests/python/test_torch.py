@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nybble import _core
-from nybble.torch import Linear, MoE, QuantizedWeight
+from nybble.torch import Linear, MoE, QuantizedWeight, _launch
 from torch_layers import (
     EXPERTS,
     FLOAT16_TOLERANCE,
@@ -282,6 +282,15 @@ def test_launches_queue_on_the_current_stream(device, experts):
         output = moe(late_x, logits)
     side.synchronize()
     assert torch.equal(output, expected)
+
+
+def test_a_plan_made_during_a_capture_is_checked_after_it(monkeypatch):
+    could_check = []
+    plan = _launch.planner(lambda planner: could_check.append(planner.may_launch))
+    for capturing in (True, True, False, False, True):
+        monkeypatch.setattr(_launch, "_is_capturing", lambda _, answer=capturing: answer)
+        plan(torch.device("cpu"))
+    assert could_check == [False, True]
 
 
 @pytest.mark.parametrize("preset", [name for name in _core.device_presets() if name != "t4"])

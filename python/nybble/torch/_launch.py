@@ -70,11 +70,23 @@ def planner(plan: Callable[..., _Plan]) -> Callable[..., _Plan]:
     """Turns plan(planner, *problem) into a function of (device, *problem) that remembers its plans."""
 
     @functools.lru_cache(maxsize=256)
-    def cached(device: torch.device, *problem: Hashable) -> _Plan:
+    def cached(device: torch.device, *problem: Hashable) -> tuple[_Plan, bool]:
         with planning(device) as core_planner:
-            return plan(core_planner, *problem)
+            return plan(core_planner, *problem), core_planner.may_launch
 
-    return cached
+    def remembered(device: torch.device, *problem: Hashable) -> _Plan:
+        planned, checked = cached(device, *problem)
+        if checked or _is_capturing(device):
+            return planned
+        cached.cache_clear()  # it was planned during a capture, and its kernels can now be checked
+        return cached(device, *problem)[0]
+
+    return remembered
+
+
+def _is_capturing(device: torch.device) -> bool:
+    with made_current(device):
+        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 @contextmanager
@@ -82,7 +94,7 @@ def planning(device: torch.device) -> Iterator[_core.Planner]:
     """A plan holds nothing on the device, so it may be made during a capture. Only checks cannot run then."""
     with made_current(device):
         core_planner = _core_planner(device)
-        core_planner.may_launch = device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
+        core_planner.may_launch = not _is_capturing(device)
         known = core_planner.failures
         yield core_planner
     for failure in core_planner.failures:

@@ -99,7 +99,8 @@ void DenseMlpBlock::run(const StepBuffers& step, const RoutingObserver& /*observ
 }
 
 void DenseMlpBlock::widen(ActivationShape& shape) const {
-  shape.mlp_width = std::max(shape.mlp_width, gate_up_.op().weight.outputs() + (activation_ ? activation_->op().columns : 0));
+  shape.mlp_width = std::max(shape.mlp_width,
+                             gate_up_.op().weight.outputs() + (activation_ ? activation_->op().columns : 0));
 }
 
 MoeBlock::MoeBlock(MoeWeights weights, const Planning& planning)

@@ -19,7 +19,8 @@ add_link_options(-Wl,--gc-sections,-z,start-stop-gc ${SANITIZERS})
 
 file(GLOB SOURCES CONFIGURE_DEPENDS
      ${ROOT}/nybble/checkpoint/*.cpp ${ROOT}/nybble/models/*.cpp ${ROOT}/nybble/models/families/*.cpp
-     ${ROOT}/nybble/core/byte_size.cpp ${ROOT}/nybble/formats/weight_*.cpp ${ROOT}/nybble/layers/weight_stack.cpp)
+     ${ROOT}/nybble/models/outline/*.cpp ${ROOT}/nybble/core/byte_size.cpp ${ROOT}/nybble/formats/*weight*.cpp
+     ${ROOT}/nybble/layers/weight_stack.cpp)
 list(FILTER SOURCES EXCLUDE REGEX "/decoder[^/]*$")
 add_library(readers STATIC ${SOURCES})
 target_include_directories(readers PUBLIC ${ROOT})

@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "nybble/models/model.h"
+#include "nybble/models/outline/outline.h"
 #include "tests/fuzz/check_message.h"
 
 namespace nybble {
@@ -51,6 +52,9 @@ void open_input(std::string_view input) {
   ModelOptions options{.generate_weights = !stored};
   if (input.size() % 4 == 1) options.quantize = WeightFormat::kNvfp4;
   if (input.size() % 4 == 2) options.quantize_head = WeightFormat::kMxfp4;
+  if (const std::optional<Outline> outline = open_outline(kFolder, options)) {
+    for (const OutlinePart& part : outline->parts) check_message(part.obstacle);
+  }
   const Model model = open_model(kFolder, options);
   for (const std::string& warning : model.warnings) check_message(warning);
   for (const float frequency : model.rope_frequencies) {

@@ -1,7 +1,6 @@
 #include "nybble/verify/selftest.h"
 
 #include <algorithm>
-#include <cmath>
 #include <iomanip>
 #include <map>
 

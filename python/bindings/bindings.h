@@ -18,6 +18,8 @@ namespace nybble::python {
 
 namespace nb = nanobind;
 
+using OptionalText = std::optional<std::string>;
+
 // Any Python integer. One past 64 bits saturates, so that the core refuses it by name as out of range.
 struct Integer {
   int64_t value = 0;
@@ -31,8 +33,7 @@ nb::str to_text(std::string_view text);
 nb::list to_texts(const std::vector<std::string>& texts);
 
 nb::dict to_dict(const DeviceDescription& device);
-ModelOptions to_model_options(const std::optional<std::string>& quantize,
-                              const std::optional<std::string>& quantize_head);
+ModelOptions to_model_options(const OptionalText& quantize, const OptionalText& quantize_head);
 
 // Throws a pending KeyboardInterrupt. Call it without the GIL.
 void check_signals();

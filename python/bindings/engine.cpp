@@ -10,7 +10,6 @@ namespace nybble::python {
 namespace {
 
 using namespace nb::literals;
-using OptionalText = std::optional<std::string>;
 using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
 void construct_model(Model* self, const std::filesystem::path& location, bool generate_weights,

@@ -8,7 +8,6 @@ namespace nybble::python {
 namespace {
 
 using namespace nb::literals;
-using OptionalText = std::optional<std::string>;
 
 nb::list rejected_kernels(const TokenRangePlan& range) {
   nb::list rejected;

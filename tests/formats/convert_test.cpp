@@ -6,6 +6,7 @@
 
 #include "nybble/core/error.h"
 #include "nybble/formats/weight_matrix.h"
+#include "nybble/verify/relative_error.h"
 #include "tests/formats/oracle.h"
 
 namespace nybble::test {
@@ -40,14 +41,7 @@ std::vector<float> round_trip(const WeightMatrix& matrix, WeightFormat format) {
 }
 
 double relative_error(const std::vector<float>& values, WeightFormat format) {
-  const std::vector<float> rounded = round_trip(view(values), format);
-  double error = 0;
-  double size = 0;
-  for (size_t index = 0; index < values.size(); ++index) {
-    error += std::pow(double{rounded[index]} - values[index], 2);
-    size += std::pow(values[index], 2);
-  }
-  return std::sqrt(error / size);
+  return nybble::relative_error(round_trip(view(values), format), values);
 }
 
 TEST(Convert, ErrorIsTheSameAtEverySize) {

@@ -1,7 +1,7 @@
-"""Usage: check_architectures.py BUILD_FOLDER. Compiles every kernel for every GPU generation.
+"""Usage: check_architectures.py BUILD_FOLDER. Reads the machine code that was built for each GPU generation.
 
-The default build holds two of them, and only one is tested. This finds what would not assemble on the
-others, kernels that spill registers, and instructions that are missing or out of place.
+Only Hopper's is ever run in tests. This finds instructions that are missing from the others, or out of place in
+them. It also fails on any register spill.
 """
 
 import hashlib
@@ -11,89 +11,84 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
 from pathlib import Path
+
+from machine_code import cuobjdump
 
 ROOT = Path(__file__).resolve().parent.parent
 KERNELS = ROOT / "nybble" / "backends" / "cuda"
 
-# The source is the same within each of these, so its PTX is made once and assembled for each GPU.
-FAMILIES = {
-    "sm_80": ["sm_80", "sm_86", "sm_89"],
-    "sm_90a": ["sm_90a"],
-    "sm_100f": ["sm_100f", "sm_103f"],
-    "sm_110f": ["sm_110f"],
-    "sm_120f": ["sm_120f", "sm_121f"],
-}
-QUANTIZER = KERNELS / "quantize" / "quantize.cu"
-NOT_HOT = {"device.cu", "discovery.cu", "limits.cu", "pack.cu"}
-# The aim is none. Kernels held to 64 registers, so that more blocks fit, spill a few words on some GPUs.
-MOST_SPILLED_BYTES = 32
+TARGETS = {"sm_75", "sm_80", "sm_90", "sm_100", "sm_110", "sm_120"}  # of the default build, without suffixes
+# What an instruction is, how the disassembler spells it, and the targets that must use it. No other may.
+INSTRUCTIONS = [
+    ("bf16 mma.sync", r"\bHMMA\.16816\.F32\.BF16", TARGETS - {"sm_75"}),
+    ("wgmma", r"\b[HQ]GMMA\.", {"sm_90"}),
+    ("setmaxnreg", r"\bUSETMAXREG", {"sm_90"}),
+    ("tcgen05", r"\b(UTC\w*MMA|LDTM|STTM)", set()),
+    ("the conversion to E2M1", r"\bF2FP\S*\.E2M1", {"sm_100", "sm_110", "sm_120"}),
+    ("the NVFP4 by NVFP4 product", r"\bOMMA\.SF\.16864\.F32\.E2M1\.E2M1\.UE4M3\.4X", {"sm_120"}),
+    ("the MXFP4 by MXFP8 product", r"\bQMMA\.SF\.16832\.F32\.E2M1\.E4M3\.E8", {"sm_120"}),
+]
+# These choose their instructions by the target's suffix, so they must also assemble for one without.
+SUFFIX_DEPENDENT = ["quantize/quantize.cu", "native/product.cu"]
 PASSED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nybble" / "architectures"
 
-_SPILL = re.compile(r"Function properties for (\S+)\s+\d+ bytes stack frame, ([1-9]\d*) bytes spill stores")
+
+def _instructions_by_target(object_file: Path) -> dict[str, set[str]]:
+    _, *parts = re.split(r"code for (sm_\d+)", cuobjdump("-sass", object_file))
+    return {
+        target: {name for name, pattern, _ in INSTRUCTIONS if re.search(pattern, listing)}
+        for target, listing in zip(parts[::2], parts[1::2], strict=True)
+    }
 
 
-def _run(*command: str | Path) -> str:
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode:
-        sys.exit(f"{' '.join(map(str, command))}\n{result.stderr}")
-    return result.stdout + result.stderr
-
-
-def _instruction_faults(source: Path, family: str, ptx: str) -> list[str]:
-    faults = [
-        f"{name} is out of place" for name in ("wgmma", "tcgen05") if family != "sm_90a" and name in ptx
+def _spills(object_file: Path) -> list[str]:
+    """A spill needs a stack frame. So does an array that is indexed at run time, which is as slow."""
+    _, *parts = re.split(r"arch = (sm_\w+)", cuobjdump("-res-usage", object_file))
+    return [
+        f"{target}: {function} spills {size} bytes"
+        for target, usage in zip(parts[::2], parts[1::2], strict=True)
+        for function, size in re.findall(r"Function (\S+):\s+REG:\d+ STACK:([1-9]\d*)", usage)
     ]
-    if source == QUANTIZER and ("e2m1x2" in ptx) != family.endswith("f"):
-        faults.append("the E2M1 conversion must be used exactly where the target has it")
-    return [f"{family} {source.relative_to(KERNELS)}: {fault}" for fault in faults]
 
 
-def _faults(source: Path, family: str) -> list[str]:
+def _assemble_for_plain_target(source: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        ptx = Path(scratch, "code.ptx")
-        flags = ["-std=c++20", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", f"-I{ROOT}"]
-        _run("nvcc", *flags, f"-arch={family}", "-ptx", source, "-o", ptx)
-        faults = _instruction_faults(source, family, ptx.read_text())
-        for gpu in FAMILIES.get(family, [family]):
-            log = _run("ptxas", "-v", f"-arch={gpu}", ptx, "-o", Path(scratch, "code.cubin"))
-            if source.name not in NOT_HOT:
-                faults += [
-                    f"{gpu} spills {size} bytes in {_run('c++filt', name).strip()}"
-                    for name, size in _SPILL.findall(log)
-                    if int(size) > MOST_SPILLED_BYTES
-                ]
-    return faults
-
-
-def _stamp() -> Path:
-    """Stands for the compiler, this script, and every file that a kernel can include."""
-    layers = [ROOT / "nybble" / layer for layer in ("core", "formats", "ops", "plan", "backends")]
-    sources = [
-        path for layer in layers for path in sorted(layer.rglob("*")) if path.suffix in (".h", ".cuh", ".cu")
-    ]
-    text = b"".join(path.read_bytes() for path in [Path(__file__), *sources])
-    return PASSED / hashlib.sha256(text + _run("nvcc", "--version").encode()).hexdigest()
+        flags = ["-std=c++20", "--expt-relaxed-constexpr", f"-I{ROOT}", "-arch=sm_121", "-cubin"]
+        subprocess.run(["nvcc", *flags, KERNELS / source, "-o", Path(scratch, "code.cubin")], check=True)
 
 
 def main(build: str) -> int:
-    if not any(Path(build).glob("**/*.cu.o")):
+    objects = sorted(Path(build).glob("nybble/**/*.cu.o"))
+    if not objects:
         print("Other GPUs are not checked: this build has no CUDA")
         return 0
-    if not {"sm_110", "sm_121"} <= set(_run("nvcc", "--list-gpu-code").split()):
-        print("Other GPUs are not checked: this nvcc does not know them all")
-        return 0
-    stamp = _stamp()
+    # Disassembling takes minutes, so the same code is read only once.
+    stamp = (
+        PASSED
+        / hashlib.sha256(b"".join(path.read_bytes() for path in [Path(__file__), *objects])).hexdigest()
+    )
     if stamp.exists():
-        print("These kernels have already been checked for every GPU")
+        print("This machine code has already been checked")
         return 0
-    # A plain target has no family's instructions, so the quantiser must do without.
-    jobs = [*product(sorted(KERNELS.rglob("*.cu")), FAMILIES), (QUANTIZER, "sm_121")]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        faults = [fault for found in pool.map(lambda job: _faults(*job), jobs) for fault in found]
-    gpus = ", ".join(gpu for family in FAMILIES.values() for gpu in family)
-    print("\n".join(faults) or f"Every kernel builds for {gpus}")
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(_instructions_by_target, objects))
+        built = TARGETS & {target for by_target in found for target in by_target}
+        if built == TARGETS:
+            list(pool.map(_assemble_for_plain_target, SUFFIX_DEPENDENT))
+        else:
+            print(f"Not in this build, and so not checked: {', '.join(sorted(TARGETS - built))}")
+    faults = [
+        f"{target}: {name} is {'missing' if target in users else 'out of place'}"
+        for target in sorted(built)
+        for name, _, users in INSTRUCTIONS
+        if any(name in by_target.get(target, ()) for by_target in found) != (target in users)
+    ]
+    faults += [fault for object_file in objects for fault in _spills(object_file)]
+    print(
+        "\n".join(faults)
+        or f"The code for {', '.join(sorted(built))} has the right instructions and no spills"
+    )
     if faults:
         return 1
     PASSED.mkdir(parents=True, exist_ok=True)

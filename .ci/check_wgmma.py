@@ -4,13 +4,12 @@ The assembler may serialise wgmma instructions, which only costs speed. It may a
 overwrite an operand that an unfinished wgmma still reads, which gives wrong sums now and then.
 """
 
-import importlib.metadata
-import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
+
+from machine_code import cuobjdump
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?(\S+)\s*(.*?)\s*;")
 _REGISTER = re.compile(r"R(\d+)")
@@ -32,15 +31,8 @@ class State(NamedTuple):
     uncommitted: frozenset[int] = frozenset()
 
 
-def _tool(name: str) -> str:
-    files = importlib.metadata.files(f"nvidia-cuda-{name}") or []
-    return str(next(file for file in files if file.name == name).locate())
-
-
 def _kernels(object_file: Path) -> dict[str, list[Instruction]]:
-    environment = os.environ | {"NVDISASM_PATH": str(Path(_tool("nvdisasm")).parent)}
-    command = [_tool("cuobjdump"), "-sass", "-arch=sm_90a", str(object_file)]
-    listing = subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout
+    listing = cuobjdump("-sass", "-arch=sm_90a", object_file)
     return {
         function.split()[0]: [
             Instruction(int(address, 16), bool(predicate), operation, operands.split(", "))
@@ -95,17 +87,18 @@ def _faults(code: list[Instruction]) -> list[str]:
         conditional = instruction.predicated or len(instruction.operands) > 1
         if conditional or not (branches or instruction.operation == "EXIT"):
             pending.append(state._replace(place=state.place + 1))
-    if all(len(state.committed) < 2 for state in seen):
+    # One product's A operand is four registers.
+    if all(len(state.uncommitted.union(*state.committed)) <= 4 for state in seen):
         faults.add("its wgmma instructions are serialised")
     return sorted(faults)
 
 
 def main() -> int:
-    objects = list(Path(sys.argv[1]).glob("**/pipeline/kernel.cu.o"))
+    objects = list(Path(sys.argv[1]).glob("**/pipeline/instances/*.cu.o"))
     if not objects:
         print("wgmma check skipped: this build has no CUDA code")
         return 0
-    kernels = _kernels(objects[0])
+    kernels = {name: code for object_file in objects for name, code in _kernels(object_file).items()}
     faults = [f"{name}: {fault}" for name, code in kernels.items() for fault in _faults(code)]
     print("\n".join(faults) or f"{len(kernels)} wgmma kernels overlap their products safely")
     return 1 if faults or not kernels else 0

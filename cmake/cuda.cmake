@@ -15,15 +15,32 @@ if(NOT NYBBLE_HAS_CUDA)
   return()
 endif()
 
-# sm_80 code runs on all of sm_8x, and its PTX on GPUs after Hopper. plan/cuda_build.cpp assumes the same list.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "GPU architectures to compile for")
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
+  set(every_gpu ON)
 endif()
 enable_language(CUDA)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.0)
   message(FATAL_ERROR "nybble needs CUDA 12.0 or later, and nvcc is ${CMAKE_CUDA_COMPILER_VERSION}. "
                       "Set NYBBLE_CUDA=OFF to build for the CPU alone.")
 endif()
+
+# Every GPU that the toolkit knows; plan/cuda_build.cpp assumes the same lists. sm_80 code runs on all of sm_8x, an
+# "f" target on its whole family, and the sm_80 PTX on whatever is left.
+if(every_gpu)
+  set(targets 80 90a-real)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.2)
+    list(PREPEND targets 75-real)
+  endif()
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13.0)
+    list(APPEND targets 100f-real 110f-real 120f-real)
+  elseif(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.9)
+    list(APPEND targets 100f-real 120f-real)
+  elseif(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    list(APPEND targets 100a-real 120a-real)
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES "${targets}" CACHE STRING "GPU architectures to compile for" FORCE)
+endif()
+
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_EXTENSIONS OFF)
@@ -31,4 +48,4 @@ if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake knows nvcc's flag only fro
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
-string(APPEND CMAKE_CUDA_FLAGS " --expt-relaxed-constexpr")
+string(APPEND CMAKE_CUDA_FLAGS " --expt-relaxed-constexpr -Xfatbin=--compress-all")

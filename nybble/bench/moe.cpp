@@ -20,14 +20,18 @@ constexpr int64_t kMostWeightSets = 64;
 constexpr int64_t kMostCalls = 1024;
 constexpr int64_t kMostActivations = 1 << 30;
 
-// Of Hopper's tensor cores, against bf16. It is the nominal ratio: only the bf16 rate is measured.
-constexpr double kFp8Speedup = 2;
+// Of the tensor cores on quantised activations, against bf16. It is nominal: only the bf16 rate is measured.
+double quantized_speedup(const MoeOp& op) { return op.gate_up.format == WeightFormat::kNvfp4 ? 4 : 2; }
+
+Activations quantized_activations(std::string_view name) {
+  return name == "fp8" ? Activations::kFp8 : name == "fp4" ? Activations::kNativeFp4 : Activations::kAsGiven;
+}
 
 // The type of the layer's input and output.
 DType parse_dtype(std::string_view activations, const MoeOp& op, const DeviceDescription& device) {
-  if (activations == "auto" || activations == "fp8") return device.activation_dtype();
+  if (activations == "auto" || op.activations() != Activations::kAsGiven) return device.activation_dtype();
   require(activations == "bf16" || activations == "fp16",
-          "activations must be auto, bf16, fp16 or fp8, not '", activations, "'");
+          "activations must be auto, bf16, fp16, fp8 or fp4, not '", activations, "'");
   if (activations == "fp16")
     require(is_fp4(op.gate_up.format), "fp16 activations need nvfp4 or mxfp4 weights");
   require(device.backend == Backend::kCuda, activations, " activations need a GPU; those of ", device.name,
@@ -49,7 +53,7 @@ Cell plan_cell(const MoeOp& op, const DeviceDescription& device, int64_t tokens,
     const Candidate& chosen = cell.operation.emplace(op, device, options).plan().range_for(tokens).chosen();
     cell.timing.kernel = chosen.kernel;
     cell.timing.precision = chosen.assessment.precision;
-    cell.timing.quantizes_to_fp8 = chosen.assessment.quantizes_to_fp8;
+    cell.timing.quantizes_activations = chosen.assessment.quantizes_activations;
   } catch (const Error& error) {
     cell.timing.refusal = error.what();
   }
@@ -107,12 +111,12 @@ class MoeBench {
   [[nodiscard]] const MeasuredLimits& limits() const { return limits_; }
   [[nodiscard]] int64_t weight_sets() const { return weights_.size(); }
 
-  Calls prepare(int64_t tokens, double skew) {
+  Calls prepare(int64_t tokens, const MoeOptions& options) {
     const int64_t count = rounds(tokens) * weights_.size();
     Calls calls{tokens, count, DeviceMatrix(device_, DType::kFloat32, count * tokens, op_.experts())};
     std::vector<RoutingRotation> rotations;
     for (int64_t set = 0; set < weights_.size(); ++set) {
-      rotations.emplace_back(op_, random_bits(tokens, set), skew);
+      rotations.emplace_back(op_, random_bits(tokens, set), options.skew, options.balanced);
     }
     for (int64_t call = 0; call < count; ++call) {
       const auto routing = rotations[set_of(call)].next(tokens);
@@ -147,20 +151,21 @@ class MoeBench {
     timing.microseconds = time.microseconds;
     timing.spread = time.spread;
     timing.experts_touched = calls.experts_touched;
-    timing.floor_microseconds = floor_microseconds(tokens, calls.experts_touched, timing.quantizes_to_fp8);
+    timing.floor_microseconds =
+        floor_microseconds(tokens, calls.experts_touched, timing.quantizes_activations);
     const std::vector<float> actual = output.download(sample_rows(tokens));
     timing.exact_relative_error = relative_error(actual, calls.expected.exact);
-    timing.relative_error = timing.quantizes_to_fp8 ? relative_error(actual, calls.expected.quantized)
-                                                    : timing.exact_relative_error;
+    timing.relative_error = timing.quantizes_activations ? relative_error(actual, calls.expected.quantized)
+                                                         : timing.exact_relative_error;
   }
 
  private:
   // Counts down, so that the last call uses the set that the checker holds.
   [[nodiscard]] int64_t set_of(int64_t call) const { return weights_.size() - 1 - call % weights_.size(); }
 
-  [[nodiscard]] double floor_microseconds(int64_t tokens, double experts, bool in_fp8) const {
+  [[nodiscard]] double floor_microseconds(int64_t tokens, double experts, bool quantized) const {
     const double bytes = experts * static_cast<double>(op_.bytes_per_expert());
-    const double flops_per_second = limits_.flops_per_second * (in_fp8 ? kFp8Speedup : 1);
+    const double flops_per_second = limits_.flops_per_second * (quantized ? quantized_speedup(op_) : 1);
     return 1e6 * std::max(bytes / limits_.bytes_per_second, op_.flops(tokens) / flops_per_second);
   }
 
@@ -171,7 +176,8 @@ class MoeBench {
     const auto sets = static_cast<double>(weights_.size());
     const double calls =
         std::max(static_cast<double>(method_.least_calls),
-                 kLeastGraphMicroseconds / floor_microseconds(tokens, touched, op_.allows_fp8()));
+                 kLeastGraphMicroseconds /
+                     floor_microseconds(tokens, touched, op_.activations() != Activations::kAsGiven));
     const double rounds_per_lap = static_cast<double>(op_.experts()) / touched;
     const double laps = std::ceil(calls / sets / rounds_per_lap);
     constexpr double kRounding = 1e-6;
@@ -191,8 +197,8 @@ class MoeBench {
 
 MoeResult benchmark_moe(const MoeOptions& options, const Progress& progress) {
   require(options.skew >= 0 && options.skew <= 2, "skew must be from 0 to 2, not ", options.skew);
-  const MoeOp op =
-      make_moe_op(options.shape, options.activations == "fp8" ? Activations::kFp8 : Activations::kAsGiven);
+  require(options.skew == 0 || !options.balanced, "routing cannot be both skewed and balanced");
+  const MoeOp op = make_moe_op(options.shape, quantized_activations(options.activations));
   const std::unique_ptr<Device> device = open_device(options.device);
   const DType dtype = parse_dtype(options.activations, op, device->description());
   std::vector<std::vector<Cell>> table = plan_table(op, device->description(), options);
@@ -202,9 +208,10 @@ MoeResult benchmark_moe(const MoeOptions& options, const Progress& progress) {
   MoeBench bench(*device, op, options.shape.bias, dtype, std::ranges::max(options.tokens));
   MoeResult result{device->description(), bench.limits(), bench.weight_sets(),
                    bench.weight_sets() * layer_bytes(op)};
-  result.activations = op.allows_fp8() ? "fp8" : name_of(dtype);
+  result.activations =
+      op.activations() != Activations::kAsGiven ? std::string_view(options.activations) : name_of(dtype);
   for (std::vector<Cell>& row : table) {
-    const Calls calls = bench.prepare(row.front().timing.tokens, options.skew);
+    const Calls calls = bench.prepare(row.front().timing.tokens, options);
     for (Cell& cell : row) {
       if (cell.operation) bench.measure(*cell.operation, calls, cell.timing);
       result.timings.push_back(std::move(cell.timing));

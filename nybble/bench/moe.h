@@ -17,8 +17,9 @@ struct MoeOptions {
   // Each is timed on the same weights and routings. "auto", or an empty list, is the planner's choice.
   std::vector<std::string> kernels = {};
   double skew = 0;  // the exponent of a power law over the experts' popularity; 0 is uniform
-  // "bf16" or "fp16" on a GPU; "fp8" where the layer allows it; "auto" is the device's own type.
+  // "bf16" or "fp16" on a GPU; "fp8" or "fp4" where the layer allows it; "auto" is the device's own type.
   std::string activations = "auto";
+  bool balanced = false;  // experts take turns, so each gets the same number of tokens
 };
 
 struct MoeTiming {
@@ -31,9 +32,9 @@ struct MoeTiming {
   double floor_microseconds = 0;            // to read the experts touched, or to do the arithmetic
   double experts_touched = 0;               // the mean over calls
   double relative_error = 0;                // of the timed output against the reference, on sampled rows
-  // Such a kernel's floor assumes twice the measured rate of arithmetic, and its relative_error is against a
-  // reference that quantises alike.
-  bool quantizes_to_fp8 = false;
+  // Such a kernel's floor assumes the nominal gain over the measured rate of arithmetic, and its
+  // relative_error is against a reference that quantises alike.
+  bool quantizes_activations = false;
   double exact_relative_error = 0;  // against the reference that does not quantise
 };
 

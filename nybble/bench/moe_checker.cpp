@@ -2,6 +2,7 @@
 
 #include "nybble/bench/timing.h"
 #include "nybble/bench/workspace.h"
+#include "nybble/layers/with_activations.h"
 #include "nybble/verify/device_matrix.h"
 
 namespace nybble::bench {
@@ -11,15 +12,15 @@ MoeChecker::MoeChecker(const MoeOp& op, bool bias)
 
 MoeChecker::Expected MoeChecker::expected(std::span<const float> input,
                                           std::span<const float> router_logits) {
-  return {run(Activations::kAsGiven, input, router_logits),
-          op_.allows_fp8() ? run(Activations::kFp8, input, router_logits) : std::vector<float>{}};
+  return {run(Activations::kAsGiven, input, router_logits), op_.activations() != Activations::kAsGiven
+                                                                ? run(op_.activations(), input, router_logits)
+                                                                : std::vector<float>{}};
 }
 
 std::vector<float> MoeChecker::run(Activations activations, std::span<const float> input,
                                    std::span<const float> router_logits) {
   // The reference has one layout, so one copy of the weights serves both kinds of activations.
-  MoeOp op = op_;
-  op.gate_up.activations = op.down.activations = activations;
+  const MoeOp op = with_activations(op_, activations);
   MoeWeightSet weights = weights_[0];
   weights.gate_up.shape = op.gate_up;
   weights.down.shape = op.down;

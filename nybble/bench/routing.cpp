@@ -33,8 +33,8 @@ std::vector<bool> touched_experts(const MoeOp& op, std::span<const float> logits
   return touched;
 }
 
-RoutingRotation::RoutingRotation(const MoeOp& op, uint64_t seed, double skew)
-    : op_(op), seed_(seed), skew_(static_cast<float>(skew)), queue_(op.experts()) {
+RoutingRotation::RoutingRotation(const MoeOp& op, uint64_t seed, double skew, bool balanced)
+    : op_(op), seed_(seed), skew_(static_cast<float>(skew)), balanced_(balanced), queue_(op.experts()) {
   std::iota(queue_.begin(), queue_.end(), 0);
   std::ranges::sort(queue_, {}, [&](int64_t expert) { return random_bits(~seed, expert); });
 }
@@ -47,8 +47,12 @@ RoutingRotation::Routing RoutingRotation::next(int64_t tokens) {
     parallel_for(tokens, 256, [&](int64_t begin, int64_t end) {
       for (int64_t token = begin; token < end; ++token) {
         for (int64_t expert = 0; expert < experts; ++expert) {
+          constexpr float kAboveAnyLogit = 8;
+          const bool has_turn =
+              balanced_ && (expert + experts - token * op_.top_k % experts) % experts < op_.top_k;
           routing.logits[token * experts + names[expert]] =
-              random_logit(random_unit(seed, token * experts + expert), expert, skew_);
+              random_logit(random_unit(seed, token * experts + expert), expert, skew_) +
+              (has_turn ? kAboveAnyLogit : 0);
         }
       }
     });

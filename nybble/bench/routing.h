@@ -17,8 +17,9 @@ std::vector<bool> touched_experts(const MoeOp& op, std::span<const float> logits
 // expert at once now and then, and avoiding that with more sets of weights would take tens of gigabytes.
 class RoutingRotation {
  public:
-  // With a `skew` above 0, the r-th most popular expert is drawn in proportion to r^-skew.
-  RoutingRotation(const MoeOp& op, uint64_t seed, double skew = 0);
+  // With a `skew` above 0, the r-th most popular expert is drawn in proportion to r^-skew. If `balanced`,
+  // tokens take the experts in turn.
+  RoutingRotation(const MoeOp& op, uint64_t seed, double skew = 0, bool balanced = false);
 
   struct Routing {
     std::vector<float> logits;  // [tokens, experts]
@@ -31,6 +32,7 @@ class RoutingRotation {
   MoeOp op_;
   uint64_t seed_;
   float skew_;
+  bool balanced_;
   uint64_t calls_ = 0;
   std::vector<int64_t> queue_;  // every expert, the least recently used first
 };

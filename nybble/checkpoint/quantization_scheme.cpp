@@ -37,6 +37,20 @@ WeightFormat modelopt_format(const Json& config) {
   return WeightFormat::kNvfp4;
 }
 
+WeightFormat modelopt_input_format(const Json& config) {
+  const std::string algorithm = config["quant_algo"].text();
+  const bool weights_alone = algorithm == "W4A16_NVFP4" || algorithm == "FP8_PB_WO";
+  return weights_alone ? WeightFormat::kBFloat16 : modelopt_format(config);
+}
+
+// Inputs of another kind than the weights' tensor cores take, such as int8, stay as they are.
+WeightFormat compressed_input_format(const Json& group, WeightFormat weights) {
+  const Json inputs = group["input_activations"];
+  if (!inputs || inputs["type"].text_or("float") != "float") return WeightFormat::kBFloat16;
+  const int64_t most_bits = weights == WeightFormat::kNvfp4 ? 4 : 8;
+  return inputs["num_bits"].integer_or(most_bits, 1, 64) <= most_bits ? weights : WeightFormat::kBFloat16;
+}
+
 void require_compressed_fp8(const Json& weights) {
   const std::string strategy = weights["strategy"].text_or("tensor");
   if (strategy != "tensor" && strategy != "channel" && strategy != "block") {
@@ -90,6 +104,10 @@ std::optional<WeightFormat> QuantizationScheme::format_of(std::string_view modul
   return targeted ? targeted : every_linear_;
 }
 
+bool QuantizationScheme::quantizes_input_of(std::string_view module) {
+  return is_quantized(inputs_.find(module).value_or(every_input_));
+}
+
 void QuantizationScheme::read_method(const Json& config) {
   const Json method = config["quant_method"];
   const std::string name = config["quant_algo"] ? method.text_or("modelopt") : method.text();
@@ -114,7 +132,7 @@ void QuantizationScheme::read_fp8(const Json& config) {
   exclude(config["ignored_layers"]);
   // Published files leave the head plain without saying so.
   excluded_.add("lm_head", WeightFormat::kBFloat16, config);
-  every_linear_ = WeightFormat::kFp8;
+  every_linear_ = every_input_ = WeightFormat::kFp8;
 }
 
 void QuantizationScheme::read_modelopt(const Json& config) {
@@ -123,10 +141,12 @@ void QuantizationScheme::read_modelopt(const Json& config) {
   exclude(settings["ignore"]);
   for (const auto& [module, layer] : settings["quantized_layers"].members()) {
     targeted_.add(module, modelopt_format(layer), layer);
+    inputs_.add(module, modelopt_input_format(layer), layer);
   }
   // No algorithm means that only the KV cache was calibrated, or that the other file names it.
   if (!settings["quant_algo"] || settings["quant_algo"].text() == "MIXED_PRECISION") return;
   every_linear_ = modelopt_format(settings);
+  every_input_ = modelopt_input_format(settings);
 }
 
 void QuantizationScheme::read_compressed_tensors(const Json& config) {
@@ -139,11 +159,14 @@ void QuantizationScheme::read_compressed_tensors(const Json& config) {
   for (const auto& [label, group] : config["config_groups"].members()) {
     if (!group["weights"]) continue;  // it quantises only activations
     const WeightFormat format = compressed_format(config, group);
+    const WeightFormat input = compressed_input_format(group, format);
     for (const Json& target : group["targets"].one_or_several()) {
       if (target.text() == "Linear") {
         every_linear_ = format;
+        every_input_ = input;
       } else {
         targeted_.add(target.text(), format, target);
+        inputs_.add(target.text(), input, target);
       }
     }
   }

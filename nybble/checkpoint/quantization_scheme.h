@@ -18,6 +18,9 @@ class QuantizationScheme {
   // The quantised format of a linear module, or nothing if it is plain.
   std::optional<WeightFormat> format_of(std::string_view module);
 
+  // Whether a quantised module's input is meant to be quantised too, and not only its weights.
+  bool quantizes_input_of(std::string_view module);
+
  private:
   void read_method(const Json& config);
   void read_fp8(const Json& config);
@@ -28,6 +31,8 @@ class QuantizationScheme {
   ModuleRules excluded_;
   ModuleRules targeted_;
   std::optional<WeightFormat> every_linear_;  // for modules that neither list matches
+  ModuleRules inputs_;                        // bf16 for a targeted module whose input stays as it is
+  WeightFormat every_input_ = WeightFormat::kBFloat16;
 };
 
 }  // namespace nybble

@@ -59,6 +59,18 @@ float take_global_scale(TensorStore& store, const std::string& name, bool recipr
   return reciprocal ? 1 / stored : stored;
 }
 
+// Only FP4 activations need it, and other tools leave junk in it, so one that cannot be used counts as
+// absent.
+float take_input_scale(TensorStore& store, const std::string& name, bool reciprocal) {
+  if (store.find(name) == nullptr) return 0;
+  try {
+    const float scale = take_global_scale(store, name, reciprocal);
+    return std::isnormal(scale) && std::isnormal(1 / scale) ? scale : 0;
+  } catch (const Error&) {
+    return 0;
+  }
+}
+
 WeightMatrix take_fp4(TensorStore& store, const std::string& module, const std::string& name,
                       WeightFormat format, int64_t rows, int64_t columns) {
   WeightMatrix matrix = WeightMatrix::dense(name, format, rows, columns, nullptr);
@@ -72,6 +84,7 @@ WeightMatrix take_fp4(TensorStore& store, const std::string& module, const std::
 WeightMatrix take_modelopt(TensorStore& store, const std::string& module, int64_t rows, int64_t columns) {
   WeightMatrix matrix = take_fp4(store, module, module + ".weight", WeightFormat::kNvfp4, rows, columns);
   matrix.global_scale = take_global_scale(store, module + ".weight_scale_2", false);
+  matrix.input_scale = take_input_scale(store, module + ".input_scale", false);
   return matrix;
 }
 
@@ -81,7 +94,9 @@ WeightMatrix take_compressed(TensorStore& store, const std::string& module, int6
       store.find(global_scale) != nullptr || store.take(module + ".weight_scale").dtype == "F8_E4M3";
   WeightMatrix matrix = take_fp4(store, module, module + ".weight_packed",
                                  nvfp4 ? WeightFormat::kNvfp4 : WeightFormat::kMxfp4, rows, columns);
-  if (nvfp4) matrix.global_scale = take_global_scale(store, global_scale, true);
+  if (!nvfp4) return matrix;
+  matrix.global_scale = take_global_scale(store, global_scale, true);
+  matrix.input_scale = take_input_scale(store, module + ".input_global_scale", true);
   return matrix;
 }
 

@@ -22,8 +22,8 @@ std::string_view name_of(Feature feature) {
       return "AVX2 with FMA";
     case Feature::kBFloat16Mma:
       return "bf16 tensor cores (mma.sync)";
-    case Feature::kAsyncCopy:
-      return "asynchronous copies (cp.async)";
+    case Feature::kBlockScaledMma:
+      return "native FP4 products (block-scaled mma.sync)";
     case Feature::kDependentLaunch:
       return "programmatic dependent launch";
     case Feature::kWarpgroupMma:

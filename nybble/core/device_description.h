@@ -17,10 +17,10 @@ enum class Backend : uint8_t { kReference, kCpu, kCuda };
 // Kernels are gated on features, never on version numbers: a newer GPU may lack what an older one has.
 enum class Feature : uint8_t {
   kAvx2,             // with FMA
-  kBFloat16Mma,      // mma.sync on bf16
-  kAsyncCopy,        // cp.async
+  kBFloat16Mma,      // mma.sync on bf16; without it, kernels multiply in ordinary arithmetic
   kDependentLaunch,  // a kernel may start while the one before it finishes
   kWarpgroupMma,     // wgmma
+  kBlockScaledMma,   // mma.sync on FP4 and FP8 values with their block scales
   kWideClusters,     // clusters of kWideClusterBlocks, each block with all the shared memory that it may have
 };
 

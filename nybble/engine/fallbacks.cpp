@@ -37,7 +37,7 @@ std::optional<std::string> declined_kernel(const RolePlan& operation) {
       const Assessment& assessment = other.assessment;
       const double slowdown = range.chosen().assessment.microseconds / assessment.microseconds;
       // A kernel that rounds activations is an option, not something that the plan fell back from.
-      if (assessment.gated || assessment.quantizes_to_fp8 || !(slowdown > worst)) continue;
+      if (assessment.gated || assessment.quantizes_activations || !(slowdown > worst)) continue;
       worst = slowdown;
       warning = concat(operation.role, " (", operation.plan.problem, ") falls back on ",
                        range.chosen().kernel, ", estimated to take ", std::fixed, std::setprecision(1),
@@ -59,8 +59,18 @@ std::vector<std::string> fallback_warnings(const EngineOptions& options, const D
     warnings.push_back(concat("this build cannot use the GPU's ", comma_separated(device.withheld, name),
                               "; ", device.remedy));
   }
+  if (device.backend == Backend::kCuda && !device.has(Feature::kBFloat16Mma) &&
+      !device.withheld.contains(Feature::kBFloat16Mma)) {
+    warnings.push_back(concat(device.name, " has no bf16 tensor cores, so products take a slow fallback in ",
+                              "ordinary arithmetic; any GPU from Ampere (sm_80) on avoids it"));
+  }
   if (!device.run_on_hardware) {
     warnings.push_back(concat("nybble has not been tested or timed on ", device.name, " with this build"));
+  }
+  if (!plan.uncalibrated_tensor.empty()) {
+    warnings.push_back(concat(plan.uncalibrated_tensor,
+                              " has no usable input scale, so its layer, and any like it, ",
+                              "cannot use native FP4 products; a fully calibrated checkpoint avoids that"));
   }
   for (const RolePlan& operation : plan.operations) {
     if (options.kernels.contains(operation.plan.operation)) continue;

@@ -15,15 +15,20 @@ void check_operation_name(std::string_view name) {
           "' to choose a kernel for; the operations are ", comma_separated(known));
 }
 
+ActivationRequest parse_activations(std::string_view name) {
+  if (name == "auto") return ActivationRequest::kAuto;
+  if (name == "bf16") return ActivationRequest::kUnchanged;
+  if (name == "fp8") return ActivationRequest::kFp8;
+  require(name == "fp4", "activations must be auto, bf16, fp8 or fp4, not '", name, "'");
+  return ActivationRequest::kFp4;
+}
+
 }  // namespace
 
 void check_options(const EngineOptions& options, int64_t max_positions) {
   require(options.kv_cache_dtype == "auto" || options.kv_cache_dtype == "bf16",
           "kv_cache_dtype must be auto or bf16, not '", options.kv_cache_dtype, "'");
-  require(options.activations != "fp4",
-          "fp4 activations need native FP4 products, and nybble has no such kernels");
-  require(options.activations == "auto" || options.activations == "bf16" || options.activations == "fp8",
-          "activations must be auto, bf16 or fp8, not '", options.activations, "'");
+  parse_activations(options.activations);
   if (const auto length = options.max_model_len) {
     require(*length >= 1 && *length <= max_positions, "max_model_len must be from 1 to ", max_positions,
             ", the model's limit, not ", *length);
@@ -54,7 +59,7 @@ DecoderOptions decoder_options(const EngineOptions& options, const DeviceDescrip
   const StepLimits limits = step_limits(options, device);
   return {.plan = {limits.tokens, options.kernels},
           .max_logit_rows = std::clamp(kFewestLogitRows, limits.sequences, limits.tokens),
-          .moe_activations = options.activations == "fp8" ? Activations::kFp8 : Activations::kAsGiven,
+          .activations = parse_activations(options.activations),
           .fuse = options.fuse};
 }
 

@@ -1,6 +1,6 @@
 // The scales of FP8 weights. A weight is its E4M3 code times a float scale, which covers the whole matrix,
-// one row, or a block of 128 x 128. Devices hold one scale for each 128 columns of each row, which serves all
-// three.
+// one row, or a block of 128 x 128. The host's devices hold one scale for each 128 columns of each row, which
+// serves all three.
 #pragma once
 
 #include <cstddef>
@@ -27,6 +27,7 @@ struct Fp8Scales {
   int64_t first_row = 0;
   int64_t row_step = 1;
 
+  [[nodiscard]] int64_t grid_row(int64_t row) const { return (first_row + row * row_step) / rows_per_scale; }
   // The scale of columns [kFp8WeightBlock · block, kFp8WeightBlock · (block + 1)) of a row.
   [[nodiscard]] float at(int64_t row, int64_t block) const;
 };

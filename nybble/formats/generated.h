@@ -55,6 +55,9 @@ NYBBLE_HOST_DEVICE inline uint8_t generated_scale(WeightRecipe recipe, WeightFor
   return static_cast<uint8_t>(generated_top_exponent(recipe) - (bits & 1));
 }
 
+// NVFP4 activations under it reach 84, and keep normal block scales down to 0.003.
+constexpr float kGeneratedInputScale = 0x1p-5F;
+
 inline float generated_global_scale(WeightRecipe recipe, WeightFormat format) {
   constexpr float kBlockScaleDeviation = 148.3F;
   if (format != WeightFormat::kNvfp4) return 1;

@@ -185,6 +185,7 @@ OwnedWeightMatrix materialize(const WeightMatrix& matrix) {
   const WeightRecipe recipe = *matrix.recipe;
   OwnedWeightMatrix owned(matrix.name, matrix.format, matrix.rows, matrix.columns);
   owned.matrix.global_scale = matrix.global_scale;
+  owned.matrix.input_scale = kGeneratedInputScale;
   constexpr int64_t kGrain = 1 << 14;
   const int64_t bytes = std::ssize(owned.values);
   const bool fp8 = matrix.format == WeightFormat::kFp8;

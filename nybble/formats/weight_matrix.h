@@ -29,6 +29,7 @@ struct WeightMatrix {
   int64_t scale_row_stride = 0;     // bytes
   float global_scale = 1;           // multiplies; NVFP4 only
   Fp8Scales fp8_scales = {};        // FP8 only
+  float input_scale = 0;            // NVFP4 only: its input's calibrated global scale, which multiplies; or 0
 
   std::optional<WeightRecipe> recipe = std::nullopt;  // when set, there are no pointers: it is generated
 

@@ -9,7 +9,7 @@ namespace nybble {
 class Linear {
  public:
   Linear(WeightStack weights, const DeviceDescription& device, const PlanOptions& options,
-         GatedActivation activation = {});
+         GatedActivation activation = {}, Activations activations = Activations::kAsGiven);
 
   [[nodiscard]] int64_t arena_bytes() const { return arena_bytes_; }
   void load(Arena& arena, const PackObserver& observer = {});

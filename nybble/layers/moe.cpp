@@ -19,7 +19,7 @@ void check_expert_map(const std::vector<int32_t>& map, int64_t held) {
 }
 
 MoeOp make_op(const WeightStack& gate_up, const WeightStack& down, const MoeSettings& settings) {
-  const MoeOp op = settings.op(gate_up.shape(), down.shape());
+  const MoeOp op = settings.op(gate_up.shape(settings.activations), down.shape(settings.activations));
   op.validate_settings();
   check_expert_map(settings.expert_map, op.routed_experts());
   const std::vector<float>& bias = settings.selection_bias;

@@ -20,8 +20,8 @@ struct MoeSettings {
   std::vector<int32_t> expert_map = {};
   // The stacks' last expert is shared. Of a layer's parts, only one should hold it.
   bool shared_expert = false;
-  // kFp8 lets kernels round activations to E4M3, which is faster for many tokens and less exact. It needs
-  // MXFP4 weights and a Hopper GPU.
+  // Lets kernels quantise activations, which is faster for many tokens and less exact. kFp8 needs a Hopper
+  // GPU, and kNativeFp4 one of sm_120 or sm_121.
   Activations activations = Activations::kAsGiven;
 
   // The operation on weights of these shapes, unchecked.

@@ -1,5 +1,7 @@
 #include "nybble/layers/weight_stack.h"
 
+#include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "nybble/backends/backends.h"
@@ -21,6 +23,22 @@ ExponentRange pack_matrix(Device& device, const WeightMatrix& matrix, const Pack
   const ExponentRange exponents = check_scales(source);
   device.pack(source, target, expert, first_row);
   return exponents;
+}
+
+bool needs_input_scale(const WeightShape& shape) {
+  return shape.activations == Activations::kNativeFp4 && shape.format == WeightFormat::kNvfp4;
+}
+
+float input_scale_of(const WeightMatrix& matrix) {
+  return matrix.recipe ? kGeneratedInputScale : matrix.input_scale;
+}
+
+void require_input_scale(const WeightMatrix& matrix) {
+  const float scale = input_scale_of(matrix);
+  require(scale != 0, matrix.name,
+          " has no usable input scale; NVFP4 activations need a checkpoint that was calibrated for them");
+  require(scale > 0 && std::isnormal(scale) && std::isnormal(1 / scale), matrix.name,
+          " has an input scale of ", scale, ", under which activations cannot be quantised");
 }
 
 // A stack's range of MXFP4 scales, and which tensors hold its two ends.
@@ -45,14 +63,14 @@ struct NamedRange {
 
 }  // namespace
 
-WeightShape WeightStack::shape() const {
+WeightShape WeightStack::shape(Activations activations) const {
   const auto count = static_cast<int64_t>(matrices.size());
   require(experts > 0 && count > 0 && count % experts == 0, count, " matrices cannot be shared among ",
           experts, " experts");
   require(format == resident_format(format), "devices do not hold ", name_of(format), " weights");
   const int64_t per_expert = count / experts;
   const WeightMatrix& first = matrices.front();
-  WeightShape shape{format, experts, 0, first.columns, gated};
+  WeightShape shape{format, experts, 0, first.columns, gated, activations};
   for (int64_t index = 0; index < count; ++index) {
     const WeightMatrix& matrix = matrices[index];
     const WeightMatrix& twin = gated ? first : matrices[index % per_expert];
@@ -63,6 +81,7 @@ WeightShape WeightStack::shape() const {
     require(matrix.format == format || !is_quantized(matrix.format), matrix.name, " is ",
             name_of(matrix.format), ", but the layer that it belongs to is ", name_of(format));
     require_whole_blocks(matrix, format);
+    if (needs_input_scale(shape)) require_input_scale(matrix);
     if (index < per_expert) shape.rows += matrix.rows;
   }
   require(!gated || per_expert == 2, first.name, ": a gated weight needs one gate and one up matrix");
@@ -71,14 +90,21 @@ WeightShape WeightStack::shape() const {
   return shape;
 }
 
+std::string WeightStack::without_input_scale() const {
+  const auto found = std::ranges::find(matrices, 0, input_scale_of);
+  return format == WeightFormat::kNvfp4 && found != matrices.end() ? found->name : "";
+}
+
 int64_t WeightStack::arena_bytes(Backend backend) const {
   return Arena::footprint(packed_bytes(backend, shape())) + Arena::stored_footprint<float>(bias);
 }
 
 PackedWeight WeightStack::pack(Arena& arena, const PackObserver& observer, Activations activations) const {
   Device& device = arena.device();
-  PackedWeight packed{.shape = shape(), .layout = device.description().backend};
-  packed.shape.activations = activations;
+  PackedWeight packed{.shape = shape(activations), .layout = device.description().backend};
+  if (needs_input_scale(packed.shape)) {
+    packed.input_scale = input_scale_of(*std::ranges::max_element(matrices, {}, input_scale_of));
+  }
   packed.data = arena.take(packed_bytes(packed.layout, packed.shape));
   packed.bias = arena.store<float>(bias);
   NamedRange exponents;

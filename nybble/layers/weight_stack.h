@@ -19,9 +19,12 @@ struct WeightStack {
   int64_t experts = 1;
   bool gated = false;
   std::vector<float> bias = {};  // [experts, rows], or empty
+  bool calibrated = false;       // its checkpoint means its input to be quantised as its weights are
 
   // Refuses matrices that cannot be stacked, naming the tensor. Reads no weights.
-  [[nodiscard]] WeightShape shape() const;
+  [[nodiscard]] WeightShape shape(Activations activations = Activations::kAsGiven) const;
+  // The name of the first NVFP4 matrix that has no input scale, or empty.
+  [[nodiscard]] std::string without_input_scale() const;
   [[nodiscard]] int64_t arena_bytes(Backend backend) const;
 
   // Checks scales, converts and packs one matrix at a time, so the host never holds more than that.

@@ -1,5 +1,5 @@
 nybble_library(models
-  SOURCES assemble.cpp blueprint.cpp built_in.cpp generated_source.cpp model.cpp rope_settings.cpp
+  SOURCES activation_choice.cpp assemble.cpp blueprint.cpp built_in.cpp generated_source.cpp model.cpp rope_settings.cpp
           stored_source.cpp
           families/families.cpp families/gpt_oss.cpp families/granite_moe.cpp families/llama.cpp
           families/qwen3.cpp families/qwen3_moe.cpp

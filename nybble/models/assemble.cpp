@@ -76,6 +76,7 @@ class Assembler {
     if (!head && options_.quantize_head) head = embedding;
     if (!head) return;
     model.head = stack_of({*head}, options_.quantize_head);
+    model.head->calibrated = is_calibrated(*model.head);
     if (options_.quantize_head && model.head->format != *options_.quantize_head) {
       fail("cannot quantise the output head to ", name_of(*options_.quantize_head), ": ", head->name,
            " is already ", name_of(head->format));
@@ -114,6 +115,7 @@ class Assembler {
       if (next.format == stacks.back().format) {
         append(stacks.back().matrices, next.matrices);
         append(stacks.back().bias, next.bias);
+        stacks.back().calibrated &= next.calibrated;
       } else {
         stacks.push_back(std::move(next));
       }
@@ -166,12 +168,20 @@ class Assembler {
   WeightStack projections(std::vector<WeightMatrix> matrices, std::vector<float> bias, int64_t experts = 1,
                           bool gated = false) {
     WeightStack stack = stack_of(std::move(matrices), options_.quantize, std::move(bias), experts, gated);
+    stack.calibrated = is_calibrated(stack);
     if (!is_quantized(stack.matrices.front().format)) {
       found_plain_ = true;
     } else if (options_.quantize && stack.format != *options_.quantize && !in_other_format_) {
       in_other_format_ = stack.matrices.front();
     }
     return stack;
+  }
+
+  // Weights that are quantised as they load never are.
+  bool is_calibrated(const WeightStack& stack) {
+    const WeightMatrix& first = stack.matrices.front();
+    return is_quantized(first.format) &&
+           source_.quantizes_input_of(first.name.substr(0, first.name.rfind('.')));
   }
 
   void report_unmet_request(Model& model) const {

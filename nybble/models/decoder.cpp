@@ -33,24 +33,16 @@ std::variant<detail::DenseMlpBlock, detail::MoeBlock> plan_mlp(LayerWeights& wei
   return detail::DenseMlpBlock(std::move(std::get<DenseMlpWeights>(weights.mlp)), planning);
 }
 
-void set_moe_activations(Model& model, Activations activations) {
-  bool has_experts = false;
-  for (LayerWeights& layer : model.layers) {
-    if (auto* moe = std::get_if<MoeWeights>(&layer.mlp)) {
-      moe->settings.activations = activations;
-      has_experts = true;
-    }
-  }
-  require(has_experts, kFp8NeedsExperts);
-}
-
 std::vector<WeightStack> one_for_each_matrix(const std::vector<WeightStack>& stacks) {
   std::vector<WeightStack> separate;
   for (const WeightStack& stack : stacks) {
     auto bias = stack.bias.begin();
     for (const WeightMatrix& matrix : stack.matrices) {
       const auto bias_end = stack.bias.empty() ? bias : bias + matrix.rows;
-      separate.push_back({.matrices = {matrix}, .format = stack.format, .bias = {bias, bias_end}});
+      separate.push_back({.matrices = {matrix},
+                          .format = stack.format,
+                          .bias = {bias, bias_end},
+                          .calibrated = stack.calibrated});
       bias = bias_end;
     }
   }
@@ -63,7 +55,6 @@ void unfuse(LayerWeights& layer) {
 }
 
 Model& with_options(Model& model, const DecoderOptions& options) {
-  if (options.moe_activations != Activations::kAsGiven) set_moe_activations(model, options.moe_activations);
   if (!options.fuse) std::ranges::for_each(model.layers, unfuse);
   return model;
 }
@@ -72,21 +63,21 @@ Model& with_options(Model& model, const DecoderOptions& options) {
 
 Decoder::Decoder(Model model, const DeviceDescription& device, const DecoderOptions& options)
     : Decoder(with_options(model, options), device, options.plan,
-              {options.max_logit_rows, options.plan.kernels}) {}
+              {options.max_logit_rows, options.plan.kernels}, ActivationChooser(options.activations)) {}
 
 Decoder::Decoder(Model& model, const DeviceDescription& device, const PlanOptions& step,
-                 const PlanOptions& logits)
+                 const PlanOptions& logits, ActivationChooser chooser)
     : source_bytes_(source_bytes(model)),
       release_(std::move(model.release)),
       embedding_source_(std::move(model.embedding)),
       tied_head_(!model.head),
-      embedding_(Planning{device, step, plan_}.operation(
+      embedding_(Planning{device, step, plan_, chooser}.operation(
           "embedding", EmbeddingOp{embedding_source_.shape(), model.embedding_multiplier})),
-      rope_frequencies_(std::move(model.rope_frequencies), {device, step, plan_}),
-      layers_(plan_layers(model, {device, step, plan_})),
-      final_norm_("final_norm", std::move(model.final_norm), model, {device, logits, plan_}),
-      head_(Planning{device, logits, plan_}.linear("head", model.head.value_or(embedding_source_))),
-      sampler_(Planning{device, logits, plan_}.operation("sample", SampleOp{model.vocabulary})),
+      rope_frequencies_(std::move(model.rope_frequencies), {device, step, plan_, chooser}),
+      layers_(plan_layers(model, {device, step, plan_, chooser})),
+      final_norm_("final_norm", std::move(model.final_norm), model, {device, logits, plan_, chooser}),
+      head_(Planning{device, logits, plan_, chooser}.linear("head", model.head.value_or(embedding_source_))),
+      sampler_(Planning{device, logits, plan_, chooser}.operation("sample", SampleOp{model.vocabulary})),
       activation_shape_{.dtype = device.activation_dtype(),
                         .tokens = step.max_tokens,
                         .logit_rows = logits.max_tokens,
@@ -100,6 +91,8 @@ Decoder::Decoder(Model& model, const DeviceDescription& device, const PlanOption
     std::visit([&](const auto& mlp) { mlp.widen(activation_shape_); }, layer.mlp);
   }
   plan_.require_choices_used(step);
+  chooser.require_request_met();
+  plan_.uncalibrated_tensor = chooser.costly_tensor();
   // A tied table is already counted, as the head.
   if (!tied_head_) plan_.weight_bytes += embedding_source_.arena_bytes(device.backend);
   plan_.kv_bytes_per_token = kv_shape_.bytes_per_token();

@@ -15,13 +15,10 @@ using Progress = std::function<void(int64_t done, int64_t total)>;
 struct DecoderOptions {
   PlanOptions plan;            // max_tokens is the most in one step
   int64_t max_logit_rows = 1;  // the most that one compute_logits() takes
-  Activations moe_activations = Activations::kAsGiven;
+  ActivationRequest activations = ActivationRequest::kAuto;
   // If false, what can run as separate operations does: q, k and v, and a dense MLP's activation.
   bool fuse = true;
 };
-
-constexpr std::string_view kFp8NeedsExperts =
-    "FP8 activations are for mxfp4 experts, and this model has no experts";
 
 // The tokens of one step. Pointers are device memory.
 struct DecoderInput {
@@ -75,7 +72,8 @@ class Decoder {
   };
 
   static std::vector<Layer> plan_layers(Model& model, const detail::Planning& planning);
-  Decoder(Model& model, const DeviceDescription& device, const PlanOptions& step, const PlanOptions& logits);
+  Decoder(Model& model, const DeviceDescription& device, const PlanOptions& step, const PlanOptions& logits,
+          ActivationChooser chooser);
   void pack_weights(Arena& arena, const PackObserver& observer);
 
   DecoderPlan plan_;  // first, because the members below add to it as they are constructed

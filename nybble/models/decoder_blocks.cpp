@@ -17,11 +17,28 @@ std::optional<Operation<SiluAndMulOp>> plan_activation(const WeightShape& gate_u
   return planning.operation("activation", SiluAndMulOp{gate_up.rows / 2, planning.device.activation_dtype()});
 }
 
+Moe plan_experts(MoeWeights& weights, const Planning& planning) {
+  Calibration calibration{weights.gate_up.calibrated && weights.down.calibrated,
+                          weights.gate_up.without_input_scale()};
+  if (calibration.lacking_tensor.empty()) calibration.lacking_tensor = weights.down.without_input_scale();
+  MoeSettings& settings = weights.settings;
+  const ActivationChoice choice =
+      planning.chooser.choose(settings.op(weights.gate_up.shape(), weights.down.shape()), calibration,
+                              planning.device, planning.options);
+  settings.activations = choice.activations;
+  Moe planned(std::move(weights.gate_up), std::move(weights.down), settings, planning.device,
+              planning.options);
+  planning.plan.add("experts", planned.plan(), choice.why_unquantized);
+  return planned;
+}
+
 }  // namespace
 
 Linear Planning::linear(std::string_view role, WeightStack weights) const {
-  Linear planned(std::move(weights), device, options);
-  plan.add(role, planned.plan());
+  const ActivationChoice choice = chooser.choose(
+      LinearOp{weights.shape()}, {weights.calibrated, weights.without_input_scale()}, device, options);
+  Linear planned(std::move(weights), device, options, {}, choice.activations);
+  plan.add(role, planned.plan(), choice.why_unquantized);
   plan.weight_bytes += planned.arena_bytes();
   plan.bytes_per_decoded_token += planned.op().weight.bytes_per_expert();
   return planned;
@@ -105,9 +122,7 @@ void DenseMlpBlock::widen(ActivationShape& shape) const {
 
 MoeBlock::MoeBlock(MoeWeights weights, const Planning& planning)
     : router_(planning.linear("router", std::move(weights.router))),
-      experts_(std::move(weights.gate_up), std::move(weights.down), weights.settings, planning.device,
-               planning.options) {
-  planning.plan.add("experts", experts_.plan());
+      experts_(plan_experts(weights, planning)) {
   planning.plan.weight_bytes += experts_.arena_bytes();
   planning.plan.bytes_per_decoded_token += experts_.op().top_k * experts_.op().bytes_per_expert();
 }

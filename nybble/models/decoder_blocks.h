@@ -9,6 +9,7 @@
 
 #include "nybble/layers/linear.h"
 #include "nybble/layers/moe.h"
+#include "nybble/models/activation_choice.h"
 #include "nybble/models/decoder_memory.h"
 #include "nybble/models/decoder_plan.h"
 #include "nybble/models/model.h"
@@ -25,6 +26,7 @@ struct Planning {
   const DeviceDescription& device;
   PlanOptions options;
   DecoderPlan& plan;
+  ActivationChooser& chooser;
 
   template <class Op>
   Operation<Op> operation(std::string_view role, const Op& op) const {

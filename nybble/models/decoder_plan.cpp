@@ -4,7 +4,7 @@
 
 namespace nybble {
 
-void DecoderPlan::add(std::string_view role, const OperationPlan& plan) {
+void DecoderPlan::add(std::string_view role, const OperationPlan& plan, std::string_view why_unquantized) {
   for (RolePlan& known : operations) {
     if (known.role == role && known.plan.problem == plan.problem) {
       ++known.calls;
@@ -12,6 +12,13 @@ void DecoderPlan::add(std::string_view role, const OperationPlan& plan) {
     }
   }
   operations.push_back({role, 1, plan});
+  for (TokenRangePlan& range : operations.back().plan.ranges) {
+    for (Candidate& candidate : range.candidates) {
+      Assessment& assessment = candidate.assessment;
+      if (!assessment.quantizes_activations || assessment.gated || assessment.reasons.empty()) continue;
+      assessment.reject_unless(why_unquantized.empty(), why_unquantized);
+    }
+  }
 }
 
 int64_t DecoderPlan::workspace_bytes() const {

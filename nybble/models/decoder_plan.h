@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -20,9 +21,11 @@ struct DecoderPlan {
   int64_t weight_bytes = 0;             // on the device
   int64_t bytes_per_decoded_token = 0;  // of weights; of experts, only those that one token picks
   int64_t kv_bytes_per_token = 0;
-  int64_t activation_bytes = 0;  // with the kernels' workspace
+  int64_t activation_bytes = 0;          // with the kernels' workspace
+  std::string uncalibrated_tensor = {};  // the first whose missing input scale cost its layer faster kernels
 
-  void add(std::string_view role, const OperationPlan& plan);
+  // `why_unquantized` joins the reasons against the device's kernels that quantise activations.
+  void add(std::string_view role, const OperationPlan& plan, std::string_view why_unquantized = {});
   [[nodiscard]] int64_t workspace_bytes() const;
   // Refuses a kernel that was chosen for an operation that the plan lacks.
   void require_choices_used(const PlanOptions& options) const;

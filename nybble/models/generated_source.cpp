@@ -68,6 +68,8 @@ class GeneratedSource final : public WeightSource {
         });
   }
 
+  bool quantizes_input_of(std::string_view module) override { return scheme_.quantizes_input_of(module); }
+
   void finish(Model& model) override {
     model.checkpoint_bytes = bytes_;
     model.release = [](const WeightMatrix&) {};

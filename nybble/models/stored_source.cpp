@@ -93,6 +93,8 @@ class StoredSource final : public WeightSource {
     return head;
   }
 
+  bool quantizes_input_of(std::string_view module) override { return scheme_.quantizes_input_of(module); }
+
   void finish(Model& model) override {
     if (!conflicts_.empty()) {
       warnings_.push_back(

@@ -40,6 +40,9 @@ class WeightSource {
   // differs.
   virtual std::optional<WeightMatrix> untied_head(const WeightMatrix& embedding) = 0;
 
+  // What the config says, as QuantizationScheme::quantizes_input_of().
+  virtual bool quantizes_input_of(std::string_view module) = 0;
+
   // Adds warnings, checkpoint_bytes and release to the finished model.
   virtual void finish(Model& model) = 0;
 };

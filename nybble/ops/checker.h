@@ -57,9 +57,10 @@ class Checker {
                       DType input) const {
     weight(name, packed, shape);
     const bool float16 = input == DType::kFloat16;
+    that(!float16 || shape.activations == Activations::kAsGiven,
+         "quantised activations are made from bf16 input, not fp16; pass bf16, or build the layer without "
+         "them");
     if (shape.activations == Activations::kFp8) {
-      that(!float16, "FP8 activations are made from bf16 input, not fp16; ",
-           "pass bf16, or build the layer without FP8 activations");
       that(packed.exponents.span() <= kWidestFp8Span, "the block scales of ", name, " span ",
            packed.exponents.span(), " powers of two, and FP8 activations allow at most ", kWidestFp8Span,
            "; build the layer without FP8 activations");

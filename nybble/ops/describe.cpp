@@ -15,18 +15,23 @@ std::string describe_heads(const HeadShape& heads) {
   return concat(heads.query_heads, "/", heads.kv_heads, " heads of ", heads.dimension);
 }
 
+std::string_view describe_allowed(Activations activations) {
+  if (activations == Activations::kAsGiven) return "";
+  return activations == Activations::kFp8 ? ", FP8 allowed" : ", native FP4 allowed";
+}
+
 }  // namespace
 
 std::string LinearOp::describe() const {
   return concat(name_of(weight.format), " ", weight.columns, " -> ", weight.outputs(),
-                weight.gated ? ", gated" : "");
+                weight.gated ? ", gated" : "", describe_allowed(weight.activations));
 }
 
 std::string MoeOp::describe() const {
   const std::string down_format = down.format == gate_up.format ? "" : concat("/", name_of(down.format));
   return concat(name_of(gate_up.format), down_format, " ", hidden(), " x ", width(), ", top ", top_k, " of ",
                 router_experts(), expert_map_size > 0 ? concat(", ", routed_experts(), " held") : "",
-                shared_expert ? ", 1 shared" : "", allows_fp8() ? ", FP8 allowed" : "");
+                shared_expert ? ", 1 shared" : "", describe_allowed(activations()));
 }
 
 std::string EmbeddingOp::describe() const {

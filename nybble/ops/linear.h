@@ -24,6 +24,7 @@ struct LinearOp {
   };
 
   [[nodiscard]] std::string describe() const;
+  void validate_settings() const;  // the part of validate() that needs no arguments
   void validate(const Arguments& arguments, const DeviceDescription& device) const;
   bool operator==(const LinearOp&) const = default;
 };

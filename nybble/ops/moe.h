@@ -46,7 +46,8 @@ struct MoeOp {
   }
   // A token has a slot for each choice, and then one for the shared expert.
   [[nodiscard]] int slots() const { return top_k + (shared_expert ? 1 : 0); }
-  [[nodiscard]] bool allows_fp8() const { return gate_up.activations == Activations::kFp8; }
+  [[nodiscard]] Activations activations() const { return gate_up.activations; }
+  [[nodiscard]] bool allows_fp8() const { return activations() == Activations::kFp8; }
   [[nodiscard]] int64_t hidden() const { return gate_up.columns; }
   [[nodiscard]] int64_t width() const { return down.columns; }
   [[nodiscard]] int64_t bytes_per_expert() const {

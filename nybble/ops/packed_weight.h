@@ -10,10 +10,12 @@
 
 namespace nybble {
 
-// What a weight is packed to be multiplied by.
+// What a weight is packed to be multiplied by. Activations are quantised only at the token counts where the
+// plan says so.
 enum class Activations : uint8_t {
   kAsGiven,
-  kFp8,  // by the rule of formats/fp8_activations.h, at the token counts where the plan says so
+  kFp8,        // by formats/fp8_activations.h: for FP8 weights, and for an MoE layer's MXFP4 experts
+  kNativeFp4,  // by formats/native_activations.h: NVFP4 for NVFP4 weights, and MXFP8 for MXFP4
 };
 
 // FP8 products fold MXFP4 scales into the weights, which must then fit E5M2 exactly. This is the most that a
@@ -41,6 +43,7 @@ struct PackedWeight {
   std::byte* data = nullptr;     // aligned to 256 bytes
   const float* bias = nullptr;   // [experts, rows] in checkpoint order, or null
   ExponentRange exponents = {};  // MXFP4 only
+  float input_scale = 1;         // the global scale of NVFP4 activations: the greatest of its matrices'
 };
 
 }  // namespace nybble

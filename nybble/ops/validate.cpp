@@ -29,8 +29,15 @@ void check_router(const MoeOp& op, const RouterInput& router, int64_t tokens, co
 
 }  // namespace
 
+void LinearOp::validate_settings() const {
+  require(weight.activations != Activations::kFp8 || weight.format == WeightFormat::kFp8,
+          "linear: FP8 activations need fp8 weights, and these are ", name_of(weight.format));
+  require(weight.activations != Activations::kNativeFp4 || is_fp4(weight.format),
+          "linear: native FP4 products need nvfp4 or mxfp4 weights, and these are ", name_of(weight.format));
+}
+
 void LinearOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
-  require(weight.activations == Activations::kAsGiven, "linear: only MoE layers take FP8 activations");
+  validate_settings();
   const Checker check(kName, device);
   check.product_input(arguments.input, weight.columns);
   check.product_weight("weight", arguments.weight, weight, arguments.input.dtype);
@@ -45,12 +52,15 @@ void MoeOp::validate_settings() const {
   require(gate_up.gated && !down.gated && down.experts == experts() && down.rows == hidden() &&
               gate_up.rows == 2 * width(),
           "moe: gate_up must be [experts, 2 * width, hidden] and down [experts, hidden, width]");
-  require(gate_up.activations == down.activations,
-          "moe: gate_up and down must both be for FP8 activations, or neither");
+  require(gate_up.activations == down.activations, "moe: gate_up and down must be for the same activations");
   for (const WeightFormat format : {gate_up.format, down.format}) {
-    require(!allows_fp8() || format == WeightFormat::kMxfp4,
-            "moe: FP8 activations need mxfp4 experts, and these are ", name_of(format));
+    require(!allows_fp8() || format == WeightFormat::kMxfp4 || format == WeightFormat::kFp8,
+            "moe: FP8 activations need mxfp4 or fp8 experts, and these are ", name_of(format));
+    require(activations() != Activations::kNativeFp4 || is_fp4(format),
+            "moe: native FP4 products need nvfp4 or mxfp4 experts, and these are ", name_of(format));
   }
+  require(!allows_fp8() || gate_up.format == down.format,
+          "moe: FP8 activations need the gate, up and down weights in one format");
 }
 
 void MoeOp::validate(const Arguments& arguments, const DeviceDescription& device) const {

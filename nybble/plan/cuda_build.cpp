@@ -15,7 +15,6 @@ using Reach = GpuTarget::Reach;
 
 constexpr int kOldestToolkit = 12000;
 constexpr std::string_view kTestedToolkit = "13.0";
-constexpr std::string_view kDefaultTargets = "80;90a-real";  // as in cmake/cuda.cmake
 constexpr size_t kLongestOption = 256;
 
 struct KnownTarget {
@@ -23,7 +22,8 @@ struct KnownTarget {
   int toolkit;  // the first that compiles for it
 };
 
-constexpr auto kKnownTargets = std::to_array<KnownTarget>({{80, kOldestToolkit},
+constexpr auto kKnownTargets = std::to_array<KnownTarget>({{75, 12020},  // for bf16 arithmetic in software
+                                                           {80, kOldestToolkit},
                                                            {86, kOldestToolkit},
                                                            {87, kOldestToolkit},
                                                            {89, kOldestToolkit},
@@ -39,15 +39,28 @@ constexpr int kFirstToolkitWithFamilies = 12090;
 struct FeatureNeeds {
   Feature feature;
   int least_target;
-  bool exact_target;
+  bool needs_suffix;  // "a" or "f": a plain target lacks the instructions
   int toolkit;
 };
 
 constexpr auto kFeatureNeeds = std::to_array<FeatureNeeds>({
+    {Feature::kBFloat16Mma, 80, false, kOldestToolkit},
+    {Feature::kBlockScaledMma, 120, true, 12080},
     {Feature::kDependentLaunch, 90, false, 12030},  // for graphs to capture such launches
     {Feature::kWarpgroupMma, 90, true, kOldestToolkit},
     {Feature::kWideClusters, 90, false, 12010},  // for st.async
 });
+
+// Every GPU that the toolkit knows, as in cmake/cuda.cmake.
+std::string default_targets(int toolkit) {
+  std::string targets = toolkit >= kKnownTargets.front().toolkit ? "75-real;80;90a-real" : "80;90a-real";
+  if (toolkit >= kFirstToolkitWithFamilies) {
+    targets += toolkit >= 13000 ? ";100f-real;110f-real;120f-real" : ";100f-real;120f-real";
+  } else if (toolkit >= 12080) {
+    targets += ";100a-real;120a-real";
+  }
+  return targets;
+}
 
 std::string describe_toolkit(int toolkit) {
   return concat("CUDA ", toolkit / 1000, ".", toolkit % 1000 / 10);
@@ -103,10 +116,13 @@ bool runs_on(const GpuTarget& target, int capability, bool as_ptx) {
 std::string how_to_build_for(const DeviceDescription& hardware, int toolkit) {
   const int capability = hardware.compute_capability;
   int needed = first_toolkit_for(capability);
+  bool suffix = false;
   for (const FeatureNeeds& needs : kFeatureNeeds) {
-    if (hardware.has(needs.feature)) needed = std::max(needed, needs.toolkit);
+    if (!hardware.has(needs.feature)) continue;
+    needed = std::max(needed, needs.toolkit);
+    suffix |= needs.needs_suffix;
   }
-  return concat("build with CUDAARCHS=", capability, hardware.has(Feature::kWarpgroupMma) ? "a" : "",
+  return concat("build with CUDAARCHS=", capability, suffix ? "a" : "",
                 needed > toolkit ? concat(" and ", describe_toolkit(needed), " or later") : "");
 }
 
@@ -120,7 +136,7 @@ std::string GpuTarget::name() const {
 CudaBuild CudaBuild::parse(const std::optional<std::string>& toolkit,
                            const std::optional<std::string>& targets) {
   CudaBuild build{parse_toolkit(toolkit.value_or(std::string(kTestedToolkit)))};
-  std::string list = targets.value_or(std::string(kDefaultTargets));
+  std::string list = targets.value_or(default_targets(build.toolkit));
   require(list.size() <= kLongestOption, "built_for may have at most ", kLongestOption, " characters");
   std::ranges::replace_if(
       list, [](char separator) { return separator == ';' || separator == ','; }, ' ');
@@ -151,20 +167,21 @@ std::string CudaBuild::describe() const {
 
 std::set<Feature> features_of_generation(int capability) {
   std::set<Feature> features;
-  if (capability >= 80) features.insert({Feature::kBFloat16Mma, Feature::kAsyncCopy});
+  if (capability >= 80) features.insert(Feature::kBFloat16Mma);
   if (capability >= 90) features.insert(Feature::kDependentLaunch);
   if (capability == 90) features.insert(Feature::kWarpgroupMma);
+  if (capability == 120 || capability == 121) features.insert(Feature::kBlockScaledMma);
   return features;
 }
 
 DeviceDescription as_built(DeviceDescription hardware, const std::optional<GpuTarget>& code, int toolkit) {
-  require(hardware.has(Feature::kBFloat16Mma), hardware.name,
-          " has no bf16 tensor cores, which nybble's GPU kernels need");
+  require(hardware.compute_capability >= kKnownTargets.front().capability, hardware.name,
+          " is older than Turing (sm_75), the first generation that nybble runs on");
   const std::string remedy = how_to_build_for(hardware, toolkit);
   if (!code) fail("code for ", hardware.name, " is not compiled in; ", remedy);
   for (const FeatureNeeds& needs : kFeatureNeeds) {
     const bool compiled_in = code->capability >= needs.least_target && toolkit >= needs.toolkit &&
-                             (!needs.exact_target || code->reach == Reach::kExact);
+                             (!needs.needs_suffix || code->reach != Reach::kPortable);
     if (compiled_in || hardware.features.erase(needs.feature) == 0) continue;
     hardware.withheld.insert(needs.feature);
     hardware.remedy = remedy;

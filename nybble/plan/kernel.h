@@ -18,7 +18,7 @@ struct Assessment {
   int64_t shared_memory_bytes = 0;
   int64_t workspace_bytes = 0;  // never shrinks as tokens grow
   std::string_view precision = {};
-  bool quantizes_to_fp8 = false;          // its results follow the reference's with FP8 activations
+  bool quantizes_activations = false;     // its results follow the reference's with the weights' Activations
   std::vector<std::string> reasons = {};  // every reason why it cannot run; empty if it can
   bool gated = false;                     // some of those reasons are the device's, and not the problem's
 

@@ -46,6 +46,10 @@ std::vector<Problem<LinearOp>> problems() {
     all.push_back({plain});
     all.push_back({{{format, 1, 400, 416, true}}});
     if (is_fp4(format)) all.push_back({plain, true});
+    if (!is_quantized(format)) continue;
+    const Activations own = is_fp4(format) ? Activations::kNativeFp4 : Activations::kFp8;
+    all.push_back({{{format, 1, 200, 1056, false, own}}});
+    all.push_back({{{format, 1, 400, 416, true, own}}});
   }
   return all;
 }
@@ -70,7 +74,8 @@ std::vector<Problem<MoeOp>> problems() {
     all.push_back({moe(format)});
     if (is_fp4(format)) all.push_back({moe(format), true});
   }
-  all.push_back({moe(kMxfp4, Activations::kFp8)});
+  for (const WeightFormat format : {kMxfp4, kFp8}) all.push_back({moe(format, Activations::kFp8)});
+  for (const WeightFormat format : {kMxfp4, kNvfp4}) all.push_back({moe(format, Activations::kNativeFp4)});
   return all;
 }
 

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "nybble/layers/operation.h"
+#include "nybble/layers/with_activations.h"
 #include "nybble/verify/problems.h"
 #include "nybble/verify/relative_error.h"
 #include "nybble/verify/trial_arguments.h"
@@ -24,7 +25,7 @@ double tolerance_of(const Op& op, const Assessment& assessment) {
   // Back ends' exponentials differ in their last bits, which moves a rare value into the next code.
   if constexpr (kIsOneOf<Op, QuantizeOp>) return op.silu_and_mul ? 0.01 : 0;
   if constexpr (kIsOneOf<Op, MhcPreOp, MhcPostOp, MhcPostPreOp, MhcHeadOp, MhcSinkhornOp>) return 0.004;
-  if (assessment.quantizes_to_fp8) return 0.01;
+  if (assessment.quantizes_activations) return 0.01;
   return assessment.precision.find("int8") != std::string_view::npos ? 0.02 : 0.005;
 }
 
@@ -64,7 +65,7 @@ class Case {
   void check(const Kernel<Op>& kernel, Device& device, KernelReport& report) {
     const Assessment assessment = assess(kernel, problem_.op, tokens_, device.description());
     if (report.failure || !assessment.reasons.empty()) return;
-    const Results& expected = reference_results(assessment.quantizes_to_fp8);
+    const Results& expected = reference_results(assessment.quantizes_activations);
     const PreparedLaunch launch(kernel, problem_, tokens_, device);
     ++report.cases;
     try {
@@ -86,12 +87,12 @@ class Case {
     }
   }
 
-  const Results& reference_results(bool in_fp8) {
-    Results& results = reference_results_[in_fp8];
+  const Results& reference_results(bool quantized) {
+    Results& results = reference_results_[quantized];
     if (!results.empty()) return results;
     Op op = problem_.op;
-    if constexpr (kIsOneOf<Op, MoeOp>) {
-      if (!in_fp8) op.gate_up.activations = op.down.activations = Activations::kAsGiven;
+    if constexpr (kIsOneOf<Op, LinearOp, MoeOp>) {
+      if (!quantized) op = with_activations(op, Activations::kAsGiven);
     }
     const auto& reference =
         *std::ranges::find(catalogue().kernels<Op>(), Backend::kReference, &Kernel<Op>::backend);
@@ -125,6 +126,9 @@ class Case {
 template <class Op>
 std::vector<std::string> reasons_against_every_problem(const Kernel<Op>& kernel,
                                                        const DeviceDescription& device) {
+  Assessment of_device;
+  apply_gates(kernel.name, kernel.features, device, of_device);
+  if (of_device.gated) return of_device.reasons;
   std::vector<std::vector<std::string>> lists;
   for (const Problem<Op>& problem : problems<Op>())
     lists.push_back(assess(kernel, problem.op, 1, device).reasons);

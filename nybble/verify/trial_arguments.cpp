@@ -122,9 +122,9 @@ AttentionOp::Arguments arguments(const AttentionOp& op, Trial& trial) {
 }
 
 MoeOp::Arguments arguments(const MoeOp& op, Trial& trial) {
-  // MXFP4 may be multiplied in FP8, whose sums keep about 14 bits on Hopper. If they were rounded, an
-  // activation could tip to the next E4M3 value and fail a sound kernel.
-  const bool coarse = op.gate_up.format == WeightFormat::kMxfp4;
+  // MXFP4 and FP8 weights may be multiplied in FP8, whose sums keep about 14 bits on Hopper. If they were
+  // rounded, an activation could tip to the next E4M3 value and fail a sound kernel.
+  const bool coarse = op.gate_up.format == WeightFormat::kMxfp4 || op.gate_up.format == WeightFormat::kFp8;
   return {coarse ? trial.coarse_activations(op.hidden()) : trial.activations(op.hidden()),
           {trial.random(kFloat32, trial.tokens(), op.router_experts())},
           trial.weight(op.gate_up, true),

@@ -43,7 +43,7 @@ nb::dict to_dict(const bench::MoeTiming& timing) {
   result["floor_microseconds"] = timing.floor_microseconds;
   result["experts_touched"] = timing.experts_touched;
   result["relative_error"] = timing.relative_error;
-  result["quantizes_to_fp8"] = timing.quantizes_to_fp8;
+  result["quantizes_activations"] = timing.quantizes_activations;
   result["exact_relative_error"] = timing.exact_relative_error;
   return result;
 }
@@ -65,9 +65,10 @@ nb::dict moe_shapes() {
 }
 
 nb::dict bench_moe(const nb::dict& shape, const std::vector<Integer>& tokens, const std::string& device,
-                   const std::vector<std::string>& kernels, double skew, const std::string& activations,
-                   nb::handle progress) {
-  const bench::MoeOptions options{to_moe_shape(shape), unwrap(tokens), device, kernels, skew, activations};
+                   const std::vector<std::string>& kernels, double skew, bool balanced,
+                   const std::string& activations, nb::handle progress) {
+  const bench::MoeOptions options{to_moe_shape(shape), unwrap(tokens), device, kernels, skew,
+                                  activations,         balanced};
   const bench::MoeResult measured =
       without_gil([&] { return bench::benchmark_moe(options, to_progress(progress)); });
   nb::list timings;
@@ -76,6 +77,7 @@ nb::dict bench_moe(const nb::dict& shape, const std::vector<Integer>& tokens, co
   result["device"] = python::to_dict(measured.device);
   result["shape"] = to_dict(options.shape);
   result["skew"] = skew;
+  result["balanced"] = balanced;
   result["activations"] = measured.activations;
   result["measured_bytes_per_second"] = measured.limits.bytes_per_second;
   result["measured_flops_per_second"] = measured.limits.flops_per_second;
@@ -152,7 +154,8 @@ nb::dict bench_quantize(const bench::FusionOptions& options, int64_t experts, nb
 void bind_benchmarks(nb::module_& module) {
   module.def("moe_shapes", moe_shapes);
   module.def("bench_moe", bench_moe, "shape"_a, "tokens"_a, nb::kw_only(), "device"_a = "auto",
-             "kernels"_a = nb::tuple(), "skew"_a = 0.0, "activations"_a = "auto", "progress"_a = nb::none());
+             "kernels"_a = nb::tuple(), "skew"_a = 0.0, "balanced"_a = false, "activations"_a = "auto",
+             "progress"_a = nb::none());
   nb::class_<bench::FusionOptions>(module, "FusionOptions")
       .def(nb::init<int64_t, std::vector<int64_t>, std::string, decltype(bench::FusionOptions::kernels)>());
   module.def("bench_mhc", bench_mhc, "options"_a, "progress"_a = nb::none());

@@ -18,10 +18,15 @@ struct Planned {
   DeviceDescription device;
   Layer layer;
 
-  template <class... Parts>
-  Planned(Planner& planner, int64_t max_tokens, const Parts&... parts)
+  Planned(Planner& planner, int64_t max_tokens, const WeightStack& weights, Activations activations)
       : device(planner.check.device()), layer(planner.plan([&](const DeviceDescription& checked) {
-          return Layer(parts..., checked, PlanOptions{.max_tokens = max_tokens});
+          return Linear(weights, checked, {.max_tokens = max_tokens}, {}, activations);
+        })) {}
+
+  Planned(Planner& planner, int64_t max_tokens, const WeightStack& gate_up, const WeightStack& down,
+          const MoeSettings& settings)
+      : device(planner.check.device()), layer(planner.plan([&](const DeviceDescription& checked) {
+          return Moe(gate_up, down, settings, checked, {.max_tokens = max_tokens});
         })) {}
 
   [[nodiscard]] int64_t packed_bytes() const { return layer.arena_bytes(); }
@@ -85,15 +90,25 @@ float quantize_weight(const std::string& name, const MatrixView& weight, std::st
 void bind_weights(nb::module_& module) {
   module.def("quantize_weight", quantize_weight, WithoutGil());
   nb::class_<WeightMatrix>(module, "WeightMatrix")
-      .def("__init__", [](WeightMatrix* self, const std::string& name, std::string_view format, int64_t rows,
-                          int64_t columns, uintptr_t codes, uintptr_t scales, float global_scale) {
-        new (self) WeightMatrix(WeightMatrix::dense(name, parse_fp4_format(format, "format"), rows, columns,
-                                                    at<void>(codes), at<uint8_t>(scales), global_scale));
+      .def("__init__",
+           [](WeightMatrix* self, const std::string& name, std::string_view format, int64_t rows,
+              int64_t columns, uintptr_t codes, uintptr_t scales, float global_scale, float input_scale) {
+             new (self)
+                 WeightMatrix(WeightMatrix::dense(name, parse_fp4_format(format, "format"), rows, columns,
+                                                  at<void>(codes), at<uint8_t>(scales), global_scale));
+             self->input_scale = input_scale;
+           })
+      .def_static("fp8", [](const std::string& name, int64_t rows, int64_t columns, uintptr_t codes,
+                            uintptr_t scales, int64_t rows_per_scale, int64_t scales_per_row) {
+        WeightMatrix matrix = WeightMatrix::dense(name, WeightFormat::kFp8, rows, columns, at<void>(codes));
+        matrix.fp8_scales = {at<std::byte>(scales), Fp8Scales::Type::kFloat32, rows_per_scale,
+                             scales_per_row};
+        return matrix;
       });
   nb::class_<WeightStack>(module, "WeightStack")
       .def("__init__", [](WeightStack* self, std::vector<WeightMatrix> matrices, std::string_view format,
                           int64_t experts, bool gated, std::vector<float> bias) {
-        new (self) WeightStack{std::move(matrices), parse_fp4_format(format, "format"), experts, gated,
+        new (self) WeightStack{std::move(matrices), parse_quantized_format(format, "format"), experts, gated,
                                std::move(bias)};
       });
 }
@@ -108,7 +123,8 @@ void bind_settings(nb::module_& module) {
       .value("SQRT_SOFTPLUS", RouterScore::kSqrtSoftplus);
   nb::enum_<Activations>(module, "Activations")
       .value("AS_GIVEN", Activations::kAsGiven)
-      .value("FP8", Activations::kFp8);
+      .value("FP8", Activations::kFp8)
+      .value("NATIVE_FP4", Activations::kNativeFp4);
   nb::class_<MoeSettings>(module, "MoeSettings")
       .def(nb::init<>())
       .def_rw("top_k", &MoeSettings::top_k)
@@ -145,7 +161,7 @@ void bind_layers(nb::module_& module) {
   bind_weights(module);
   bind_settings(module);
   bind_planned<Linear>(module, "Linear")
-      .def(nb::init<Planner&, int64_t, const WeightStack&>())
+      .def(nb::init<Planner&, int64_t, const WeightStack&, Activations>())
       .def("run", run_linear, WithoutGil());
   bind_planned<Moe>(module, "Moe")
       .def(nb::init<Planner&, int64_t, const WeightStack&, const WeightStack&, const MoeSettings&>())

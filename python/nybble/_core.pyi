@@ -258,7 +258,7 @@ class MoeTiming(TypedDict):
     experts_touched: float  # the mean over calls
     relative_error: float  # L2 against the reference, on sampled rows; NaN if the output is not finite
     # If so, the floor assumes twice the measured rate of arithmetic, and the reference above quantises alike.
-    quantizes_to_fp8: bool
+    quantizes_activations: bool
     exact_relative_error: float  # against the reference that does not quantise
 
 @type_check_only
@@ -266,6 +266,7 @@ class MoeBenchmark(TypedDict):
     device: DeviceReport
     shape: MoeShape
     skew: float
+    balanced: bool
     activations: Literal["float32", "bf16", "fp16", "fp8"]
     measured_bytes_per_second: float
     measured_flops_per_second: float
@@ -282,6 +283,7 @@ def bench_moe(
         str
     ] = (),  # each is timed on the same weights; "auto", or none, is the planner's choice
     skew: float = 0.0,  # the exponent of a power law over the experts' popularity
+    balanced: bool = False,
     activations: str = "auto",  # the device's own type; or "bf16", "fp16" or "fp8"
     progress: _Progress | None = None,  # counts timings
 ) -> MoeBenchmark: ...
@@ -375,9 +377,30 @@ def quantize_weight(name: str, weight: MatrixView, format: str, codes: int, scal
 
 class WeightMatrix:
     def __init__(
-        self, name: str, format: str, rows: int, columns: int, codes: int, scales: int, global_scale: float, /
+        self,
+        name: str,
+        format: str,
+        rows: int,
+        columns: int,
+        codes: int,
+        scales: int,
+        global_scale: float,
+        input_scale: float,
+        /,
     ) -> None:
         """`codes` and `scales` are dense, in host memory that lives until the layer is loaded."""
+    @staticmethod
+    def fp8(
+        name: str,
+        rows: int,
+        columns: int,
+        codes: int,
+        scales: int,
+        rows_per_scale: int,
+        scales_per_row: int,
+        /,
+    ) -> WeightMatrix:
+        """The same, with a grid of float32 scales."""
 
 class WeightStack:
     def __init__(
@@ -404,6 +427,7 @@ class RouterScore(enum.Enum):
 class Activations(enum.Enum):
     AS_GIVEN = 0
     FP8 = 1
+    NATIVE_FP4 = 2
 
 class MoeSettings:
     top_k: int
@@ -435,7 +459,9 @@ class Planner:
     def failures(self) -> list[str]: ...
 
 class Linear(PlannedLayer):
-    def __init__(self, planner: Planner, max_tokens: int, weights: WeightStack, /) -> None: ...
+    def __init__(
+        self, planner: Planner, max_tokens: int, weights: WeightStack, activations: Activations, /
+    ) -> None: ...
     def run(self, input: MatrixView, output: MatrixView, launch: Launch, /) -> None: ...
 
 class Moe(PlannedLayer):

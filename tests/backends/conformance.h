@@ -21,8 +21,8 @@ constexpr std::array<int64_t, 13> kTokenCounts = {1, 2, 3, 7, 8, 9, 16, 17, 33, 
 
 // Relative L2 errors against the reference.
 constexpr double kBFloat16Tolerance = 0.005;
-constexpr double kFloat16Tolerance = 0.001;  // one rounding to bf16 gives 0.0017
-constexpr double kFp8Tolerance = 0.01;       // against the reference that quantises alike
+constexpr double kFloat16Tolerance = 0.001;   // one rounding to bf16 gives 0.0017
+constexpr double kQuantizedTolerance = 0.01;  // against the reference that quantises alike
 constexpr double kInt8Tolerance = 0.02;
 constexpr double kFloatTolerance = 1e-5;
 
@@ -71,6 +71,14 @@ class KernelTest : public testing::TestWithParam<Target<Op>> {
       GTEST_SKIP() << target() << " takes none of these cases: " << rejection_;
   }
 
+  // For SetUp(). It passes on the host's back ends.
+  void skip_on_gpu_without(Feature feature) {
+    if (this->IsSkipped() || backend() != Backend::kCuda || target().device().description().has(feature))
+      return;
+    GTEST_SKIP() << "these cases need " << name_of(feature)
+                 << "; NYBBLE_TEST_AS may stand in for a GPU with them";
+  }
+
   [[nodiscard]] Target<Op> target() const { return this->GetParam(); }
   [[nodiscard]] Backend backend() const { return target().kernel->backend; }
 
@@ -88,14 +96,14 @@ class KernelTest : public testing::TestWithParam<Target<Op>> {
     return false;
   }
 
-  [[nodiscard]] bool quantizes_to_fp8(const Op& op) const {
-    return assess(*target().kernel, op, 1, target().device().description()).quantizes_to_fp8;
+  [[nodiscard]] bool quantizes_activations(const Op& op) const {
+    return assess(*target().kernel, op, 1, target().device().description()).quantizes_activations;
   }
 
   // It follows from the precision that the kernel declares.
   [[nodiscard]] double tolerance(const Op& op, bool float16 = false) const {
     if (backend() == Backend::kCuda) {
-      if (quantizes_to_fp8(op)) return kFp8Tolerance;
+      if (quantizes_activations(op)) return kQuantizedTolerance;
       return float16 ? kFloat16Tolerance : kBFloat16Tolerance;
     }
     const auto precision = assess(*target().kernel, op, 1, target().device().description()).precision;

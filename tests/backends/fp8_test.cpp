@@ -1,4 +1,4 @@
-// MoE layers that allow FP8 activations. A kernel that quantises is held against the reference that quantises
+// Layers that allow FP8 activations. A kernel that quantises is held against the reference that quantises
 // alike, and any other against the exact one.
 #include <cmath>
 
@@ -38,9 +38,7 @@ class MoeFp8 : public MoeTest {
  protected:
   void SetUp() override {
     MoeTest::SetUp();
-    if (IsSkipped() || backend() != Backend::kCuda) return;
-    if (!target().device().description().has(Feature::kWarpgroupMma))
-      GTEST_SKIP() << "FP8 activations need wgmma";
+    skip_on_gpu_without(Feature::kWarpgroupMma);
   }
 
   void check(const MoeProblem& problem, const std::vector<int64_t>& token_counts,
@@ -133,6 +131,31 @@ TEST_P(MoeFp8, OrdinaryInputs) {
   EXPECT_LE(relative_error(MoeRunner(target(), problem).run(inputs), expected), tolerance(problem.op()));
 }
 
+// Their sums round whatever the input is, so again only the whole matrix has a bound.
+TEST_P(MoeFp8, Fp8Weights) {
+  for (const MoeSize& size : {MoeSize{2, 2, 384, 384}, {5, 2, 416, 160}, {3, 2, 96, 352}}) {
+    const MoeProblem problem = like_gpt_oss(random_moe(size, kFp8), 7).with(Activations::kFp8);
+    const MoeInputs inputs = MoeInputs::random(problem.op(), 300);
+    const HostMatrix& expected = reference_result(problem, inputs);
+    const MoeRunner runner(target(), problem);
+    for (const int64_t tokens : {9, 25, 41, 57, 73, 89, 105, 121, 300}) {
+      if (!admits(problem.op(), tokens)) continue;
+      EXPECT_LE(relative_error(runner.run(inputs.first_rows(tokens)), expected.first_rows(tokens)),
+                tolerance(problem.op()))
+          << problem.op().describe() << ", " << tokens << " tokens";
+    }
+  }
+}
+
+// Long rows are where short sums would lose most.
+TEST_P(MoeFp8, RealShapeWithFp8Weights) {
+  const MoeProblem problem = generated_moe({2, 2, 7168, 768}, kFp8).with(Activations::kFp8);
+  const MoeInputs inputs = MoeInputs::random(problem.op(), 33);
+  const HostMatrix& expected = reference_result(problem, inputs);
+  if (!admits(problem.op(), inputs.input.rows)) return;
+  EXPECT_LE(relative_error(MoeRunner(target(), problem).run(inputs), expected), tolerance(problem.op()));
+}
+
 TEST_P(MoeFp8, RealShapeOfGptOssWithFewExperts) {
   const MoeProblem problem =
       like_gpt_oss(generated_moe({3, 2, 2880, 2880}, kMxfp4), 7).with(Activations::kFp8);
@@ -147,6 +170,32 @@ TEST_P(MoeFp8, RealShapeOfGptOssWithFewExperts) {
 }
 
 NYBBLE_TEST_ON_BACKENDS(MoeFp8, MoeOp, Backend::kCuda);
+
+class LinearFp8 : public LinearTest {
+ protected:
+  void SetUp() override {
+    LinearTest::SetUp();
+    skip_on_gpu_without(Feature::kWarpgroupMma);
+  }
+};
+
+TEST_P(LinearFp8, EveryTokenCount) {
+  expect_agreement({random_weights({kFp8, 1, 512, 512}, 1), {}, Activations::kFp8},
+                   {kTokenCounts.begin(), kTokenCounts.end()});
+}
+
+TEST_P(LinearFp8, AwkwardShapesAndOutputs) {
+  for (const int64_t columns : {32, 160, 352, 2880}) {
+    const LinearProblem joined{
+        random_weights({kFp8, 1, 0, columns}, 2, {144, 16, 27}).with_bias(), {}, Activations::kFp8};
+    expect_agreement(joined, {1, 33}, {.spacing = Spacing::kPadded});
+    expect_agreement(joined, {130}, {.float_output = true});
+    expect_agreement(
+        {random_weights({kFp8, 1, 2 * 136, columns, true}, 3).with_bias(), {}, Activations::kFp8}, {1, 130});
+  }
+}
+
+NYBBLE_TEST_ON_BACKENDS(LinearFp8, LinearOp, Backend::kCuda);
 
 class MoeFp8ByHand : public MoeFp8 {
  protected:
@@ -184,7 +233,7 @@ TEST_P(MoeFp8ByHand, RoundsTheInputAndThenTheActivation) {
   // Column 0 makes both scales powers of two. Elsewhere 1.09375 becomes 1.125, and then 64 · 1.5 · 1.125 is
   // 108, a tie between 104 and 112. Rounding only the activation would give 104.
   HostMatrix input(1, 32, 1.09375F);
-  HostMatrix answer(1, 32, quantizes_to_fp8(problem.with(Activations::kFp8).op()) ? 112 : 105);
+  HostMatrix answer(1, 32, quantizes_activations(problem.with(Activations::kFp8).op()) ? 112 : 105);
   input.at(0, 0) = 4;
   answer.at(0, 0) = 256;
   expect_solution({problem, input, answer}, 0);

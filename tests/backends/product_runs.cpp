@@ -91,9 +91,17 @@ MoeProblem like_gpt_oss(MoeProblem problem, float limit) {
 
 void LinearTest::expect_agreement_on(const LinearProblem& problem, const HostMatrix& input,
                                      const std::vector<int64_t>& token_counts, const RunOptions& options) {
-  const HostMatrix& expected =
-      shared_result([&] { return LinearRunner(reference_target<LinearOp>(), problem).run(input); });
+  const auto result_with = [&](Activations activations) {
+    return &shared_result([&] {
+      return LinearRunner(reference_target<LinearOp>(), {problem.weights, problem.activation, activations})
+          .run(input);
+    });
+  };
   const LinearOp op = problem.op();
+  const HostMatrix* exact = result_with(Activations::kAsGiven);
+  const HostMatrix* quantized =
+      problem.activations == Activations::kAsGiven ? exact : result_with(problem.activations);
+  const HostMatrix& expected = quantizes_activations(op) ? *quantized : *exact;
   const LinearRunner runner(target(), problem);
   for (const int64_t tokens : token_counts) {
     if (!admits(op, tokens)) continue;
@@ -110,9 +118,9 @@ const HostMatrix& MoeTest::reference_result(const MoeProblem& problem, const Moe
         [&] { return MoeRunner(reference_target<MoeOp>(), problem.with(activations)).run(inputs); });
   };
   const HostMatrix& exact = result_with(Activations::kAsGiven);
-  if (!problem.op().allows_fp8()) return exact;
-  const HostMatrix& quantized = result_with(Activations::kFp8);
-  return quantizes_to_fp8(problem.op()) ? quantized : exact;
+  if (problem.settings.activations == Activations::kAsGiven) return exact;
+  const HostMatrix& quantized = result_with(problem.settings.activations);
+  return quantizes_activations(problem.op()) ? quantized : exact;
 }
 
 void MoeTest::expect_agreement_on(const MoeProblem& problem, const MoeInputs& inputs,

@@ -17,14 +17,15 @@ struct RunOptions {
 struct LinearProblem {
   TestWeights weights;
   GatedActivation activation = {};
+  Activations activations = Activations::kAsGiven;
 
-  [[nodiscard]] LinearOp op() const { return {weights.stack.shape(), activation}; }
+  [[nodiscard]] LinearOp op() const { return {weights.stack.shape(activations), activation}; }
 };
 
 class LinearRunner {
  public:
   LinearRunner(Target<LinearOp> target, const LinearProblem& problem)
-      : target_(target), op_(problem.op()), weights_(target.device(), problem.weights) {}
+      : target_(target), op_(problem.op()), weights_(target.device(), problem.weights, problem.activations) {}
 
   [[nodiscard]] HostMatrix run(const HostMatrix& input, const RunOptions& options = {}) const;
 
@@ -117,7 +118,7 @@ class LinearTest : public KernelTest<LinearOp> {
 
 class MoeTest : public KernelTest<MoeOp> {
  protected:
-  // The reference's result, with FP8 activations only if this kernel uses them.
+  // The reference's result, with quantised activations only if this kernel uses them.
   const HostMatrix& reference_result(const MoeProblem& problem, const MoeInputs& inputs);
   void expect_agreement_on(const MoeProblem& problem, const MoeInputs& inputs,
                            const std::vector<int64_t>& token_counts, const RunOptions& options = {});

@@ -85,7 +85,8 @@ TEST(Refusal, BadArgumentsAreNamed) {
   moe_refuses({kSmallShape, {}, "reference"}, "at least one token count");
   moe_refuses({kSmallShape, {1, 0}, "reference"}, "a token count must be");
   moe_refuses({kSmallShape, {1}, "reference", {"auto", "fastest"}}, "no moe kernel named 'fastest'");
-  moe_refuses({kSmallShape, {1}, "reference", {}, 0, "int8"}, "activations must be auto, bf16, fp16 or fp8");
+  moe_refuses({kSmallShape, {1}, "reference", {}, 0, "int8"},
+              "activations must be auto, bf16, fp16, fp8 or fp4");
   moe_refuses({kSmallShape, {1}, "reference", {}, 0, "fp16"}, "fp16 activations need a GPU");
   moe_refuses({{"bf16", 64, 64, 4, 2}, {1}, "reference", {}, 0, "fp16"}, "need nvfp4 or mxfp4");
   moe_refuses({{"nvfp4", 64, 64, 4, 2}, {1}, "reference", {}, 0, "fp8"}, "need mxfp4");
@@ -97,7 +98,7 @@ TEST(Fp8Bench, GivesBothErrorsAndDoublesTheRateOfTheFloor) {
   const MoeResult result = benchmark_moe({kSmallShape, {9}, "reference", {}, 0, "fp8"});
   const MoeTiming& timing = result.timings.at(0);
   EXPECT_EQ(result.activations, "fp8");
-  EXPECT_TRUE(timing.quantizes_to_fp8);
+  EXPECT_TRUE(timing.quantizes_activations);
   EXPECT_EQ(timing.relative_error, 0);
   EXPECT_NEAR(timing.exact_relative_error, 0.04, 0.02);
   const MoeOp op = make_moe_op(kSmallShape);

@@ -41,7 +41,7 @@ TEST(Refusal, BadOptionsAreRefusedBeforeAnyWeightsAreRead) {
   };
   refuses({.device = "tpu"}, "'tpu'");
   refuses({.kv_cache_dtype = "fp8"}, "auto or bf16");
-  refuses({.activations = "fp16"}, "auto, bf16 or fp8");
+  refuses({.activations = "fp16"}, "auto, bf16, fp8 or fp4");
   refuses({.max_model_len = 513}, "from 1 to 512");
   refuses({.max_num_batched_tokens = 0}, "max_num_batched_tokens");
   refuses({.max_num_seqs = 0}, "max_num_seqs");
@@ -58,7 +58,7 @@ TEST(Refusal, AnOptionForAnAbsentOperationIsNotIgnored) {
   const EngineOptions options{.device = "reference", .kernels = {{"moe", "any"}}};
   EXPECT_THAT([&] { plan_model(dense, options); }, refuses_with("chosen for moe, but"));
   const EngineOptions in_fp8{.device = "reference", .activations = "fp8"};
-  EXPECT_THAT([&] { plan_model(dense, in_fp8); }, refuses_with("no experts"));
+  EXPECT_THAT([&] { plan_model(dense, in_fp8); }, refuses_with("has neither"));
 }
 
 TEST(Progress, LoadingReleasesEveryMatrixAndCountsToItsTotal) {

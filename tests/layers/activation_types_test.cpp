@@ -1,6 +1,7 @@
 // What fp16 and FP8 activations are refused for. Checking arguments needs only a description of a GPU.
 #include <gmock/gmock.h>
 
+#include "nybble/layers/linear.h"
 #include "nybble/layers/moe.h"
 #include "tests/support/devices.h"
 #include "tests/support/weights.h"
@@ -79,9 +80,9 @@ TEST(Fp8Arguments, NeedAnMxfp4MoeWithBFloat16InputAndScalesThatFit) {
               refuses("down span 27", "at most 26", "without FP8"));
   EXPECT_THAT(moe(in_fp8(kMxfp4, DType::kFloat16, 0)), refuses("not fp16", "pass bf16"));
   EXPECT_THAT(moe(in_fp8(kNvfp4, DType::kBFloat16, 0)), refuses("need mxfp4", "are nvfp4"));
-  EXPECT_THAT(linear(in_fp8(kMxfp4, DType::kBFloat16, 0)), refuses("only MoE"));
+  EXPECT_THAT(linear(in_fp8(kMxfp4, DType::kBFloat16, 0)), refuses("need fp8 weights"));
   const MoeOp half{{kMxfp4, 1, 64, 32, true}, {kMxfp4, 1, 32, 32, false, Activations::kFp8}};
-  EXPECT_THAT([&] { half.validate_settings(); }, refuses("both"));
+  EXPECT_THAT([&] { half.validate_settings(); }, refuses("the same activations"));
 }
 
 // One expert, whose gate has the scale byte 100 and whose up weights have 100 + span.
@@ -109,6 +110,16 @@ TEST(Fp8Layer, LoadingNamesTheTensorsWhoseScalesAreTooFarApart) {
   EXPECT_NO_THROW(load_for_fp8(Backend::kReference, 26));
   EXPECT_THAT([] { load_for_fp8(Backend::kReference, 27); },
               refuses("span 27", "100 in gate_proj", "127 in up_proj", "without FP8"));
+}
+
+TEST(NativeFp4Layer, Nvfp4NeedsAUsableInputScaleBeforeItLoads) {
+  WeightStack stack = random_weights({kNvfp4, 1, 32, 32}, 1).stack;
+  const auto plan = [&] { Linear(stack, describe_device("rtx-5090"), {}, {}, Activations::kNativeFp4); };
+  EXPECT_NO_THROW(plan());
+  stack.matrices.front().input_scale = 0;
+  EXPECT_THAT(plan, refuses("matrix 0 has no usable input scale"));
+  stack.matrices.front().input_scale = -1;
+  EXPECT_THAT(plan, refuses("an input scale of -1"));
 }
 
 TEST(Fp8Layer, TheCpuRefusesIt) {

@@ -3,7 +3,10 @@
 
 #include <random>
 
+#include "nybble/backends/cuda/moe/launchers.h"
 #include "nybble/layers/operation.h"
+#include "nybble/layers/with_activations.h"
+#include "nybble/plan/presets.h"
 
 namespace nybble {
 namespace {
@@ -58,13 +61,14 @@ void expect_sound_plan(const Op& op, const DeviceDescription& device) {
 }
 
 TEST(GpuPlan, RandomShapesFitEveryGpuWithoutGaps) {
-  DeviceDescription small = describe_device("a100");
-  small.shared_memory_per_block = 101376;
+  constexpr std::array kFormats = {WeightFormat::kNvfp4, WeightFormat::kMxfp4, WeightFormat::kBFloat16,
+                                   WeightFormat::kFp8};
   std::mt19937 random(1);
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
   for (int round = 0; round < 30; ++round) {
-    const auto format = static_cast<WeightFormat>(round % 3);
-    for (const DeviceDescription& device : {describe_device("h100"), small}) {
+    const auto format = kFormats[round % kFormats.size()];
+    for (const DeviceDescription& device :
+         {describe_device("h100"), describe_device("rtx-3090"), describe_device("t4")}) {
       const int experts = up_to(1024);
       expect_sound_plan(
           moe(format, 32L * up_to(256), 32L * up_to(128), experts, up_to(std::min(experts, 32))), device);
@@ -76,22 +80,50 @@ TEST(GpuPlan, RandomShapesFitEveryGpuWithoutGaps) {
   }
 }
 
-MoeOp with_fp8(MoeOp op) {
-  op.gate_up.activations = op.down.activations = Activations::kFp8;
-  return op;
+MoeOp with_fp8(const MoeOp& op) { return with_activations(op, Activations::kFp8); }
+
+TEST(GpuPlan, NativeFp4TakesManyTokensAndLeavesOneInBFloat16) {
+  const LinearOp qkv =
+      with_activations(LinearOp{{WeightFormat::kNvfp4, 1, 5120, 2048}}, Activations::kNativeFp4);
+  for (const std::string_view device : {"rtx-5090", "rtx-pro-6000", "dgx-spark"}) {
+    for (const MoeOp& weights : {kQwen, kGptOss}) {
+      const MoeOp op = with_activations(weights, Activations::kNativeFp4);
+      EXPECT_EQ(choice(op, device, 1), "cuda_moe_direct");
+      EXPECT_EQ(choice(op, device, 2048), "cuda_moe_native_64");
+      expect_sound_plan(op, describe_device(device));
+    }
+    EXPECT_EQ(choice(qkv, device, 1), "cuda_linear_strip_1");
+    EXPECT_EQ(choice(qkv, device, 2048), "cuda_linear_native_64");
+    expect_sound_plan(qkv, describe_device(device));
+  }
+  EXPECT_THAT([&] { choice(qkv, "b200", 1); }, ThrowsMessage<Error>(HasSubstr("B200 lacks")));
+}
+
+// A changed rule could give a strip to one warp, and still be right.
+TEST(GpuPlan, FewTokensKeepTheirLaunchShapes) {
+  for (const std::string_view name : preset_names()) {
+    const DeviceDescription device = describe_device(name);
+    for (const MoeOp& op : {kQwen, kGptOss}) {
+      for (const int64_t tokens : {1, 8}) {
+        const int64_t strips = tokens * op.slots() * cuda::StripGeometry::of(op.gate_up).strips;
+        EXPECT_EQ(cuda::warps_per_strip(op.gate_up, strips, 1, device), 6) << name;
+      }
+      EXPECT_GE(cuda::direct_down_parts(op, device) * op.slots(), name == "t4" ? 8 : 16) << name;
+    }
+  }
 }
 
 TEST(GpuPlan, Fp8IsUsedOnlyWhenAllowedAndForManyTokens) {
   const DeviceDescription device = describe_device("h100");
   const Operation<MoeOp> usual(kGptOss, device, {});
   for (const TokenRangePlan& range : usual.plan().ranges)
-    EXPECT_FALSE(range.chosen().assessment.quantizes_to_fp8);
+    EXPECT_FALSE(range.chosen().assessment.quantizes_activations);
   const Operation<MoeOp> allowed(with_fp8(kGptOss), device, {});
-  EXPECT_FALSE(allowed.plan().range_for(1).chosen().assessment.quantizes_to_fp8);
+  EXPECT_FALSE(allowed.plan().range_for(1).chosen().assessment.quantizes_activations);
   for (const int64_t tokens : {2048, 8192}) {
     const Candidate& chosen = allowed.plan().range_for(tokens).chosen();
     EXPECT_EQ(chosen.kernel, "cuda_moe_pipelined_fp8");
-    EXPECT_TRUE(chosen.assessment.quantizes_to_fp8);
+    EXPECT_TRUE(chosen.assessment.quantizes_activations);
   }
   for (const MoeOp& op : {kGptOss, moe(WeightFormat::kMxfp4, 96, 352, 512, 10)})
     expect_sound_plan(with_fp8(op), device);

@@ -50,7 +50,7 @@ TEST(CudaBuild, RefusesWhatCannotBeBuilt) {
                                                {"new", "80", "a version such as 12.8"},
                                                {"13.0", "hopper", "'hopper' is not one"},
                                                {"13.0", " ; ", "at least one"},
-                                               {"13.0", "70", "it knows 80, 86"},
+                                               {"13.0", "70", "it knows 75, 80"},
                                                {"13.0", "80a", "80a is not a target"},
                                                {"12.8", "121", "needs CUDA 12.9"},
                                                {"12.8", "120f", "needs CUDA 12.9"}}) {
@@ -76,14 +76,29 @@ TEST(Presets, OneRemedyRestoresEveryWithheldFeature) {
   EXPECT_THAT(old_toolkit.withheld, ElementsAre(Feature::kDependentLaunch, Feature::kWideClusters));
   EXPECT_EQ(old_toolkit.remedy, "build with CUDAARCHS=90a and CUDA 12.3 or later");
   EXPECT_TRUE(preset("h100", "12.3", "90a").withheld.empty());
-  EXPECT_EQ(preset("rtx-5090", "12.0", "80").remedy, "build with CUDAARCHS=120 and CUDA 12.8 or later");
+  EXPECT_EQ(preset("rtx-5090", "12.0", "80").remedy, "build with CUDAARCHS=120a and CUDA 12.8 or later");
 }
 
 TEST(Presets, AGpuWithoutCodeIsRefusedWithTheBuildFlag) {
   EXPECT_THAT(
       [] { preset("dgx-spark", "12.8", "90a;120a"); },
-      ThrowsMessage<Error>(AllOf(HasSubstr("not compiled in"), HasSubstr("CUDAARCHS=121 and CUDA 12.9"))));
-  EXPECT_THAT([] { find_preset("t4"); }, ThrowsMessage<Error>(HasSubstr("no bf16 tensor cores")));
+      ThrowsMessage<Error>(AllOf(HasSubstr("not compiled in"), HasSubstr("CUDAARCHS=121a and CUDA 12.9"))));
+}
+
+TEST(Presets, NativeFp4NeedsTheRightGpuAndATargetWithASuffix) {
+  EXPECT_TRUE(preset("dgx-spark", "13.0", "120f").has(Feature::kBlockScaledMma));
+  EXPECT_THAT(preset("dgx-spark", "13.0", "121").describe_missing(Feature::kBlockScaledMma),
+              HasSubstr("(not compiled in: build with CUDAARCHS=121a)"));
+  EXPECT_THAT(preset("b200", "13.0", "100a").describe_missing(Feature::kBlockScaledMma), HasSubstr("lacks"));
+}
+
+TEST(Presets, TheDefaultBuildGivesEveryGpuAllItsFeatures) {
+  for (const std::string_view name : preset_names()) {
+    EXPECT_THAT(find_preset(name).value_or(DeviceDescription{.withheld = {Feature::kAvx2}}).withheld,
+                testing::IsEmpty())
+        << name;
+  }
+  EXPECT_THAT(preset("a100", "13.0", "75").withheld, ElementsAre(Feature::kBFloat16Mma));
 }
 
 }  // namespace

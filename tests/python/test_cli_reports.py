@@ -73,12 +73,18 @@ def test_bench_moe(fast_device):
     assert kernel in table.stdout
 
 
+def test_balanced_routing_touches_every_expert_that_it_can():
+    layer = ("--hidden", "64", "--width", "32", "--experts", "12", "--top-k", "3", "--tokens", "2,4")
+    result = report("bench", "moe", *layer, "--format", "fp8", "--device", "reference", "--balanced")
+    assert [timing["experts_touched"] for timing in result["timings"]] == [6, 12]
+
+
 def test_bench_moe_in_fp8_gives_both_errors():
     arguments = ("bench", "moe", "gpt-oss-20b", *SMALL_MOE, "--device", "reference", "--activations", "fp8")
     result = report(*arguments)
     assert result["activations"] == "fp8"
     for timing in result["timings"]:
-        assert timing["quantizes_to_fp8"]
+        assert timing["quantizes_activations"]
         assert timing["relative_error"] < 0.01 < timing["exact_relative_error"] < 0.1
     table = succeed(*arguments)
     assert "Exact error" in table.stdout
@@ -126,9 +132,9 @@ def test_a_time_below_its_floor_is_explained(recwarn):
         ("plan gpt-oss-20b --kernel nonesuch=a", "nonesuch"),
         ("plan gpt-oss-20b --kernel moe=a --kernel moe=b", "two kernels"),
         ("plan gpt-oss", "gpt-oss-20b"),
-        ("plan gpt-oss-20b --activations int8", "auto, bf16 or fp8"),
+        ("plan gpt-oss-20b --activations int8", "auto, bf16, fp8 or fp4"),
         ("plan gpt-oss-20b --activations fp8 --device a100", "lacks"),
-        ("plan qwen3-30b-a3b --activations fp8 --device h100", "need mxfp4"),
+        ("plan qwen3-30b-a3b --activations fp8 --device h100", "or mxfp4 experts"),
         ("run gpt-oss-20b --load-format dummy --activations fp8 --device cpu -p a", "Hopper"),
         ("bench decode gpt-oss-20b --activations fp8 --device cpu", "Hopper"),
         ("bench moe gpt-oss-20b --activations fp8 --device cpu", "Hopper"),

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +11,7 @@ from checkpoints import TOKENS, assert_agrees, load, make_checkpoint, position_e
 from checkpoints.families import is_projection
 from checkpoints.quantizers import fp8, nvfp4
 from command_line import refusal, succeed
+from torch_layers import on_hopper
 
 QUERY = "model.layers.0.self_attn.q_proj"
 # Both sides of most matrices end inside a block.
@@ -51,13 +53,6 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture
-def host(device):
-    if device == "cuda":
-        pytest.skip("no GPU kernel takes FP8 weights")
-    return device
-
-
 def projections(checkpoint):
     return [name.removesuffix(".weight") for name in checkpoint.weights if is_projection(name)]
 
@@ -76,8 +71,8 @@ def store_fp8(checkpoint, module, layout):
         checkpoint.tensors[f"{module}.input_scale"] = torch.tensor(0.01)
 
 
-def fp8_checkpoint(layout="blocks"):
-    checkpoint = make_checkpoint("qwen3_moe", **SIZES)
+def fp8_checkpoint(layout="blocks", **sizes):
+    checkpoint = make_checkpoint("qwen3_moe", **SIZES | sizes)
     checkpoint.config["quantization_config"] = LAYOUTS[layout][0]
     for module in projections(checkpoint):
         store_fp8(checkpoint, module, layout)
@@ -90,13 +85,13 @@ def formats_by_role(folder, **options):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_each_layout(tmp_path, host, layout):
+def test_each_layout(tmp_path, device, layout):
     checkpoint = fp8_checkpoint(layout)
-    logits = load(checkpoint.write(tmp_path, shards=2), host).logits(TOKENS)
-    assert_agrees(logits, checkpoint.expected_logits(), host)
+    logits = load(checkpoint.write(tmp_path, shards=2), device).logits(TOKENS)
+    assert_agrees(logits, checkpoint.expected_logits(), device)
 
 
-def test_formats_mixed_by_layer(tmp_path, host):
+def test_formats_mixed_by_layer(tmp_path, device):
     checkpoint = make_checkpoint("qwen3_moe", **SIZES)
     algorithms = {
         "model.layers.0.mlp.experts": "NVFP4",
@@ -113,13 +108,15 @@ def test_formats_mixed_by_layer(tmp_path, host):
                 store_fp8(checkpoint, module, "modelopt tensor")
             else:
                 checkpoint.store_modelopt(module, nvfp4(checkpoint.weights[f"{module}.weight"]))
-    assert_agrees(load(checkpoint.write(tmp_path), host).logits(TOKENS), checkpoint.expected_logits(), host)
+    assert_agrees(
+        load(checkpoint.write(tmp_path), device).logits(TOKENS), checkpoint.expected_logits(), device
+    )
     mixed = {("qkv", "fp8"), ("qkv", "bf16"), ("qkv", "nvfp4"), ("experts", "fp8"), ("experts", "nvfp4")}
     assert formats_by_role(tmp_path) >= mixed
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_quantizing_while_loading(tmp_path, host, family):
+def test_quantizing_while_loading(tmp_path, device, family):
     def round_rows(name, weight):
         weight = weight.bfloat16().float()
         if not is_projection(name) and name != "lm_head.weight":
@@ -129,8 +126,18 @@ def test_quantizing_while_loading(tmp_path, host, family):
 
     expected = make_checkpoint(family, "fp32", edit=round_rows).expected_logits()
     folder = make_checkpoint(family).write(tmp_path)
-    assert_agrees(load(folder, host, quantize="fp8", quantize_head="fp8").logits(TOKENS), expected, host)
+    assert_agrees(load(folder, device, quantize="fp8", quantize_head="fp8").logits(TOKENS), expected, device)
     assert position_errors(load(folder).logits(TOKENS), expected).min() > 1e-3
+
+
+@on_hopper
+def test_fp8_activations_change_the_logits_a_little(tmp_path, device):
+    checkpoint = fp8_checkpoint(moe_intermediate_size=160)
+    folder = checkpoint.write(tmp_path)
+    # The planner might not use FP8 for so few tokens.
+    fast = load(folder, device, activations="fp8", kernels={"moe": "cuda_moe_pipelined_fp8"}).logits(TOKENS)
+    for logits in (fast, load(folder, activations="fp8").logits(TOKENS)):
+        assert 0.005 < np.median(position_errors(logits, checkpoint.expected_logits())) <= 0.08
 
 
 def test_fp8_is_not_quantised_again(tmp_path):
@@ -176,5 +183,7 @@ def test_the_command_line(chat_model):
     assert succeed(
         "run", str(chat_model), "--device", "cpu", "--quantize", "fp8", "--max-tokens", "4", "-p", "a"
     )
-    complaint = refusal("plan", str(chat_model), "--device", "h100", "--quantize", "fp8")
-    assert "fp8 weights run only on the cpu device" in complaint
+    complaint = refusal(
+        "plan", str(chat_model), "--device", "a100", "--quantize", "fp8", "--activations", "fp8"
+    )
+    assert "FP8 activations need Hopper" in complaint

@@ -14,9 +14,15 @@ from command_line import refusal, succeed
 from nybble import _core
 from text_files import write_json
 
-GPUS = [name for name in _core.device_presets() if name != "t4"]
+GPUS = _core.device_presets()
 MODELS = ["qwen3-30b-a3b", "gpt-oss-20b"]
-MOE_KERNELS = ["cuda_moe_direct", "cuda_moe_grouped_64", "cuda_moe_pipelined", "cuda_moe_pipelined_fp8"]
+MOE_KERNELS = [
+    "cuda_moe_direct",
+    "cuda_moe_grouped_64",
+    "cuda_moe_pipelined",
+    "cuda_moe_pipelined_fp8",
+    "cuda_moe_native_64",
+]
 SNAPSHOT = Path(__file__).with_name("plans.txt")
 
 
@@ -34,6 +40,8 @@ def assert_sound(plan):
             assert all(rejected["reasons"] for rejected in row["rejected"])
             if "pipelined" in row["kernel"] or row["kernel"] == "cuda_linear_split":
                 assert "warpgroup products (wgmma)" in plan["device"]["features"]
+            if "native" in row["kernel"]:
+                assert "native FP4 products (block-scaled mma.sync)" in plan["device"]["features"]
 
 
 def choices(model, gpu):
@@ -51,30 +59,25 @@ def test_the_main_models_keep_their_plans():
 
 
 def snapshot():
-    gpus = ("a100", "rtx-4090", "h100", "b200", "rtx-5090")
+    gpus = ("t4", "a100", "rtx-4090", "h100", "b200", "rtx-5090")
     return "".join(line for model in MODELS for gpu in gpus for line in choices(model, gpu))
 
 
 @pytest.mark.parametrize("device", ["cpu", *_core.device_presets()])
-def test_every_published_config_gets_a_plan_or_the_cause(shared_dir, device):
+def test_every_published_config_gets_a_plan(shared_dir, device):
     folders = [path.parent for path in (shared_dir / "configs").glob("*/config.json")]
-    planned = 0
+    assert folders
     for folder in folders:
-        try:
-            assert_sound(nybble.plan(folder, device))
-            planned += 1
-        except nybble.Error as error:
-            assert re.search("has no bf16 tensor cores|fp8 weights", str(error))
-    assert planned >= (0 if device == "t4" else len(folders) - 1)
+        assert_sound(nybble.plan(folder, device))
 
 
-@settings(max_examples=60)
+@settings(max_examples=150)
 @given(
     model=st.sampled_from(MODELS),
     gpu=st.sampled_from(GPUS),
     cuda=st.sampled_from([None, "12.0", "12.8"]),
     built_for=st.sampled_from([None, "80", "80;90"]),
-    activations=st.sampled_from(["auto", "bf16", "fp8"]),
+    activations=st.sampled_from(["auto", "bf16", "fp8", "fp4"]),
     fuse=st.booleans(),
     kernel=st.sampled_from([None, *MOE_KERNELS]),
 )
@@ -83,15 +86,21 @@ def test_an_option_is_honoured_or_refused(model, gpu, cuda, built_for, activatio
     try:
         plan = nybble.plan(model, gpu, kernels={"moe": kernel} if kernel else None, **options)
     except nybble.Error as error:
-        assert (kernel and kernel in str(error)) or (activations == "fp8" and "FP8" in str(error))
+        causes = [kernel, f"{activations.upper()} activations", gpu == "t4" and "not compiled in"]
+        assert any(cause and cause in str(error) for cause in causes)
         return
     assert_sound(plan)
     assert len({row["problem"] for row in plan["operations"] if row["role"] == "qkv"}) == (1 if fuse else 2)
     chosen = {row["kernel"] for row in plan["operations"] if row["op"] == "moe"}
     if kernel:
         assert chosen == {kernel}
-    else:
-        assert ("cuda_moe_pipelined_fp8" in chosen) == (activations == "fp8")
+    quantizes = any(
+        not row["precision"].startswith("bf16") for row in plan["operations"] if row["op"] == "moe"
+    )
+    if activations == "bf16":
+        assert not quantizes
+    elif activations != "auto" and not kernel:
+        assert quantizes
 
 
 def test_the_function_and_the_command_agree():
@@ -139,6 +148,12 @@ def test_a_gpus_own_limits_are_not_fallbacks(gpu):
     assert any("not been tested" in warning for warning in plan["warnings"]) == (gpu not in ("h100", "h200"))
 
 
+def test_turing_is_called_slow():
+    plan = nybble.plan("gpt-oss-20b", "t4")
+    assert sum("slow fallback" in warning for warning in plan["warnings"]) == 1
+    assert all("slow" in row["precision"] for row in plan["operations"] if row["op"] in ("linear", "moe"))
+
+
 def test_explain_gives_each_rejection_and_its_remedy():
     result = succeed("plan", "gpt-oss-20b", "--device", "h100", "--built-for", "80", "--explain")
     remedy = "build with CUDAARCHS=90a"
@@ -153,7 +168,7 @@ def test_explain_gives_each_rejection_and_its_remedy():
     ("arguments", "complaint"),
     [
         ("--device dgx-spark --built-for 90a", "not compiled in; build with CUDAARCHS=121"),
-        ("--device t4", "no bf16 tensor cores"),
+        ("--device t4 --cuda 12.0", "CUDAARCHS=75 and CUDA 12.2"),
         ("--device cuda --cuda 12.8", "GPU preset"),
         ("--device h100 --cuda twelve", "a version such as 12.8"),
     ],
@@ -166,7 +181,7 @@ def test_a_build_that_cannot_serve_is_refused(arguments, complaint):
     ("command", "complaint"),
     [
         ("plan gpt-oss-20b --device cpu --activations bf16", "bf16 activations need a GPU"),
-        ("plan gpt-oss-20b --device rtx-5090 --activations fp4", "need native FP4 products"),
+        ("plan gpt-oss-20b --device b200 --activations fp4", "which NVIDIA B200 lacks"),
         ("plan gpt-oss-20b --device h100 --kernel silu_and_mul=cuda_silu_and_mul", "no such operation"),
         ("run gpt-oss-20b --load-format dummy --device cpu --activations bf16 -p a", "need a GPU"),
         ("bench decode --device cpu --activations bf16", "need a GPU"),

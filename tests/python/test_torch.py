@@ -3,6 +3,7 @@ import gc
 import pytest
 import torch
 
+from checkpoints import quantizers
 from nybble import _core
 from nybble.torch import Linear, MoE, QuantizedWeight, _launch
 from torch_layers import (
@@ -31,6 +32,44 @@ in_each_format = pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 @pytest.fixture(scope="module")
 def experts():
     return Experts()
+
+
+def fp8_weight(device, block, *shape, seed=0):
+    """Codes and scales for [E, N, K], and their values."""
+    parts = [
+        quantizers.fp8(plain, block or plain.shape) for plain in random(*shape, seed=seed) / shape[-1] ** 0.5
+    ]
+    codes, scales, values = (torch.stack(part) for part in zip(*parts, strict=True))
+    return codes.to(device), (scales if block else scales.flatten()).to(device), values
+
+
+@on_each_device
+@pytest.mark.parametrize("block", [None, (1, HIDDEN), (128, 128)], ids=["tensor", "rows", "blocks"])
+def test_fp8_weights(device, block):
+    experts = Experts()
+    weights = []
+    for seed, projection in enumerate((experts.gate, experts.up, experts.down)):
+        codes, scales, projection.values = fp8_weight(device, block, *projection.values.shape, seed=seed)
+        weights.append((codes, scales))
+    x, logits = inputs(70, device)
+    moe = MoE(*(QuantizedWeight("fp8", *weight) for weight in weights), top_k=TOP_K)
+    assert_close(moe(x, logits), experts.expected(x, *route(logits)))
+    linear = Linear(QuantizedWeight("fp8", *(part[0] for part in weights[0])))
+    assert_close(linear(x), x.float().cpu() @ experts.gate.values[0].T)
+
+
+@on_hopper
+def test_a_linear_layer_may_round_its_input_to_fp8(device):
+    codes, scales, values = fp8_weight(device, (128, 128), 1, 2048, 2048)
+    x = random(4096, 2048).bfloat16()
+    linear = Linear(QuantizedWeight("fp8", codes[0], scales[0]), activations="fp8")
+    assert 0.01 < relative_error(linear(x.to(device)), x.float() @ values[0].T) < FP8_TOLERANCE
+
+
+def test_fp8_scales_of_another_shape_are_refused():
+    codes, scales, _ = fp8_weight("cpu", (128, 128), 2, 300, 200)
+    with pytest.raises(_core.Error, match=r"\[2, 3, 2\] for blocks of 128 x 128, not \[2, 2, 3\]"):
+        QuantizedWeight("fp8", codes, scales.mT)
 
 
 @on_each_device

@@ -25,7 +25,7 @@ def refused(message, function, *arguments, **keywords):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format": "fp8"}, "format must be 'nvfp4' or 'mxfp4'"),
+        ({"format": "int4"}, "format must be 'nvfp4'"),
         ({"codes": [1]}, "codes must be a tensor"),
         ({"codes": zeros(2, 4, 16).int()}, "codes must be torch.uint8"),
         ({"codes": zeros(16)}, r"codes must be \[E, N, K/2\]"),
@@ -63,7 +63,8 @@ def test_a_wrong_argument_of_a_layer_is_named(experts):
         ({"router": "hash"}, "router must be 'softmax'"),
         ({"activation": "relu"}, "activation must be 'silu'"),
         ({"activations": "int8"}, "activations must be 'fp8'"),
-        ({"activations": "fp8"}, "FP8 activations need mxfp4 experts, and these are nvfp4"),
+        ({"activations": "fp8"}, "FP8 activations need mxfp4 or fp8 experts, and these are nvfp4"),
+        ({"activations": "fp4"}, r"gate\[0\] has no usable input scale"),
         ({"limit": torch.nan}, "limit must be positive"),
         ({"routing_scale": torch.inf}, "routing_scale must be finite"),
         ({"up_bias": torch.ones(WIDTH)}, "up_bias must have shape"),

@@ -25,7 +25,12 @@ int launches = 0;
 template <void (*kSpoil)(const MatrixView&)>
 Kernel<LinearOp> spoiled(std::string_view name) {
   return {.name = name,
-          .assess = [](const LinearOp&, int64_t, const DeviceDescription&) { return Assessment{-1}; },
+          .assess =
+              [](const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+                Assessment assessment = kSound.assess(op, tokens, device);
+                assessment.microseconds = -1;
+                return assessment;
+              },
           .launch =
               [](const LinearOp& op, const LinearOp::Arguments& arguments, const LaunchContext& context) {
                 ++launches;
@@ -93,7 +98,9 @@ TEST(Faults, AKernelThatDoesNothingFailsForEveryOperation) {
 }
 
 TEST(Problems, ReachEveryGpuKernel) {
-  for (const KernelReport& report : verify::list_kernels(describe_device("h100"))) {
+  DeviceDescription with_everything = describe_device("h100");
+  with_everything.features.insert(Feature::kBlockScaledMma);
+  for (const KernelReport& report : verify::list_kernels(with_everything)) {
     EXPECT_THAT(report.reasons, IsEmpty()) << report.kernel;
   }
 }

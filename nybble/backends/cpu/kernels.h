@@ -4,6 +4,12 @@
 
 namespace nybble::cpu {
 
+inline void assess_activations(const WeightShape& shape, Assessment& assessment) {
+  assessment.reject_unless(shape.activations != Activations::kFp8, "FP8 activations need a Hopper GPU");
+  assessment.reject_unless(shape.activations != Activations::kNativeFp4,
+                           "native FP4 products need an sm_120 or sm_121 GPU");
+}
+
 Kernel<EmbeddingOp> embedding_kernel();
 Kernel<AddNormOp> add_norm_kernel();
 Kernel<LinearOp> linear_kernel();

@@ -10,9 +10,12 @@ namespace {
 Assessment assess(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
   const WeightShape& shape = op.weight;
   const double flops = 2.0 * static_cast<double>(tokens * shape.rows * shape.columns);
-  return {.microseconds = roofline_microseconds(device, static_cast<double>(shape.bytes_per_expert()), flops),
-          .workspace_bytes = PanelProducts::storage_bytes(shape, std::min(tokens, kTokensPerPass)),
-          .precision = PanelProducts::precision(is_fp4(shape.format))};
+  Assessment assessment{
+      .microseconds = roofline_microseconds(device, static_cast<double>(shape.bytes_per_expert()), flops),
+      .workspace_bytes = PanelProducts::storage_bytes(shape, std::min(tokens, kTokensPerPass)),
+      .precision = PanelProducts::precision(is_fp4(shape.format))};
+  assess_activations(shape, assessment);
+  return assessment;
 }
 
 void launch(const LinearOp& op, const LinearOp::Arguments& arguments, const LaunchContext& context) {

@@ -83,7 +83,7 @@ Assessment assess(const MoeOp& op, int64_t tokens, const DeviceDescription& devi
       .microseconds = roofline_microseconds(device, bytes, op.flops(tokens)),
       .workspace_bytes = Workspace(op, std::min(tokens, kTokensPerPass), nullptr).bytes(),
       .precision = PanelProducts::precision(is_fp4(op.gate_up.format) || is_fp4(op.down.format))};
-  assessment.reject_unless(!op.allows_fp8(), "FP8 activations need a Hopper GPU");
+  assess_activations(op.gate_up, assessment);
   return assessment;
 }
 

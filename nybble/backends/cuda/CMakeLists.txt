@@ -6,6 +6,7 @@ nybble_library(cuda USES plan SOURCES
   mhc/catalogue.cpp
   moe/catalogue.cpp
   product/cost.cpp
+  product/gates.cpp
   quantize/catalogue.cpp
   rowwise/catalogue.cpp
   sampling/catalogue.cpp
@@ -26,6 +27,7 @@ target_sources(nybble_cuda PRIVATE
   device.cu
   discovery.cu
   limits.cu
+  linear/native.cpp
   linear/pipelined.cpp
   linear/split.cu
   linear/strip.cu
@@ -37,10 +39,17 @@ target_sources(nybble_cuda PRIVATE
   moe/combine.cu
   moe/direct.cu
   moe/grouped.cu
+  moe/native.cpp
   moe/pipelined.cpp
   moe/routing.cu
+  native/product.cu
   pipeline/fp8_quantizer.cu
-  pipeline/kernel.cu
+  pipeline/instances/bf16.cu
+  pipeline/instances/fp16.cu
+  pipeline/instances/fp8_weights.cu
+  pipeline/instances/lookup_words.cu
+  pipeline/instances/wide.cu
+  pipeline/launchers.cu
   quantize/dequantize.cu
   quantize/quantize.cu
   quantize/silu_and_mul.cu

@@ -16,6 +16,7 @@ std::string_view describe_build();
 
 // Empty if open_device() will work on this machine; otherwise the reason that it would throw.
 std::optional<std::string> why_unavailable();
-std::unique_ptr<Device> open_device();
+// Tests pass `stand_in` to have this GPU plan and launch within another's features and shared memory.
+std::unique_ptr<Device> open_device(const std::optional<DeviceDescription>& stand_in = std::nullopt);
 
 }  // namespace nybble::cuda

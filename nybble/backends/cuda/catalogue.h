@@ -12,8 +12,6 @@
 
 namespace nybble::cuda {
 
-inline std::vector<Feature> tensor_core_features() { return {Feature::kBFloat16Mma, Feature::kAsyncCopy}; }
-
 // For a kernel whose time is that of moving its data.
 inline Assessment assess_one_pass(int64_t bytes, const DeviceDescription& device) {
   return {.microseconds = roofline_microseconds(device, static_cast<double>(bytes), 0),

@@ -4,6 +4,7 @@
 #include "nybble/backends/cuda/discovery.h"
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/limits.h"
+#include "nybble/backends/cuda/weights/layout.h"
 #include "nybble/backends/cuda/weights/pack.h"
 #include "nybble/core/byte_size.h"
 
@@ -25,8 +26,20 @@ Owned<cudaEvent_t> create_event() {
   return {event, cudaEventDestroy};
 }
 
+// [rows, fp8_scales_per_row()]
+std::vector<float> dense_fp8_scales(const WeightMatrix& matrix) {
+  const int64_t per_row = fp8_scales_per_row(matrix);
+  std::vector<float> scales(matrix.rows * per_row);
+  for (int64_t index = 0; index < std::ssize(scales); ++index) {
+    scales[index] = matrix.fp8_scales.at(index / per_row, index % per_row);
+  }
+  return scales;
+}
+
 class CudaDevice final : public Device {
  public:
+  explicit CudaDevice(DeviceDescription description) : description_(std::move(description)) {}
+
   const DeviceDescription& description() const override { return description_; }
   void* stream() const override { return queue(); }
 
@@ -68,9 +81,11 @@ class CudaDevice final : public Device {
   // Stored rows pass through a small staging buffer, so the GPU never holds a second copy of a large matrix.
   void pack(const WeightMatrix& source, const PackedWeight& target, int64_t expert,
             int64_t first_row) override {
+    require_aligned_fp8_blocks(source, target.shape, first_row);
     if (source.recipe) return pack_rows(source, target, expert, first_row, stream());
     constexpr int64_t kStagingBytes = 8 << 20;
-    const int64_t rows_at_once = kStagingBytes / stored_bytes(source.format, source.columns);
+    const int64_t rows_at_once = kStagingBytes / (stored_bytes(source.format, source.columns) +
+                                                  fp8_scales_per_row(source) * int64_t{sizeof(float)});
     require(rows_at_once > 0, source.name, ": a row may take at most ", describe_bytes(kStagingBytes));
     if (!staging_) staging_ = allocate(kStagingBytes, "loading weights");
     for (int64_t row = 0; row < source.rows; row += rows_at_once) {
@@ -125,11 +140,16 @@ class CudaDevice final : public Device {
   WeightMatrix stage(const WeightMatrix& rows) {
     const int64_t row_values = value_bytes(rows.format, rows.columns);
     const int64_t row_scales = scale_bytes(rows.format, rows.columns);
-    std::byte* scales = staging_.get() + rows.rows * row_values;
-    upload_rows(staging_.get(), rows.values, rows.row_stride, row_values, rows.rows);
+    const std::vector<float> fp8_scales = dense_fp8_scales(rows);
+    std::byte* values = staging_.get() + fp8_scales.size() * sizeof(float);
+    std::byte* scales = values + rows.rows * row_values;
+    if (!fp8_scales.empty()) upload(staging_.get(), fp8_scales.data(), values - staging_.get());
+    upload_rows(values, rows.values, rows.row_stride, row_values, rows.rows);
     if (row_scales > 0) upload_rows(scales, rows.scales, rows.scale_row_stride, row_scales, rows.rows);
-    return WeightMatrix::dense(rows.name, rows.format, rows.rows, rows.columns, staging_.get(),
-                               reinterpret_cast<const uint8_t*>(scales), rows.global_scale);
+    WeightMatrix staged = WeightMatrix::dense(rows.name, rows.format, rows.rows, rows.columns, values,
+                                              reinterpret_cast<const uint8_t*>(scales), rows.global_scale);
+    staged.fp8_scales = {.data = staging_.get(), .scales_per_row = fp8_scales_per_row(rows)};
+    return staged;
   }
 
   void upload_rows(void* target, const void* source, int64_t stride, int64_t row_bytes, int64_t rows) {
@@ -140,13 +160,15 @@ class CudaDevice final : public Device {
   }
 
   int ordinal_ = current_gpu();
-  DeviceDescription description_ = describe_current_gpu();
+  DeviceDescription description_;
   Owned<cudaStream_t> stream_ = create_stream();
   Buffer staging_;
 };
 
 }  // namespace
 
-std::unique_ptr<Device> open_device() { return std::make_unique<CudaDevice>(); }
+std::unique_ptr<Device> open_device(const std::optional<DeviceDescription>& stand_in) {
+  return std::make_unique<CudaDevice>(stand_in ? *stand_in : describe_current_gpu());
+}
 
 }  // namespace nybble::cuda

@@ -1,16 +1,17 @@
 #include "nybble/backends/cuda/backend.h"
 #include "nybble/backends/cuda/discovery.h"
 #include "nybble/backends/cuda/launch.cuh"
+#include "nybble/backends/cuda/ptx/block_scaled_mma.cuh"
 #include "nybble/plan/cuda_build.h"
 
 namespace nybble::cuda {
 namespace {
 
 // Never launched: its attributes tell which of the compiled architectures the driver picked. No attribute
-// tells sm_90a from sm_90, so its thread limit does.
-constexpr int kHasWgmmaMark = 64;
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr int kProbeThreads = kHasWgmmaMark;
+// tells sm_90a from sm_90, or sm_120f from sm_120, so its thread limit does.
+constexpr int kSuffixMark = 64;
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || defined(NYBBLE_HAS_BLOCK_SCALED_MMA)
+constexpr int kProbeThreads = kSuffixMark;
 #else
 constexpr int kProbeThreads = 32;
 #endif
@@ -51,8 +52,8 @@ std::optional<GpuTarget> running_code() {
     return std::nullopt;
   }
   check(status, "load its kernels");
-  const bool has_wgmma = code.maxThreadsPerBlock == kHasWgmmaMark;
-  return GpuTarget{code.ptxVersion, has_wgmma ? GpuTarget::Reach::kExact : GpuTarget::Reach::kPortable};
+  const bool suffixed = code.maxThreadsPerBlock == kSuffixMark;
+  return GpuTarget{code.ptxVersion, suffixed ? GpuTarget::Reach::kExact : GpuTarget::Reach::kPortable};
 }
 
 }  // namespace

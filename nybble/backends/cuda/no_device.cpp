@@ -8,6 +8,8 @@ std::optional<std::string> why_unavailable() {
   return "CUDA is not compiled in; install nybble again with nvcc on the PATH";
 }
 
-std::unique_ptr<Device> open_device() { fail(*why_unavailable()); }
+std::unique_ptr<Device> open_device(const std::optional<DeviceDescription>& /*stand_in*/) {
+  fail(*why_unavailable());
+}
 
 }  // namespace nybble::cuda

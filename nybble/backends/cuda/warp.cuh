@@ -15,7 +15,8 @@ namespace nybble::cuda {
 using Bf16 = __nv_bfloat16;
 using Fp16 = __half;
 using Bits16 = uint16_t;  // either, in code that only moves values
-enum class Fp8 : uint8_t {};
+enum class E4m3 : uint8_t {};
+enum class E5m2 : uint8_t {};
 
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
@@ -47,6 +48,31 @@ __device__ inline float warp_max(float value) {
   }
   return value;
 }
+
+// Over the whole warp. Turing has no instructions for these.
+#if __CUDA_ARCH__ >= 800
+__device__ inline int integer_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
+__device__ inline int integer_min(int value) { return __reduce_min_sync(kAllLanes, value); }
+__device__ inline uint32_t integer_max(uint32_t value) { return __reduce_max_sync(kAllLanes, value); }
+#else
+template <class Integer, class Join>
+__device__ Integer join_lanes(Integer value, Join join) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) {
+    value = join(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+__device__ inline int integer_sum(int value) {
+  return join_lanes(value, [](int one, int other) { return one + other; });
+}
+__device__ inline int integer_min(int value) {
+  return join_lanes(value, [](int one, int other) { return min(one, other); });
+}
+__device__ inline uint32_t integer_max(uint32_t value) {
+  return join_lanes(value, [](uint32_t one, uint32_t other) { return max(one, other); });
+}
+#endif
 
 __device__ inline uint32_t pack_bf16(float low, float high) {
   return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
@@ -102,13 +128,21 @@ __device__ inline float fast_reciprocal(float value) {
 
 // Unlike fminf and fmaxf, these keep NaN.
 __device__ inline float at_most(float value, float limit) {
+#if __CUDA_ARCH__ >= 800
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
   return value;
+#else
+  return value <= limit || value != value ? value : limit;
+#endif
 }
 
 __device__ inline float at_least(float value, float limit) {
+#if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
   return value;
+#else
+  return value >= limit || value != value ? value : limit;
+#endif
 }
 
 // sum += factor · values

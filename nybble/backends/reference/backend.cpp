@@ -45,10 +45,13 @@ class ReferenceDevice final : public host::HostDevice {
 
 template <class Op>
 Assessment assess(const Op& op, int64_t /*tokens*/, const DeviceDescription& /*device*/) {
-  if constexpr (std::is_same_v<Op, MoeOp>) {
-    if (op.allows_fp8()) return {.precision = "FP8 activations, float64 sums", .quantizes_to_fp8 = true};
-  }
-  return {.precision = "float64"};
+  Activations activations = Activations::kAsGiven;
+  if constexpr (std::is_same_v<Op, MoeOp>) activations = op.activations();
+  if constexpr (std::is_same_v<Op, LinearOp>) activations = op.weight.activations;
+  if (activations == Activations::kAsGiven) return {.precision = "float64"};
+  return {.precision = activations == Activations::kFp8 ? "FP8 activations, float64 sums"
+                                                        : "block-scaled activations, float64 sums",
+          .quantizes_activations = true};
 }
 
 template <class Op>

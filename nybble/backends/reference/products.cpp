@@ -8,7 +8,9 @@
 #include "nybble/backends/reference/operations.h"
 #include "nybble/backends/reference/weights.h"
 #include "nybble/core/parallel_for.h"
+#include "nybble/formats/fp4_block.h"
 #include "nybble/formats/fp8_activations.h"
+#include "nybble/formats/native_activations.h"
 
 namespace nybble::reference {
 namespace {
@@ -64,10 +66,38 @@ void round_to_fp8(std::span<double> values) {
   }
 }
 
-void round_blocks_to_fp8(Row& row) {
-  for (size_t first = 0; first < row.size(); first += kFp8BlockColumns) {
-    round_to_fp8(std::span(row).subspan(first, std::min<size_t>(kFp8BlockColumns, row.size() - first)));
+void round_to_bfloat16(std::span<double> values) {
+  for (double& value : values) value = BFloat16::decode(BFloat16::encode(static_cast<float>(value)));
+}
+
+// Rounds one block as formats/native_activations.h says.
+void round_to_native(std::span<double> values, BlockFormat format, float input_scale) {
+  round_to_bfloat16(values);
+  const std::vector<float> block(values.begin(), values.end());
+  const BlockScale scale =
+      choose_scale(format, largest_magnitude(block.data(), std::ssize(block)), 1 / input_scale);
+  const bool nvfp4 = format == BlockFormat::kNvfp4;
+  const double step = nvfp4 ? double{E4M3::decode(scale.code)} * input_scale : UE8M0::decode(scale.code);
+  for (double& value : values) {
+    const float scaled = static_cast<float>(value) * scale.multiplier;
+    value = step * (nvfp4 ? E2M1::decode(E2M1::encode(scaled)) : E4M3::decode(E4M3::encode(scaled)));
   }
+}
+
+// What `weight` is multiplied by. Under FP8, `fp8_columns` of a row share a scale.
+Rows quantize_for(const PackedWeight& weight, Rows rows, int64_t fp8_columns) {
+  const WeightShape& shape = weight.shape;
+  if (shape.activations == Activations::kAsGiven) return rows;
+  const bool fp8 = shape.activations == Activations::kFp8;
+  const BlockFormat format = native_activation_format(shape.format);
+  const int64_t size = fp8 ? fp8_columns : block_size(format);
+  for (Row& row : rows) {
+    for (int64_t first = 0; first < shape.columns; first += size) {
+      const auto block = std::span(row).subspan(first, std::min(size, shape.columns - first));
+      fp8 ? round_to_fp8(block) : round_to_native(block, format, weight.input_scale);
+    }
+  }
+  return rows;
 }
 
 struct Visit {
@@ -102,7 +132,7 @@ void run(const LinearOp& op, const LinearOp::Arguments& arguments) {
   Rows inputs;
   for (int64_t token = 0; token < arguments.tokens(); ++token)
     inputs.push_back(read_row(arguments.input, token));
-  Rows outputs = multiply(inputs, arguments.weight, 0);
+  Rows outputs = multiply(quantize_for(arguments.weight, inputs, op.weight.columns), arguments.weight, 0);
   if (op.weight.gated) outputs = activate(std::move(outputs), op.activation);
   write_rows(outputs, arguments.output);
 }
@@ -114,9 +144,11 @@ void run(const MoeOp& op, const MoeOp::Arguments& arguments) {
     if (visits[expert].empty()) continue;
     Rows inputs;
     for (const Visit& visit : visits[expert]) inputs.push_back(read_row(arguments.input, visit.token));
-    if (op.allows_fp8()) std::ranges::for_each(inputs, round_to_fp8);
-    Rows activated = activate(multiply(inputs, arguments.gate_up, expert), op.activation);
-    if (op.allows_fp8()) std::ranges::for_each(activated, round_blocks_to_fp8);
+    Rows sides = multiply(quantize_for(arguments.gate_up, inputs, op.hidden()), arguments.gate_up, expert);
+    if (op.activations() == Activations::kNativeFp4 && op.activation == GatedActivation{}) {
+      std::ranges::for_each(sides, round_to_bfloat16);
+    }
+    const Rows activated = quantize_for(arguments.down, activate(sides, op.activation), kFp8BlockColumns);
     const Rows outputs = multiply(activated, arguments.down, expert);
     for (size_t index = 0; index < outputs.size(); ++index) {
       const auto [token, weight] = visits[expert][index];

@@ -91,7 +91,7 @@ class Outliner {
     const std::string prefix = concat(naming_.layers, layer, ".");
     const AttentionOutline attention = outline_attention(config_, hidden_, layer);
     for (const auto& [name, rows, columns] : attention.projections) {
-      add_linear(name, {format_of(concat(prefix, attention.module, ".", name)), 1, rows, columns});
+      add_projection(name, concat(prefix, attention.module, ".", name), rows, columns);
     }
     const std::string mlp = concat(prefix, naming_.mlp, ".");
     if (has_experts(layer)) return add_experts(mlp);
@@ -115,7 +115,8 @@ class Outliner {
     const MoeOp op{{expert_format(mlp + "experts.0.gate_proj"), experts_, 2 * width, hidden, true},
                    {expert_format(mlp + "experts.0.down_proj"), experts_, hidden, width},
                    static_cast<int>(top_k)};
-    parts_.push_back({"experts", op, obstacle({op.gate_up, op.down}), is_silu()});
+    parts_.push_back({"experts", op, obstacle({op.gate_up, op.down}), is_silu(),
+                      is_calibrated(mlp + "experts.0.gate_proj", op.gate_up.format)});
     if (const int64_t shared = shared_width(width); shared > 0) {
       add_mlp("shared_gate_up", "shared_down", concat(mlp, naming_.shared, "."), shared);
     }
@@ -129,8 +130,8 @@ class Outliner {
   }
 
   void add_mlp(std::string_view gate_up, std::string_view down, const std::string& module, int64_t width) {
-    add_linear(gate_up, {format_of(module + "gate_proj"), 1, 2 * width, hidden_, true});
-    add_linear(down, {format_of(module + "down_proj"), 1, hidden_, width});
+    add_projection(gate_up, module + "gate_proj", 2 * width, hidden_, true);
+    add_projection(down, module + "down_proj", hidden_, width);
   }
 
   void add_head(int64_t vocabulary) {
@@ -141,11 +142,21 @@ class Outliner {
            name_of(*stored));
     }
     const WeightFormat format = stored.value_or(options_.quantize_head.value_or(WeightFormat::kBFloat16));
-    add_linear("head", {format, 1, vocabulary, hidden_});
+    add_linear("head", {format, 1, vocabulary, hidden_}, is_calibrated(naming_.head, format));
   }
 
-  void add_linear(std::string_view role, const WeightShape& shape) {
-    parts_.push_back({role, LinearOp{shape}, obstacle({shape}), is_silu()});
+  void add_projection(std::string_view role, const std::string& module, int64_t rows, int64_t columns,
+                      bool gated = false) {
+    const WeightFormat format = format_of(module);
+    add_linear(role, {format, 1, rows, columns, gated}, is_calibrated(module, format));
+  }
+
+  void add_linear(std::string_view role, const WeightShape& shape, bool calibrated = false) {
+    parts_.push_back({role, LinearOp{shape}, obstacle({shape}), is_silu(), calibrated});
+  }
+
+  bool is_calibrated(std::string_view module, WeightFormat format) {
+    return scheme_.quantizes_input_of(module) && scheme_.format_of(module) == format;
   }
 
   [[nodiscard]] std::string obstacle(std::initializer_list<WeightShape> shapes) const {

@@ -17,6 +17,7 @@ struct OutlinePart {
   std::variant<LinearOp, MoeOp> op;
   std::string obstacle = {};  // what the model does there that the operation cannot, if anything
   bool surely_gated = true;   // if not, the gate's weights may not exist
+  bool calibrated = false;    // as WeightStack's
 };
 
 struct Outline {

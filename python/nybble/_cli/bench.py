@@ -37,11 +37,15 @@ def moe(
         int | None, typer.Option(metavar="N", help="Instead of its number of experts.")
     ] = None,
     top_k: Annotated[int | None, typer.Option(metavar="N", help="Instead of its experts per token.")] = None,
+    balanced: Annotated[
+        bool, typer.Option("--balanced", help="Give every expert the same number of tokens.")
+    ] = False,
     skew: Annotated[
         float, typer.Option(metavar="X", help="Draw the r-th most popular expert in proportion to r^-X.")
     ] = 0,
     activations: Annotated[
-        str, typer.Option(metavar="auto|bf16|fp16|fp8", help="auto is bf16 on a GPU and float32 on the CPU.")
+        str,
+        typer.Option(metavar="auto|bf16|fp16|fp8|fp4", help="auto is bf16 on a GPU and float32 on the CPU."),
     ] = "auto",
     no_fuse: options.RefusedNoFuse = False,
     device: options.Device = "auto",
@@ -66,6 +70,7 @@ def moe(
             device=device,
             kernels=_moe_kernels(kernels),
             skew=skew,
+            balanced=balanced,
             activations=_arguments.text("--activations", activations),
             progress=progress,
         )
@@ -176,16 +181,17 @@ def _write_moe(model: str, report: _core.MoeBenchmark) -> None:
     output.write("\n")
     figures = ["Tokens", "Time µs", "Floor µs", "Time/floor", "Spread", "Experts", "Error"]
     timings = [timing for timing in report["timings"] if not timing["refusal"]]
-    in_fp8 = any(timing["quantizes_to_fp8"] for timing in timings)
-    if in_fp8:
+    quantizes = any(timing["quantizes_activations"] for timing in timings)
+    if quantizes:
         figures.append("Exact error")
     output.write_table(
-        [*figures, "Kernel"], [_moe_row(timing, in_fp8) for timing in timings], numeric=figures
+        [*figures, "Kernel"], [_moe_row(timing, quantizes) for timing in timings], numeric=figures
     )
-    if in_fp8:
+    if quantizes:
         note(
-            "For an FP8 kernel, the floor assumes twice the measured TFLOP/s. Error is against a reference "
-            "that quantises alike, and Exact error against one that does not."
+            "For a kernel that quantises activations, the floor assumes twice the measured TFLOP/s, or four "
+            "times for NVFP4. Error is against a reference that quantises alike, and Exact error against one "
+            "that does not."
         )
     for timing in report["timings"]:
         if timing["refusal"]:

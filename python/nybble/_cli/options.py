@@ -24,7 +24,11 @@ QuantizeHead = Annotated[
     str | None, typer.Option(metavar="nvfp4|mxfp4|fp8", help="Quantise the output head too.")
 ]
 Activations = Annotated[
-    str, typer.Option(metavar="auto|bf16|fp8", help="fp8 lets MXFP4 MoE layers multiply in FP8, on Hopper.")
+    str,
+    typer.Option(
+        metavar="auto|bf16|fp8|fp4",
+        help="What a GPU may round activations to. auto follows the checkpoint, where that is faster.",
+    ),
 ]
 NoFuse = Annotated[
     bool, typer.Option("--no-fuse", help="Run q, k and v, and a dense MLP's activation, apart.")

@@ -15,6 +15,7 @@ _ACTIVATIONS = {
     "silu": (_core.GatedActivation.silu, math.inf),
     "gpt-oss": (_core.GatedActivation.gpt_oss, 7.0),
 }
+_QUANTIZED_ACTIVATIONS = {"fp8": _core.Activations.FP8, "fp4": _core.Activations.NATIVE_FP4}
 _ROUTERS = {
     "softmax": _core.RouterScore.SOFTMAX,
     "sigmoid": _core.RouterScore.SIGMOID,
@@ -23,20 +24,24 @@ _ROUTERS = {
 
 
 class Linear(torch.nn.Module):
-    """x · weightᵀ + bias, for an FP4 `weight` [N, K] and a `bias` [N].
+    """x · weightᵀ + bias, for a `weight` [N, K] and a `bias` [N].
 
-    It packs a copy of the weight on the weight's device, and stays there.
+    It packs a copy of the weight on the weight's device, and stays there. `activations` is as MoE's,
+    except that "fp8" needs FP8 weights.
     """
 
     _packed: torch.Tensor
 
-    def __init__(self, weight: QuantizedWeight, bias: torch.Tensor | None = None) -> None:
+    def __init__(
+        self, weight: QuantizedWeight, bias: torch.Tensor | None = None, *, activations: str | None = None
+    ) -> None:
         super().__init__()
         self._outputs, inputs = check_weight("weight", weight, "outputs", "inputs").shape
         host = HostWeights()
         stack = host.stack({"weight": weight}, {"bias": bias}, {})
+        quantized = _quantized_activations(activations)
         packed = _operators.pack(
-            lambda planner: _core.Linear(planner, _launch.MAX_TOKENS, stack), weight.device, inputs
+            lambda planner: _core.Linear(planner, _launch.MAX_TOKENS, stack, quantized), weight.device, inputs
         )
         self.register_buffer("_packed", packed, persistent=False)
         self._summary = f"{weight.format}, inputs={inputs}, outputs={self._outputs}"
@@ -70,8 +75,9 @@ class MoE(torch.nn.Module):
         shared_expert: (gate, up, down) of one more expert, of the same shape and formats, that every token
             takes with weight 1.
         expert_map: [router experts]: each one's index in the weights, or -1 if it is held elsewhere.
-        activations: "fp8" lets kernels round activations to FP8, which is faster for many tokens and less
-            exact. It needs MXFP4 weights, a Hopper GPU and bf16 input.
+        activations: lets kernels quantise bf16 input, which is faster for many tokens and less exact.
+            "fp8" needs MXFP4 or FP8 weights and a Hopper GPU. "fp4" needs MXFP4 weights, or NVFP4 weights
+            with an input_scale, and an sm_120 or sm_121 GPU.
     """
 
     _packed: torch.Tensor
@@ -111,8 +117,7 @@ class MoE(torch.nn.Module):
         settings.shared_expert = shared_expert is not None
         settings.expert_map = _expert_map(expert_map)
         settings.selection_bias = _selection_bias(selection_bias, router, len(settings.expert_map) or experts)
-        if activations is not None:
-            settings.activations = _checks.choice("activations", activations, {"fp8": _core.Activations.FP8})
+        settings.activations = _quantized_activations(activations)
 
         host = HostWeights()
         biases = {"gate_bias": gate_bias, "up_bias": up_bias}
@@ -181,6 +186,12 @@ def _activation(name: str, limit: float | None) -> _core.GatedActivation:
     if not limit > 0:
         raise Error(f"limit must be positive, not {limit}")
     return make(limit)
+
+
+def _quantized_activations(name: str | None) -> _core.Activations:
+    if name is None:
+        return _core.Activations.AS_GIVEN
+    return _checks.choice("activations", name, _QUANTIZED_ACTIVATIONS)
 
 
 def _expert_map(value: object) -> list[int]:

@@ -43,10 +43,13 @@ Assessment assess_prefill(const AttentionOp& op, int64_t tokens, const DeviceDes
 }  // namespace
 
 void add_attention_kernels(Catalogue& catalogue) {
-  catalogue.add<AttentionOp>({"cuda_attention_decode", Backend::kCuda, tensor_core_features(), assess_decode,
-                              NYBBLE_LAUNCHER(launch_decode_attention)});
-  catalogue.add<AttentionOp>({"cuda_attention_prefill", Backend::kCuda, tensor_core_features(),
-                              assess_prefill, NYBBLE_LAUNCHER(launch_prefill_attention)});
+  catalogue.add<AttentionOp>(
+      {"cuda_attention_decode", Backend::kCuda, {}, assess_decode, NYBBLE_LAUNCHER(launch_decode_attention)});
+  catalogue.add<AttentionOp>({"cuda_attention_prefill",
+                              Backend::kCuda,
+                              {},
+                              assess_prefill,
+                              NYBBLE_LAUNCHER(launch_prefill_attention)});
 }
 
 }  // namespace nybble::cuda

@@ -1,8 +1,10 @@
 #include "nybble/backends/cuda/catalogue.h"
 
 #include "nybble/backends/cuda/linear/launchers.h"
+#include "nybble/backends/cuda/native/launchers.h"
 #include "nybble/backends/cuda/pipeline/launchers.h"
 #include "nybble/backends/cuda/product/cost.h"
+#include "nybble/backends/cuda/product/gates.h"
 
 namespace nybble::cuda {
 namespace {
@@ -16,7 +18,7 @@ Assessment assess_strip(const LinearOp& op, int64_t tokens, const DeviceDescript
                                                  static_cast<double>(op.weight.bytes_per_expert()), device),
       .shared_memory_bytes = int64_t{warps_per_strip(op.weight, blocks, kTokens, device)} *
                              strip_ring_bytes(op.weight.format, kTokens)};
-  assess_product(op.weight, assessment);
+  assess_product(op.weight, ProductKind::kStrip, device, assessment);
   return assessment;
 }
 
@@ -27,14 +29,42 @@ Assessment assess_tiled(const LinearOp& op, int64_t tokens, const DeviceDescript
           tiled_product_microseconds(op.weight, kTokens, static_cast<double>(ceil_div(tokens, kTokens)),
                                      static_cast<double>(op.weight.bytes_per_expert()), device),
       .shared_memory_bytes = Tiling::of(op.weight.format, kTokens).shared_bytes(op.weight.format)};
-  assess_product(op.weight, assessment);
+  assess_product(op.weight, ProductKind::kTiled, device, assessment);
+  return assessment;
+}
+
+double input_values(const LinearOp& op, int64_t tokens) {
+  return static_cast<double>(tokens * op.weight.columns);
+}
+
+template <int kTokens>
+Assessment assess_native(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment{
+      .microseconds =
+          quantizer_microseconds(input_values(op, tokens), device) +
+          native_product_microseconds(op.weight, kTokens, static_cast<double>(ceil_div(tokens, kTokens)),
+                                      static_cast<double>(op.weight.bytes_per_expert()), device),
+      .shared_memory_bytes = Tiling::native(op.weight.format, kTokens).shared_bytes(op.weight.format),
+      .workspace_bytes = NativeRows(op.weight, tokens, nullptr).bytes};
+  assess_product(op.weight, ProductKind::kNative, device, assessment);
+  return assessment;
+}
+
+Assessment assess_fp8(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+  constexpr double kQuantizerSlowdown = 3;  // as measured: a warp reads a whole row, twice
+  Assessment assessment{
+      .microseconds = kQuantizerSlowdown * quantizer_microseconds(input_values(op, tokens), device) +
+                      plan_dense_pipeline(op.weight, true, tokens, device).microseconds,
+      .shared_memory_bytes = PipelineShape{WeightFormat::kFp8, true}.shared_bytes(),
+      .workspace_bytes = fp8_scales_offset(op, tokens) + tokens * int64_t{sizeof(float)}};
+  assess_product(op.weight, ProductKind::kFp8, device, assessment);
   return assessment;
 }
 
 Assessment assess_pipelined(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
-  Assessment assessment{.microseconds = plan_dense_pipeline(op.weight, tokens, device).microseconds,
+  Assessment assessment{.microseconds = plan_dense_pipeline(op.weight, false, tokens, device).microseconds,
                         .shared_memory_bytes = PipelineShape{op.weight.format}.shared_bytes()};
-  assess_product(op.weight, assessment);
+  assess_product(op.weight, ProductKind::kTiled, device, assessment);
   return assessment;
 }
 
@@ -48,23 +78,21 @@ Assessment assess_split(const LinearOp& op, int64_t tokens, const DeviceDescript
 }  // namespace
 
 void add_linear_kernels(Catalogue& catalogue) {
-  const auto add = [&](std::string_view name, auto assess, decltype(Kernel<LinearOp>::launch) launch) {
-    catalogue.add<LinearOp>({name, Backend::kCuda, tensor_core_features(), assess, launch});
+  const auto add = [&](std::string_view name, auto assess, decltype(Kernel<LinearOp>::launch) launch,
+                       const std::vector<Feature>& features = {}) {
+    catalogue.add<LinearOp>({name, Backend::kCuda, features, assess, launch});
   };
   add("cuda_linear_strip_1", assess_strip<1>, NYBBLE_LAUNCHER(launch_strip_linear<1>));
   add("cuda_linear_strip_8", assess_strip<8>, NYBBLE_LAUNCHER(launch_strip_linear<8>));
   add("cuda_linear_tiled_16", assess_tiled<16>, NYBBLE_LAUNCHER(launch_tiled_linear<16>));
   add("cuda_linear_tiled_64", assess_tiled<64>, NYBBLE_LAUNCHER(launch_tiled_linear<64>));
-  catalogue.add<LinearOp>({"cuda_linear_pipelined",
-                           Backend::kCuda,
-                           {Feature::kWarpgroupMma},
-                           assess_pipelined,
-                           NYBBLE_LAUNCHER(launch_pipelined_linear)});
-  catalogue.add<LinearOp>({"cuda_linear_split",
-                           Backend::kCuda,
-                           {Feature::kWarpgroupMma},
-                           assess_split,
-                           NYBBLE_LAUNCHER(launch_split_linear)});
+  const std::vector<Feature> hopper = {Feature::kWarpgroupMma};
+  add("cuda_linear_pipelined", assess_pipelined, NYBBLE_LAUNCHER(launch_pipelined_linear), hopper);
+  add("cuda_linear_split", assess_split, NYBBLE_LAUNCHER(launch_split_linear), hopper);
+  add("cuda_linear_pipelined_fp8", assess_fp8, NYBBLE_LAUNCHER(launch_fp8_linear), hopper);
+  const std::vector<Feature> native = {Feature::kBlockScaledMma};
+  add("cuda_linear_native_16", assess_native<16>, NYBBLE_LAUNCHER(launch_native_linear<16>), native);
+  add("cuda_linear_native_64", assess_native<64>, NYBBLE_LAUNCHER(launch_native_linear<64>), native);
 }
 
 }  // namespace nybble::cuda

@@ -48,10 +48,12 @@ void launch_strip_linear(const LinearOp& op, const LinearOp::Arguments& argument
                               ceil_div(tokens, kTokens)};
   const int64_t blocks = int64_t{parameters.weight.geometry.strips} * parameters.token_groups;
   const int warps = warps_per_strip(op.weight, blocks, kTokens, *context.device);
-  with_tile_type(arguments.weight, arguments.input.dtype, [&]<class Tile>(Tile) {
+  const auto launch_for = [&]<class Tile>(Tile) {
     launch(strip_linear_kernel<Tile, kTokens>,
            {dim3(blocks), warps * 32, warps * strip_ring_bytes(Tile::kFormat, kTokens)}, context, parameters);
-  });
+  };
+  if (with_native_word_tile(arguments.weight, launch_for)) return;
+  with_tile_type(arguments.weight, arguments.input.dtype, launch_for);
 }
 
 template void launch_strip_linear<1>(const LinearOp&, const LinearOp::Arguments&, const LaunchContext&);

@@ -17,20 +17,22 @@ struct Parameters {
   int strip_groups;
 };
 
+// Left to itself (0), the assembler would spill the tile that splits its input, to fit one more block.
 template <class Tile, int kTokens>
-__global__ void __launch_bounds__(Tiling::kWarps * 32)
+__global__ void __launch_bounds__(Tiling::kWarps * 32, kSplitsInput<Tile> ? 1 : 0)
     tiled_linear_kernel(const __grid_constant__ Parameters parameters) {
   const auto [token_tile, strip_group] =
       place_in_band(blockIdx.x, ceil_div(parameters.tokens, kTokens), parameters.strip_groups);
   const int first_token = token_tile * kTokens;
+  const int tokens = min(kTokens, parameters.tokens - first_token);
 
   ptx::let_next_kernel_start();
-  TiledProduct<Tile, kTokens> product(parameters.weight, 0, strip_group,
-                                      min(kTokens, parameters.tokens - first_token));
+  TiledProduct<Tile, kTokens> product(parameters.weight, 0, strip_group, tokens);
   product.prefetch_weights();
   ptx::wait_for_previous_kernel();
-  product.multiply(
-      [&](int token) { return parameters.input + (first_token + token) * parameters.input_stride; });
+  product.multiply({parameters.weight, tokens, [&](int token) {
+                      return parameters.input + (first_token + token) * parameters.input_stride;
+                    }});
   product.store(parameters.activation, parameters.output, first_token);
 }
 

@@ -79,13 +79,12 @@ Assessment assess_sinkhorn(const MhcSinkhornOp& op, int64_t tokens, const Device
 template <class Op>
 void add_projecting_kernels(Catalogue& catalogue, std::string_view cluster, std::string_view persistent,
                             std::string_view split) {
-  const std::vector<Feature> clusters = {Feature::kBFloat16Mma, Feature::kAsyncCopy, Feature::kWideClusters};
+  const std::vector<Feature> clusters = {Feature::kWideClusters};
   catalogue.add<Op>(
       {cluster, Backend::kCuda, clusters, assess_cluster<Op>, NYBBLE_LAUNCHER(launch_cluster<Op>)});
   catalogue.add<Op>(
       {persistent, Backend::kCuda, clusters, assess_persistent<Op>, NYBBLE_LAUNCHER(launch_persistent<Op>)});
-  catalogue.add<Op>(
-      {split, Backend::kCuda, tensor_core_features(), assess_split<Op>, NYBBLE_LAUNCHER(launch_split<Op>)});
+  catalogue.add<Op>({split, Backend::kCuda, {}, assess_split<Op>, NYBBLE_LAUNCHER(launch_split<Op>)});
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ constexpr int kBlocks = kWideClusterBlocks;
 constexpr int kTurnsPerOwnedToken = kBlocks / kTileTokens;
 // Sinkhorn's iteration takes as long as a turn does, so a block waits until it has tokens for many lanes.
 constexpr int kWaitingTokens = 16;
-constexpr int kTurnsPerSinkhorn = kWaitingTokens * kTurnsPerOwnedToken;
+[[maybe_unused]] constexpr int kTurnsPerSinkhorn = kWaitingTokens * kTurnsPerOwnedToken;
 
 // What the receiving warp works out for the others.
 struct TokenFactors {
@@ -45,6 +45,15 @@ struct Control {
   ptx::Barrier filled[2];
 };
 static_assert(sizeof(Control) <= kClusterControlBytes);
+
+// For Blackwell, the compiler would work out the lane's addresses before the loop, and then spill them.
+[[maybe_unused]] __device__ inline int lane_in_loop() {
+  int lane = lane_index();
+#if __CUDA_ARCH__ >= 1000
+  asm volatile("" : "+r"(lane));
+#endif
+  return lane;
+}
 
 template <class Op, bool kTakesTurns>
 class ClusterBlock {
@@ -173,8 +182,9 @@ class ClusterBlock {
 
   // Lane 4·g + t works out token g's weight for stream t.
   __device__ __forceinline__ void receive(int turn) const {
-    const int token = lane_index() / 4;
-    const int stream = lane_index() % 4;
+    const int lane = lane_in_loop();
+    const int token = lane / 4;
+    const int stream = lane % 4;
     const CollapseSums* mailbox = control_.mailboxes[turn % 2];
     wait_for_sums(turn);
     float mix = 0;
@@ -221,14 +231,14 @@ class ClusterBlock {
 
   __device__ __forceinline__ void keep_owned_mixes(int turn) const {
     wait_for_sums(turn);
+    const int lane = lane_in_loop();
     float mix = 0;
 #pragma unroll
-    for (const auto& sums : control_.owned) mix += sums[lane_index() % kMixingMixes];
-    const float squares = control_.mailboxes[turn % 2][lane_index() % kBlocks].squares[rank() % kTileTokens];
+    for (const auto& sums : control_.owned) mix += sums[lane % kMixingMixes];
+    const float squares = control_.mailboxes[turn % 2][lane % kBlocks].squares[rank() % kTileTokens];
     mix *= problem_.inverse_rms(warp_sum<kBlocks>(squares));
-    if (lane_index() < kMixingMixes) {
-      control_.waiting_mixes[turn % kTurnsPerSinkhorn / kTurnsPerOwnedToken][kMhcStreams + lane_index()] =
-          mix;
+    if (lane < kMixingMixes) {
+      control_.waiting_mixes[turn % kTurnsPerSinkhorn / kTurnsPerOwnedToken][kMhcStreams + lane] = mix;
     }
   }
 

@@ -14,9 +14,15 @@ namespace {
 constexpr int kPasses = 2;  // of a chunk for each thread, in the collapse
 constexpr int kMostThreads = kWidestSplit / kPasses / kChunkColumns;
 
+#if __CUDA_ARCH__ >= 800
+constexpr int kSliceBlocks = 4;  // on a multiprocessor
+#else
+constexpr int kSliceBlocks = 2;  // Turing's products need more registers
+#endif
+
 // The grid is [slices, groups of tiles].
 template <class Op>
-__global__ void __launch_bounds__(kSliceWarps * 32, 4)
+__global__ void __launch_bounds__(kSliceWarps * 32, kSliceBlocks)
     project_kernel(const __grid_constant__ Problem problem, TileSums* slice_sums) {
   auto& post_weights = *reinterpret_cast<PostWeights*>(dynamic_shared_memory());
   auto* warps = reinterpret_cast<WarpProjection<Op>*>(dynamic_shared_memory() + sizeof(PostWeights));
@@ -54,6 +60,7 @@ struct Finish {
     const TileSums* sums = slice_sums + int64_t{token / kTileTokens} * slices;
     float squares = 0;
     float4 quads[kCount / 4] = {};
+#pragma unroll 1  // seldom more than one turn, and unrolled it would spill
     for (int slice = lane_index(); slice < slices; slice += 32) {
       const int place = token % kTileTokens;
       squares += sums[slice].collapse.squares[place];

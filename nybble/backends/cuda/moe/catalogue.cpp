@@ -5,29 +5,25 @@
 #include "nybble/backends/cuda/moe/launchers.h"
 #include "nybble/backends/cuda/pipeline/launchers.h"
 #include "nybble/backends/cuda/product/cost.h"
+#include "nybble/backends/cuda/product/gates.h"
 
 namespace nybble::cuda {
 namespace {
 
-Assessment assess_common(const MoeOp& op, const DeviceDescription& device) {
+Assessment assess_common(const MoeOp& op, ProductKind kind, const DeviceDescription& device) {
   Assessment assessment;
-  assess_product(op.gate_up, assessment);
-  assess_product(op.down, assessment);
+  assess_product(op.down, kind, device, assessment);
+  assess_product(op.gate_up, kind, device, assessment);
   const int64_t experts = std::max(op.experts(), op.router_experts());
   assessment.reject_unless(experts <= kMostExperts, "takes at most ", kMostExperts, " experts, not ",
                            experts);
   assessment.reject_unless(op.slots() <= kMostTopK, "takes at most top-", kMostTopK, ", not top-", op.slots(),
                            op.shared_expert ? " with the shared expert" : "");
-  // Where no token count would get FP8 products, the option is refused and not dropped.
-  if (op.allows_fp8() && !device.has(Feature::kWarpgroupMma)) {
-    assessment.reasons.push_back("FP8 activations need Hopper's " +
-                                 device.describe_missing(Feature::kWarpgroupMma));
-  }
   return assessment;
 }
 
 Assessment assess_direct(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
-  Assessment assessment = assess_common(op, device);
+  Assessment assessment = assess_common(op, ProductKind::kStrip, device);
   assessment.reject_unless(op.slots() <= kMostStripWarps, "has a warp for each of at most ", kMostStripWarps,
                            " chosen experts, not ", op.slots());
   const int64_t assignments = tokens * op.slots();
@@ -39,9 +35,9 @@ Assessment assess_direct(const MoeOp& op, int64_t tokens, const DeviceDescriptio
   }
   const int gate_up_warps =
       warps_per_strip(op.gate_up, assignments * StripGeometry::of(op.gate_up).strips, 1, device);
-  assessment.shared_memory_bytes =
-      std::max(gate_up_warps * strip_ring_bytes(op.gate_up.format, 1),
-               op.slots() * direct_down_parts(op) * strip_ring_bytes(op.down.format, 1) + kMostTopK * 8);
+  assessment.shared_memory_bytes = std::max(
+      gate_up_warps * strip_ring_bytes(op.gate_up.format, 1),
+      op.slots() * direct_down_parts(op, device) * strip_ring_bytes(op.down.format, 1) + kDirectRoutingBytes);
   assessment.workspace_bytes = assignments * op.width() * 2;
   return assessment;
 }
@@ -61,7 +57,7 @@ double expected_tiles_per_expert(const MoeOp& op, int64_t tokens, int tile_token
 
 template <int kTokens>
 Assessment assess_grouped(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
-  Assessment assessment = assess_common(op, device);
+  Assessment assessment = assess_common(op, ProductKind::kTiled, device);
   const double token_tiles =
       static_cast<double>(op.experts()) * expected_tiles_per_expert(op, tokens, kTokens);
   assessment.microseconds = 2 * kLaunchMicroseconds;  // routing and combine
@@ -75,10 +71,28 @@ Assessment assess_grouped(const MoeOp& op, int64_t tokens, const DeviceDescripti
   return assessment;
 }
 
+template <int kTokens>
+Assessment assess_native(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment = assess_common(op, ProductKind::kNative, device);
+  const double token_tiles =
+      static_cast<double>(op.experts()) * expected_tiles_per_expert(op, tokens, kTokens);
+  assessment.microseconds =
+      2 * kLaunchMicroseconds +  // routing and combine
+      quantizer_microseconds(static_cast<double>(tokens * op.hidden()), device) +
+      quantizer_microseconds(static_cast<double>(2 * tokens * op.slots() * op.width()), device);
+  for (const WeightShape& shape : {op.gate_up, op.down}) {
+    const double bytes = op.expected_experts(tokens) * static_cast<double>(shape.bytes_per_expert());
+    assessment.microseconds += native_product_microseconds(shape, kTokens, token_tiles, bytes, device);
+    assessment.shared_memory_bytes = std::max<int64_t>(
+        assessment.shared_memory_bytes, Tiling::native(shape.format, kTokens).shared_bytes(shape.format));
+  }
+  assessment.workspace_bytes = NativeWorkspace(op, tokens, kTokens, nullptr).bytes;
+  return assessment;
+}
+
 template <bool kFp8>
 Assessment assess_pipelined(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
-  Assessment assessment = assess_common(op, device);
-  assessment.reject_unless(!kFp8 || op.allows_fp8(), "runs only when FP8 activations are asked for");
+  Assessment assessment = assess_common(op, kFp8 ? ProductKind::kFp8 : ProductKind::kTiled, device);
   assessment.reject_unless(op.gate_up.format == op.down.format,
                            "needs the gate, up and down weights in one format");
   const double token_tiles =
@@ -91,8 +105,6 @@ Assessment assess_pipelined(const MoeOp& op, int64_t tokens, const DeviceDescrip
     assessment.microseconds += pipeline_microseconds(shape, kFp8, mean_tokens, token_tiles, bytes, device);
   }
   assessment.shared_memory_bytes = PipelineShape{op.gate_up.format, kFp8}.shared_bytes();
-  if (kFp8) assessment.precision = "fp8 x fp8 (E4M3 activations, exact weights), sums of about 14 bits";
-  assessment.quantizes_to_fp8 = kFp8;
   assessment.workspace_bytes = GroupedWorkspace(op, tokens, kItemTokens, nullptr).bytes;
   return assessment;
 }
@@ -100,20 +112,21 @@ Assessment assess_pipelined(const MoeOp& op, int64_t tokens, const DeviceDescrip
 }  // namespace
 
 void add_moe_kernels(Catalogue& catalogue) {
-  const auto add = [&](std::string_view name, auto assess, decltype(Kernel<MoeOp>::launch) launch) {
-    catalogue.add<MoeOp>({name, Backend::kCuda, tensor_core_features(), assess, launch});
+  const auto add = [&](std::string_view name, auto assess, decltype(Kernel<MoeOp>::launch) launch,
+                       const std::vector<Feature>& features = {}) {
+    catalogue.add<MoeOp>({name, Backend::kCuda, features, assess, launch});
   };
   add("cuda_moe_direct", assess_direct, NYBBLE_LAUNCHER(launch_direct_moe));
   add("cuda_moe_grouped_8", assess_grouped<8>, NYBBLE_LAUNCHER(launch_grouped_moe<8>));
   add("cuda_moe_grouped_16", assess_grouped<16>, NYBBLE_LAUNCHER(launch_grouped_moe<16>));
   add("cuda_moe_grouped_32", assess_grouped<32>, NYBBLE_LAUNCHER(launch_grouped_moe<32>));
   add("cuda_moe_grouped_64", assess_grouped<64>, NYBBLE_LAUNCHER(launch_grouped_moe<64>));
-  const auto add_pipelined = [&](std::string_view name, auto assess, decltype(Kernel<MoeOp>::launch) launch) {
-    catalogue.add<MoeOp>({name, Backend::kCuda, {Feature::kWarpgroupMma}, assess, launch});
-  };
-  add_pipelined("cuda_moe_pipelined", assess_pipelined<false>, NYBBLE_LAUNCHER(launch_pipelined_moe<false>));
-  add_pipelined("cuda_moe_pipelined_fp8", assess_pipelined<true>,
-                NYBBLE_LAUNCHER(launch_pipelined_moe<true>));
+  const std::vector<Feature> hopper = {Feature::kWarpgroupMma};
+  add("cuda_moe_pipelined", assess_pipelined<false>, NYBBLE_LAUNCHER(launch_pipelined_moe<false>), hopper);
+  add("cuda_moe_pipelined_fp8", assess_pipelined<true>, NYBBLE_LAUNCHER(launch_pipelined_moe<true>), hopper);
+  const std::vector<Feature> native = {Feature::kBlockScaledMma};
+  add("cuda_moe_native_16", assess_native<16>, NYBBLE_LAUNCHER(launch_native_moe<16>), native);
+  add("cuda_moe_native_64", assess_native<64>, NYBBLE_LAUNCHER(launch_native_moe<64>), native);
 }
 
 }  // namespace nybble::cuda

@@ -101,6 +101,11 @@ direct_down_kernel(const __grid_constant__ Parameters<Router> parameters) {
   }
 }
 
+template <class Use>
+void with_any_tile_type(const PackedWeight& weight, DType dtype, Use use) {
+  if (!with_native_word_tile(weight, use)) with_expert_tile_type(weight, dtype, use);
+}
+
 template <class Router>
 void launch_products(const MoeOp& op, const Router& router, const MoeOp::Arguments& arguments,
                      const LaunchContext& context) {
@@ -114,7 +119,7 @@ void launch_products(const MoeOp& op, const Router& router, const MoeOp::Argumen
                                    op.activation};
   const int64_t strips = gate_up.weight.geometry.strips * arguments.tokens();
   const int warps = warps_per_strip(op.gate_up, strips * op.slots(), 1, *context.device);
-  with_expert_tile_type(arguments.gate_up, arguments.input.dtype, [&]<class Tile>(Tile) {
+  with_any_tile_type(arguments.gate_up, arguments.input.dtype, [&]<class Tile>(Tile) {
     launch(direct_gate_up_kernel<Tile, Router>,
            {dim3(strips, op.slots()), warps * 32, warps * strip_ring_bytes(Tile::kFormat, 1)}, context,
            gate_up);
@@ -126,8 +131,8 @@ void launch_products(const MoeOp& op, const Router& router, const MoeOp::Argumen
                                 op.width(),
                                 OutputView::of(arguments.output),
                                 {}};
-  const int down_warps = op.slots() * direct_down_parts(op);
-  with_expert_tile_type(arguments.down, arguments.input.dtype, [&]<class Tile>(Tile) {
+  const int down_warps = op.slots() * direct_down_parts(op, *context.device);
+  with_any_tile_type(arguments.down, arguments.input.dtype, [&]<class Tile>(Tile) {
     launch(direct_down_kernel<Tile, Router>,
            {dim3(down.weight.geometry.strips * arguments.tokens()), down_warps * 32,
             down_warps * strip_ring_bytes(Tile::kFormat, 1)},

@@ -37,10 +37,10 @@ __global__ void __launch_bounds__(Tiling::kWarps * 32)
                                       tile.count);
   product.prefetch_weights();
   if (!gated) ptx::wait_for_previous_kernel();
-  product.multiply([&](int token) {
-    const int row = gated ? parameters.source_rows[tile.first + token] : tile.first + token;
-    return parameters.input + row * parameters.input_stride;
-  });
+  product.multiply({parameters.weight, tile.count, [&](int token) {
+                      const int row = gated ? parameters.source_rows[tile.first + token] : tile.first + token;
+                      return parameters.input + row * parameters.input_stride;
+                    }});
   product.store(parameters.activation, parameters.output, tile.first);
 }
 

@@ -13,9 +13,14 @@ constexpr int kMostTopK = 32;  // a shared expert counts as one
 
 void launch_direct_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context);
 
+constexpr int kDirectRoutingBytes = kMostTopK * 8;
+
 // Warps of the direct down kernel that share one assignment's strip.
-inline int direct_down_parts(const MoeOp& op) {
-  return std::clamp(kMostStripWarps / op.slots(), 1, StripGeometry::of(op.down).tiles);
+inline int direct_down_parts(const MoeOp& op, const DeviceDescription& device) {
+  const int64_t affordable =
+      (device.shared_memory_per_block - kDirectRoutingBytes) / strip_ring_bytes(op.down.format, 1);
+  const auto warps = static_cast<int>(std::min<int64_t>(kMostStripWarps, affordable));
+  return std::clamp(warps / op.slots(), 1, StripGeometry::of(op.down).tiles);
 }
 
 // kTokens is 8, 16, 32 or 64.
@@ -24,6 +29,10 @@ void launch_grouped_moe(const MoeOp& op, const MoeOp::Arguments& arguments, cons
 
 template <bool kFp8>
 void launch_pipelined_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context);
+
+// kTokens is 16 or 64.
+template <int kTokens>
+void launch_native_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context);
 
 // The steps before and after the grouped products.
 void launch_routing(const MoeOp& op, const RouterInput& router_input, int tile_tokens,

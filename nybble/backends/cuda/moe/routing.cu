@@ -58,7 +58,7 @@ __device__ Scan scan_block(int2 value) {
   __syncthreads();
   const auto sum_of_warps = [](int warps) {
     const int2 own = lane_index() < warps ? warp_totals[lane_index()] : int2{};
-    return int2{__reduce_add_sync(kAllLanes, own.x), __reduce_add_sync(kAllLanes, own.y)};
+    return int2{integer_sum(own.x), integer_sum(own.y)};
   };
   const int2 before = sum_of_warps(threadIdx.x / 32);
   return {{before.x + running.x - value.x, before.y + running.y - value.y}, sum_of_warps(blockDim.x / 32)};

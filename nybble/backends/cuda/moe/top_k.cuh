@@ -24,8 +24,8 @@ struct Ranked {
   }
 
   __device__ Ranked best_of_warp() const {
-    const uint32_t best = __reduce_max_sync(kAllLanes, key);
-    return {best, __reduce_min_sync(kAllLanes, key == best ? expert : kMostExperts)};
+    const uint32_t best = integer_max(key);
+    return {best, integer_min(key == best ? expert : kMostExperts)};
   }
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "nybble/backends/cuda/native/launchers.h"
 #include "nybble/backends/cuda/pipeline/launchers.h"
 #include "nybble/ops/moe.h"
 
@@ -60,6 +61,30 @@ struct GroupedWorkspace {
     take(fp8.input_scales, tokens);
     fp8.activated = static_cast<std::byte*>(activated.data);  // which no kernel then uses for 16-bit values
     take(fp8.block_scales, most_tiles * ceil_div(op.width(), kFp8BlockColumns) * kItemTokens);
+  }
+};
+
+// The same with what native FP4 products need besides.
+struct NativeWorkspace {
+  GroupedWorkspace grouped;
+  NativeRows input;      // [tokens, hidden]
+  NativeRows activated;  // [positions, width]
+  MatrixView sides;      // [positions, 2 * width]: gate and up, if the quantiser activates them
+  int64_t bytes;
+
+  NativeWorkspace(const MoeOp& op, int64_t tokens, int tile_tokens, std::byte* memory)
+      : grouped(op, tokens, tile_tokens, memory),
+        input(op.gate_up, tokens, after(memory, grouped.bytes)),
+        activated(op.down, grouped.activated.rows, after(memory, grouped.bytes + input.bytes)),
+        bytes(grouped.bytes + input.bytes + activated.bytes) {
+    if (op.activation != GatedActivation{}) return;
+    sides = MatrixView::dense(after(memory, bytes), DType::kBFloat16, grouped.activated.rows, 2 * op.width());
+    bytes += sides.rows * sides.columns * size_of(sides.dtype);
+  }
+
+ private:
+  static std::byte* after(std::byte* memory, int64_t taken) {
+    return memory != nullptr ? memory + taken : nullptr;
   }
 };
 

@@ -1,4 +1,4 @@
-// Quantises an MoE layer's input, once for all of a token's experts. A warp takes one token.
+// Quantises a layer's input, once for all of a token's experts. A warp takes one token.
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/pipeline/fp8_operands.cuh"
 #include "nybble/backends/cuda/pipeline/launchers.h"

@@ -1,9 +1,9 @@
 // The way that activations and their scales take through the FP8 pipeline.
 //
 // A gated item's 128 columns are one block. Multipliers leave it in shared memory, the publisher quantises
-// it, and it becomes one stage of the down product. There are no registers for a second set of sums, so sums
-// are kept in units of the current stage's scale, and multiplied between stages by the ratio of the two
-// scales.
+// it, and it becomes one stage of the down product. With MXFP4 weights there are no registers for a second
+// set of sums, so sums are kept in units of the current stage's scale, and multiplied between stages by the
+// ratio of the two scales.
 #pragma once
 
 #include "nybble/backends/cuda/pipeline/results.cuh"
@@ -12,9 +12,13 @@ namespace nybble::cuda::pipeline {
 
 static_assert(kItemStrips * kStripRows / 2 == kFp8BlockColumns && kInputTileBytes == kFp8BlockColumns);
 
-__device__ inline float* block_scales(const Parameters& parameters, const Item& item, int block) {
-  return parameters.fp8.block_scales +
-         (int64_t{item.tile_index} * parameters.products[1].stages + block) * kItemTokens;
+// A token tile has a row of scales for each block.
+__device__ inline int first_scale_row(const Parameters& parameters, const Item& item) {
+  return item.tile_index * parameters.products[1].stages;
+}
+
+__device__ inline float* block_scales(const Parameters& parameters, int scale_row) {
+  return parameters.fp8.block_scales + int64_t{scale_row} * kItemTokens;
 }
 
 // Byte offset of a token's value at `place` in Fp8State::activated.
@@ -47,7 +51,7 @@ __device__ inline void quantize_item(const Parameters& parameters, const Item& i
   const int width = parameters.products[1].input_row_bytes;
   const int runs = (width - block * kFp8BlockColumns) / kRunColumns;  // the last block may have fewer
   const int own_place = lane_index() % 8 * 4;
-  float* scales = block_scales(parameters, item, block);
+  float* scales = block_scales(parameters, first_scale_row(parameters, item) + block);
   std::byte* rows = parameters.fp8.activated + int64_t{item.tile.first} * width + block * kFp8BlockColumns;
 #pragma unroll 1
   for (int first_token = 0; first_token < item.tile.count; first_token += 4) {
@@ -77,20 +81,22 @@ class ScaleGatherer {
  public:
   __device__ void start(const Parameters& parameters, const Item& item, int thread) {
     thread_ = thread;
-    blocks_ = item.product == 1 ? block_scales(parameters, item, 0) + thread * 4 : nullptr;
-    if (item.product == 1) return;
+    in_blocks_ = item.product == 1;
+    rows_[0] = first_scale_row(parameters, item);
+    if (in_blocks_) return;
 #pragma unroll
     for (int index = 0; index < 2; ++index) {
-      rows_[index] =
-          parameters.grouped.source_rows[item.tile.first + min(2 * thread + index, item.tile.count - 1)];
+      const int row = item.tile.first + min(2 * thread + index, item.tile.count - 1);
+      rows_[index] = parameters.grouped.source_rows != nullptr ? parameters.grouped.source_rows[row] : row;
     }
   }
 
   __device__ void copy(const Parameters& parameters, int step, int stages, StageScales& scales) const {
     const bool last = step == stages - 1;
-    if (blocks_ != nullptr) {
+    if (in_blocks_) {
       if (!last || thread_ * 4 < kItemTokens) {
-        ptx::copy_16(ptx::shared_address(&scales) + thread_ * 16, blocks_ + step * kItemTokens);
+        ptx::copy_16(ptx::shared_address(&scales) + thread_ * 16,
+                     block_scales(parameters, rows_[0] + step) + thread_ * 4);
       }
     } else if (last) {  // the layer's input has one scale a token, so earlier stages need none
 #pragma unroll
@@ -104,9 +110,22 @@ class ScaleGatherer {
  private:
   static_assert(2 * kGathererWarps * 32 == kItemTokens);
   int thread_;
-  const float* blocks_;
-  int32_t rows_[2] = {};
+  bool in_blocks_;
+  int32_t rows_[2] = {};  // of two tokens' input scales; or the first is that of the item's block scales
 };
+
+// Of the two tokens that this lane has in a group.
+__device__ __forceinline__ float2 token_scales(const StageScales& scales, int group) {
+  return *reinterpret_cast<const float2*>(scales.own + group * 8 + lane_index() % 4 * 2);
+}
+
+// sums += products · factors, for C operands.
+__device__ __forceinline__ void add_products(float (&sums)[4], const float (&products)[4], float4 factors) {
+  sums[0] = fmaf(products[0], factors.x, sums[0]);
+  sums[1] = fmaf(products[1], factors.y, sums[1]);
+  sums[2] = fmaf(products[2], factors.z, sums[2]);
+  sums[3] = fmaf(products[3], factors.w, sums[3]);
+}
 
 // A warp works out the ratios that take sums from a stage's units to the next stage's, or after the last
 // stage to the units that WeightView::factor expects.

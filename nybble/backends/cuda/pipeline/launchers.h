@@ -22,14 +22,22 @@ struct PipelineShape {
   [[nodiscard]] NYBBLE_HOST_DEVICE constexpr int strip_bytes() const {
     return stage_tiles() * tile_bytes(format);
   }
-  [[nodiscard]] NYBBLE_HOST_DEVICE constexpr int stages() const { return is_fp4(format) && !fp8 ? 8 : 4; }
+  // Copies that bring a stage's weights. Two FP8 tiles are wider than a box may be.
+  [[nodiscard]] NYBBLE_HOST_DEVICE constexpr int boxes() const {
+    return format == WeightFormat::kFp8 ? stage_tiles() : 1;
+  }
+  [[nodiscard]] NYBBLE_HOST_DEVICE constexpr int stages() const {
+    if (format == WeightFormat::kFp8) return fp8 ? 3 : 6;
+    return is_fp4(format) && !fp8 ? 8 : 4;
+  }
 
   [[nodiscard]] NYBBLE_HOST_DEVICE constexpr int shared_bytes() const {
     constexpr int kControlBytes = 9 * 1024;  // barriers, items, and room to transpose results
-    constexpr int kFp8StateBytes = kItemTokens * (kFp8BlockColumns + 16) * 4;  // results, scales and ratios
+    // A gated item's results, each stage's two scales, and each multiplier's ratios.
+    const int fp8_state_bytes = kItemTokens * (kFp8BlockColumns + 2 * stages() + 8) * 4;
     // wgmma's swizzle repeats every 1024 bytes, so stages start on such boundaries.
     const int stage_bytes = round_up(kItemInputBytes + kItemStrips * strip_bytes(), 1024);
-    return stages() * stage_bytes + kControlBytes + (fp8 ? kFp8StateBytes : 0);
+    return stages() * stage_bytes + kControlBytes + (fp8 ? fp8_state_bytes : 0);
   }
 };
 
@@ -55,9 +63,10 @@ struct Fp8Buffers {
   float* block_scales = nullptr;   // [token tiles, blocks of the width, kItemTokens]
 };
 
-// One product of all the input's rows, in tiles of `tile_tokens`.
+// One product of all the input's rows, in tiles of `tile_tokens`. If `fp8` has an input, FP8 weights multiply
+// that.
 void launch_dense_pipeline(const PipelineProduct& product, GatedActivation activation, int tile_tokens,
-                           const LaunchContext& context);
+                           const Fp8Buffers& fp8, const LaunchContext& context);
 
 // The same in `parts` of the columns. Leaves bare sums as [parts, tokens, the weight's rows in strip order].
 void launch_split_pipeline(const PackedWeight& weight, const MatrixView& input, float* partial_sums,

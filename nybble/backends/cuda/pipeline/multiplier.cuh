@@ -17,7 +17,9 @@ class Multiplier {
       // Shuffles tell the compiler that branches on these are uniform, as wgmma needs.
       const int tokens = __shfl_sync(kAllLanes, item.tile.count, 0);
       if (tokens == 0) return;
-      const Product& product = parameters.products[__shfl_sync(kAllLanes, item.product, 0)];
+      const int product_index = __shfl_sync(kAllLanes, item.product, 0);
+      const Product& product = parameters.products[product_index];
+      takes_activated_ = !kIsDenseFp8 && product_index == 1;
       const int first_strip = __shfl_sync(kAllLanes, item.first_strip, 0) + warp_ * kWarpStrips;
 
       if (first_strip - warp_ % 4 * kWarpStrips < product.weight.geometry.strips) {
@@ -34,7 +36,7 @@ class Multiplier {
         }
         ptx::pin(sums[0]);
         ptx::pin(sums[1]);
-        finish(writer, product, sums, tokens, slot);
+        finish(writer, sums, tokens, slot);
       } else {
         reader_.skip(product.stages);  // the weight ends before this warpgroup's strips
       }
@@ -46,14 +48,19 @@ class Multiplier {
   using Element = typename Tile::Element;
   using Writer = ResultWriter<std::conditional_t<kIsFp8<Tile>, Bf16, Element>>;
 
+  static constexpr bool kIsDenseFp8 = std::is_same_v<Tile, StoredFp8Tiles<true>>;
+  static constexpr bool kTakesStoredFp8 = kIsDenseFp8 || std::is_same_v<Tile, StoredFp8Tiles<false>>;
   // wgmma's width is part of the instruction, so there is code for each width: fewer for the rarer tiles.
-  static constexpr int kTokenStep = !kIsCommonFp4<Tile> ? 32 : std::is_same_v<Element, Fp16> ? 16 : 8;
+  static constexpr int kTokenStep = kTakesStoredFp8                 ? 16
+                                    : !kIsCommonFp4<Tile>           ? 32
+                                    : std::is_same_v<Element, Fp16> ? 16
+                                                                    : 8;
 
-  __device__ __forceinline__ void finish(const Writer& writer, const Product& product, const WarpSums& sums,
-                                         int tokens, ItemCursor slot) {
-    if constexpr (!kIsFp8<Tile>) {
+  __device__ __forceinline__ void finish(const Writer& writer, const WarpSums& sums, int tokens,
+                                         ItemCursor slot) {
+    if constexpr (!kIsFp8<Tile> || kIsDenseFp8) {
       writer.store(sums, shared_.transposed[warp_]);
-    } else if (product.weight.geometry.gated) {
+    } else if (!takes_activated_) {
       // The publisher must have left the results of the item before.
       shared_.item_ring.wait_until_emptied(slot.previous_again());
       hold_activated(writer, sums, tokens, warp_, shared_.fp8.activated);
@@ -79,7 +86,10 @@ class Multiplier {
   __device__ __forceinline__ void multiply(const Product& product, WarpSums& sums) {
     if constexpr (!kIsFp8<Tile>) {
       multiply_in_16_bits<kTokens>(reader_, product, sums);
-    } else if (product.weight.geometry.gated) {
+    } else if constexpr (kTakesStoredFp8) {
+      takes_activated_ ? multiply_stored_fp8<kTokens, true>(reader_, product, shared_.fp8.scales, sums)
+                       : multiply_stored_fp8<kTokens, false>(reader_, product, shared_.fp8.scales, sums);
+    } else if (!takes_activated_) {
       multiply_in_fp8<kTokens, false>(reader_, product, shared_.fp8.scales, shared_.fp8.ratios[warp_], sums);
     } else {
       multiply_in_fp8<kTokens, true>(reader_, product, shared_.fp8.scales, shared_.fp8.ratios[warp_], sums);
@@ -88,6 +98,7 @@ class Multiplier {
 
   SharedState<Tile>& shared_;
   int warp_;
+  bool takes_activated_ = false;  // the item is of an MoE layer's second product
   StageReader<Tile> reader_;
 };
 

@@ -11,6 +11,35 @@
 
 namespace nybble::cuda::pipeline {
 
+// What a stage of FP8 weights multiplies the sums by, once its products have finished: see TileFactors.
+template <class Tile>
+struct StageFactors {
+  float2 strips[kWarpStrips] = {{1, 1}, {1, 1}};
+
+  __device__ __forceinline__ StageFactors(const StageWeights<Tile>& weights, bool last) {
+#pragma unroll
+    for (int strip = 0; strip < kWarpStrips; ++strip) {
+      if constexpr (std::is_same_v<Tile, Fp8Tile>) {
+        const float2 factors = weights.tiles[strip].factors_after(last);
+        if (factors.x != 0) strips[strip] = factors;  // a part's last tiles may lie past the strip's end
+      }
+    }
+  }
+
+  template <int kTokens>
+  __device__ __forceinline__ void apply(WarpSums& sums) const {
+    if constexpr (Tile::kFormat == WeightFormat::kFp8) {
+#pragma unroll
+      for (int strip = 0; strip < kWarpStrips; ++strip) {
+        ptx::pin<kTokens / 8>(sums[strip]);
+#pragma unroll
+        for (int group = 0; group < kTokens / 8; ++group) scale_halves(sums[strip][group], strips[strip]);
+        ptx::pin<kTokens / 8>(sums[strip]);
+      }
+    }
+  }
+};
+
 template <int kTokens, class Tile>
 __device__ __forceinline__ void multiply_in_16_bits(StageReader<Tile>& reader, const Product& product,
                                                     WarpSums& sums) {
@@ -29,12 +58,14 @@ __device__ __forceinline__ void multiply_in_16_bits(StageReader<Tile>& reader, c
       if (index >= 2) ptx::wgmma_wait<2>();  // frees the registers of an earlier step
     }
     reader.advance();
+    const StageFactors<Tile> factors(weights, remaining == 1);
     if (--remaining > 0) {
       weights = reader.read_weights();
       first_step = weights.expand(0, product.weight);
     }
     ptx::wgmma_wait<0>();
     reader.release(slot);
+    factors.template apply<kTokens>(sums);
     if (remaining == 0) return;
   }
 }
@@ -43,11 +74,11 @@ __device__ __forceinline__ void multiply_in_16_bits(StageReader<Tile>& reader, c
 // start: half while the stage before it finishes, and half while the other warpgroup multiplies. With
 // kBlockScales the input has a scale for each stage; without, one for all.
 template <int kTokens, bool kBlockScales>
-__device__ __forceinline__ void multiply_in_fp8(StageReader<Fp8Tiles>& reader, const Product& product,
+__device__ __forceinline__ void multiply_in_fp8(StageReader<LookupTiles>& reader, const Product& product,
                                                 const StageScales* scales, ScaleRatios& scratch,
                                                 WarpSums& sums) {
   constexpr int kHalf = kStageSteps / 2;
-  StageWeights<Fp8Tiles> weights = reader.read_weights();
+  StageWeights<LookupTiles> weights = reader.read_weights();
   Step steps[kStageSteps];
   const auto expand_half = [&](int first) {
 #pragma unroll
@@ -64,7 +95,7 @@ __device__ __forceinline__ void multiply_in_fp8(StageReader<Fp8Tiles>& reader, c
 #pragma unroll
     for (int index = 0; index < kStageSteps; ++index) {
       if (index % kHalf == 0) ptx::wgmma_fence();
-      steps[index].start_products<kTokens, Fp8>(sums, input, index);
+      steps[index].start_products<kTokens, E5m2>(sums, input, index);
       if (index % kHalf == kHalf - 1) ptx::wgmma_commit();
     }
     reader.advance();
@@ -89,6 +120,69 @@ __device__ __forceinline__ void multiply_in_fp8(StageReader<Fp8Tiles>& reader, c
     }
     expand_half(kHalf);
   }
+}
+
+// FP8 weights need no expanding, which leaves time to add each stage's products to the sums in float32, under
+// their scales. Left in the tensor cores, whose FP8 sums keep about 14 bits, long rows would lose too much.
+// There are registers for the products of only one strip by 64 tokens at a time. With kBlockScales, a strip's
+// halves have the same scale.
+template <int kTokens, bool kBlockScales, class Tile>
+__device__ __forceinline__ void multiply_stored_fp8(StageReader<Tile>& reader, const Product& product,
+                                                    const StageScales* scales, WarpSums& sums) {
+  constexpr int kTurns = ceil_div(kTokens, 64);
+  constexpr int kTurnGroups = kTokens / 8 / kTurns;
+  using Wgmma = ptx::Wgmma<8 * kTurnGroups>;
+  float products[kGroups][4];
+  ptx::clear(products);
+#pragma unroll 1
+  for (int remaining = product.stages;; reader.advance()) {
+    const StageWeights<Tile> weights = reader.read_weights();
+    uint4 steps[kStageSteps];
+#pragma unroll
+    for (int turn = 0; turn < kWarpStrips * kTurns; ++turn) {
+      const int strip = turn / kTurns;
+      const int first_group = turn % kTurns * kTurnGroups;
+      const uint64_t input = ptx::input_descriptor(reader.input()) + first_group * 8 * kInputTileBytes / 16;
+#pragma unroll
+      for (int index = 0; first_group == 0 && index < kStageSteps; ++index) {
+        steps[index] = ptx::pinned(weights.tiles[strip].step(index, product.weight));
+      }
+      ptx::wgmma_fence();
+      Wgmma::template add<E4m3, true>(products, steps[0], input);
+#pragma unroll
+      for (int index = 1; index < kStageSteps; ++index) {
+        Wgmma::template add<E4m3>(products, steps[index], input + 2 * index);
+      }
+      ptx::wgmma_commit();
+      const auto [low, high] = weights.tiles[strip].scales();
+      ptx::wgmma_wait<0>();
+      ptx::pin<kTurnGroups>(products);
+#pragma unroll
+      for (int group = 0; group < kTurnGroups; ++group) {
+        float4 factors{low, low, high, high};
+        if constexpr (kBlockScales) {
+          const float2 tokens = token_scales(scales[reader.slot()], first_group + group);
+          factors = {low * tokens.x, low * tokens.y, low * tokens.x, low * tokens.y};
+        }
+        add_products(sums[strip][first_group + group], products[group], factors);
+      }
+      ptx::pin<kTurnGroups>(products);
+    }
+    if (--remaining == 0) break;
+    reader.release(reader.slot());
+  }
+  if constexpr (!kBlockScales) {  // the input's one scale comes with the last stage
+#pragma unroll
+    for (int group = 0; group < kTokens / 8; ++group) {
+      const float2 tokens = token_scales(scales[reader.slot()], group);
+      for (auto& strip : sums) {
+#pragma unroll
+        for (int index = 0; index < 4; ++index) strip[group][index] *= index % 2 == 0 ? tokens.x : tokens.y;
+      }
+    }
+  }
+  reader.release(reader.slot());
+  reader.advance();
 }
 
 // wgmma cannot split its input, so the rare tiles that need that take mma.sync, which has the same sums.

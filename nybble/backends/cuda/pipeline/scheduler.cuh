@@ -35,7 +35,8 @@ __device__ inline Item next_grouped_item(const Parameters& parameters) {
 // One thread.
 template <class Tile>
 __device__ void schedule_and_copy_weights(const Parameters& parameters, SharedState<Tile>& shared) {
-  constexpr int kStripBytes = SharedState<Tile>::kStripBytes;
+  constexpr int kBoxes = SharedState<Tile>::kBoxes;
+  constexpr int kBoxWidth = SharedState<Tile>::kBoxWidth;
   typename SharedState<Tile>::StageCursor stage;
   ItemCursor slot;
   for (int index = blockIdx.x;; index += gridDim.x, slot.advance()) {
@@ -50,11 +51,13 @@ __device__ void schedule_and_copy_weights(const Parameters& parameters, SharedSt
     for (int step = 0; step < product.stages; ++step, stage.advance()) {
       shared.stage_ring.wait_until_emptied(stage);
       ptx::Barrier& filled = shared.stage_ring.filled[stage.slot];
-      filled.arrive_expecting(kItemStrips * kStripBytes);
-      ptx::copy_box(
-          ptx::shared_address(shared.stages[stage.slot].weights), &product.tile_map,
-          {(item.part * product.stages + step) * (kStripBytes / 8), item.first_strip, item.tile.expert},
-          filled);
+      filled.arrive_expecting(kBoxes * kItemStrips * kBoxWidth);
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        const int place = (item.part * product.stages + step) * kBoxes + box;
+        ptx::copy_box(ptx::shared_address(shared.stages[stage.slot].weights[box]), &product.tile_map,
+                      {place * (kBoxWidth / 8), item.first_strip, item.tile.expert}, filled);
+      }
     }
   }
 }
@@ -66,12 +69,13 @@ __device__ void publish_items(const Parameters& parameters, SharedState<Tile>& s
     const Item item = shared.read_item(slot);
     if (item.tile.count == 0) return;
     shared.item_stored[slot.slot].wait(slot.lap);
+    const bool feeds_down = parameters.grouped.tiles != nullptr && item.product == 0;
     if constexpr (kIsFp8<Tile>) {
-      if (item.product == 0) quantize_item(parameters, item, shared.fp8.activated);
+      if (feeds_down) quantize_item(parameters, item, shared.fp8.activated);
     }
     shared.item_ring.emptied[slot.slot].arrive();
     __syncwarp();  // the release below must cover every lane's stores
-    if (lane_index() == 0 && parameters.grouped.tiles != nullptr && item.product == 0) {
+    if (lane_index() == 0 && feeds_down) {
       finished_items(parameters, item).fetch_add(1, ::cuda::memory_order_release);
     }
   }

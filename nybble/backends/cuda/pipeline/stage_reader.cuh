@@ -55,7 +55,7 @@ class StageReader {
 #pragma unroll
     for (int strip = 0; strip < kWarpStrips; ++strip) {
       using Reader = std::remove_reference_t<decltype(weights.tiles[0])>;
-      weights.tiles[strip] = Reader(shared_.stages[slot()].weights[warp_ * kWarpStrips + strip]);
+      weights.tiles[strip] = Reader{shared_.stages[slot()].weights[0][warp_ * kWarpStrips + strip]};
     }
     return weights;
   }

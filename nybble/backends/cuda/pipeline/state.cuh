@@ -14,6 +14,7 @@
 #include "nybble/backends/cuda/pipeline/launchers.h"
 #include "nybble/backends/cuda/ptx/barrier.cuh"
 #include "nybble/backends/cuda/weights/tile.cuh"
+#include "nybble/plan/kernel.h"
 
 namespace nybble::cuda::pipeline {
 
@@ -106,7 +107,7 @@ constexpr int kItemSlots = 4;
 using ItemCursor = Cursor<kItemSlots>;
 
 template <class Tile>
-constexpr bool kIsFp8 = std::is_same_v<typename Tile::Element, Fp8>;
+constexpr bool kIsFp8 = sizeof(typename Tile::Element) == 1;
 
 template <class Tile>
 constexpr PipelineShape kShape{Tile::kFormat, kIsFp8<Tile>};
@@ -133,12 +134,13 @@ struct Fp8State<kStages, true> {
 template <class Tile>
 struct SharedState {
   static constexpr int kStages = kShape<Tile>.stages();
-  static constexpr int kStripBytes = kShape<Tile>.strip_bytes();
+  static constexpr int kBoxes = kShape<Tile>.boxes();
+  static constexpr int kBoxWidth = kShape<Tile>.strip_bytes() / kBoxes;  // in bytes
   using StageCursor = Cursor<kStages>;
 
   struct alignas(1024) Stage {
     std::byte input[kItemInputBytes];
-    std::byte weights[kItemStrips][kStripBytes];
+    std::byte weights[kBoxes][kItemStrips][kBoxWidth];
   };
 
   Stage stages[kStages];
@@ -161,5 +163,9 @@ struct SharedState {
     return items[cursor.slot];
   }
 };
+
+// kernel.cuh defines it.
+template <class Tile>
+void launch_kernel(const Parameters& parameters, const LaunchContext& context);
 
 }  // namespace nybble::cuda::pipeline

@@ -15,6 +15,11 @@ double strip_product_microseconds(const WeightShape& shape, double blocks, doubl
 double tiled_product_microseconds(const WeightShape& shape, int tile_tokens, double token_tiles,
                                   double distinct_bytes, const DeviceDescription& device);
 
+// The same on block-scaled tensor cores. It follows from their nominal rate alone: nothing has been timed on
+// them.
+double native_product_microseconds(const WeightShape& shape, int tile_tokens, double token_tiles,
+                                   double distinct_bytes, const DeviceDescription& device);
+
 // The same on Hopper's pipeline, where tiles hold `mean_tokens` tokens. It leaves out the last items' tail.
 double pipeline_microseconds(const WeightShape& shape, bool fp8, double mean_tokens, double token_tiles,
                              double distinct_bytes, const DeviceDescription& device);
@@ -26,7 +31,7 @@ struct DensePipelinePlan {
 };
 
 // The best token tile for a dense product: smaller ones can fill the last round of items better.
-DensePipelinePlan plan_dense_pipeline(const WeightShape& shape, int64_t tokens,
+DensePipelinePlan plan_dense_pipeline(const WeightShape& shape, bool fp8, int64_t tokens,
                                       const DeviceDescription& device);
 
 // The same with the columns split into parts, whose sums a second kernel adds.
@@ -36,7 +41,7 @@ DensePipelinePlan plan_split_pipeline(const WeightShape& shape, int64_t tokens,
 // Room for the parts' sums, at this token count or any lower.
 int64_t split_workspace_bytes(const WeightShape& shape, int64_t tokens);
 
-// The gate and the precision that all products share.
-void assess_product(const WeightShape& shape, Assessment& assessment);
+// The time of a kernel that quantises `values` bf16 activations.
+double quantizer_microseconds(double values, const DeviceDescription& device);
 
 }  // namespace nybble::cuda

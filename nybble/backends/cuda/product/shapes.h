@@ -36,7 +36,9 @@ NYBBLE_HOST_DEVICE inline BandPlace place_in_band(int index, int token_tiles, in
 
 constexpr int kMostStripWarps = 16;  // in a block
 
-NYBBLE_HOST_DEVICE constexpr int strip_stages(WeightFormat format) { return is_fp4(format) ? 6 : 2; }
+NYBBLE_HOST_DEVICE constexpr int strip_stages(WeightFormat format) {
+  return is_fp4(format) ? 6 : format == WeightFormat::kFp8 ? 3 : 2;
+}
 
 NYBBLE_HOST_DEVICE constexpr int strip_ring_bytes(WeightFormat format, int tokens) {
   return strip_stages(format) * (tile_bytes(format) + tokens * kInputTileBytes);
@@ -61,17 +63,27 @@ struct Tiling {
   int tokens;
   int strips_per_warp;
   int stages;
+  int token_bytes = kInputTileBytes;  // of a stage
 
   static NYBBLE_HOST_DEVICE constexpr Tiling of(WeightFormat format, int tokens) {
     // More strips reuse each fragment of the input, which matters once tensor cores are the limit.
     const int strips = tokens >= 32 ? 2 : 1;
     if (!is_fp4(format)) return {tokens, strips, 3};
-    return {tokens, strips, tokens >= 32 ? 4 : 6};
+    // Two blocks must fit in the 100 KiB of the smaller GPUs' multiprocessors.
+    return {tokens, strips, tokens >= 64 ? 3 : tokens >= 32 ? 4 : 6};
+  }
+
+  // A token's codes are followed by its scales, and padded so that the tokens of one load use different
+  // banks.
+  static NYBBLE_HOST_DEVICE constexpr Tiling native(WeightFormat format, int tokens) {
+    Tiling tiling = of(format, tokens);
+    tiling.token_bytes = format == WeightFormat::kNvfp4 ? 48 : 96;
+    return tiling;
   }
 
   [[nodiscard]] NYBBLE_HOST_DEVICE constexpr int strips() const { return kWarps * strips_per_warp; }
   [[nodiscard]] NYBBLE_HOST_DEVICE constexpr int stage_bytes(WeightFormat format) const {
-    return tokens * kInputTileBytes + strips() * tile_bytes(format);
+    return tokens * token_bytes + strips() * tile_bytes(format);
   }
   [[nodiscard]] constexpr int shared_bytes(WeightFormat format) const { return stages * stage_bytes(format); }
 };

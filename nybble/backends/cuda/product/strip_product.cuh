@@ -12,8 +12,15 @@
 namespace nybble::cuda {
 
 // Two blocks of 640 threads means 48 registers a thread, so that the 40 warps of two neighbouring kernels fit
-// on one multiprocessor. The other tiles would spill.
-#define NYBBLE_STRIP_KERNEL(Tile) __global__ void __launch_bounds__(640, kIsCommonFp4<Tile> ? 2 : 1)
+// on one multiprocessor of Hopper. Lookup words need 56. The other tiles would spill, and so would these on
+// other GPUs.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define NYBBLE_STRIP_KERNEL(Tile)                                                        \
+  __global__ void __launch_bounds__((std::is_same_v<Tile, Mxfp4Tile<true>>) ? 576 : 640, \
+                                    kIsCommonFp4<Tile> ? 2 : 1)
+#else
+#define NYBBLE_STRIP_KERNEL(Tile) __global__ void __launch_bounds__(640, 1)
+#endif
 
 // [tokens, columns] of 16-bit values.
 struct InputRows {
@@ -78,6 +85,10 @@ class StripProduct {
       multiply_step<Tile>(odd_sums, weights.step(1, weight_), left.z, left.w);
       multiply_step<Tile>(sums, weights.step(2, weight_), right.x, right.y);
       multiply_step<Tile>(odd_sums, weights.step(3, weight_), right.z, right.w);
+      if constexpr (Tile::kFormat == WeightFormat::kFp8) {
+        scale_halves(sums, weights.factors_after(remaining == 1));
+        scale_halves(odd_sums, weights.factors_after(remaining == 1));
+      }
       stage = stage + kStageBytes == kRingBytes ? 0 : stage + kStageBytes;
     }
 #pragma unroll
@@ -87,7 +98,7 @@ class StripProduct {
   // Called by the whole block. Warp 0 ends with the total of every warp's sums, added in a fixed order.
   __device__ void add_across_warps(float (&sums)[4]) const {
     __syncwarp();
-    reinterpret_cast<float4*>(ring_)[lane_index()] = {sums[0], sums[1], sums[2], sums[3]};
+    reinterpret_cast<float4*>(ring_)[lane_index()] = ptx::as_vector(sums);
     __syncthreads();
     if (threadIdx.x >= 32) return;
     float4 total{};
@@ -95,10 +106,7 @@ class StripProduct {
     for (int warp = 0; warp < blockDim.x / 32; ++warp) {
       add_scaled(total, 1, reinterpret_cast<const float4*>(ring_ + warp * kRingBytes)[lane_index()]);
     }
-    sums[0] = total.x;
-    sums[1] = total.y;
-    sums[2] = total.z;
-    sums[3] = total.w;
+    ptx::assign(sums, total);
   }
 
  private:

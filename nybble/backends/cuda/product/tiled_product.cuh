@@ -7,17 +7,15 @@
 //   ...          └─────────┘
 #pragma once
 
-#include "nybble/backends/cuda/product/shapes.h"
-#include "nybble/backends/cuda/ptx/mma.cuh"
-#include "nybble/backends/cuda/weights/tile.cuh"
+#include "nybble/backends/cuda/product/tiled_input.cuh"
 
 namespace nybble::cuda {
 
-template <class Tile, int kTokens>
+// `Input` copies the tokens into a stage and multiplies by them, as TiledInput does.
+template <class Tile, int kTokens, class Input = TiledInput<Tile, kTokens>>
 class TiledProduct {
  public:
-  static constexpr Tiling kTiling = Tiling::of(Tile::kFormat, kTokens);
-  static constexpr int kThreads = Tiling::kWarps * 32;
+  static constexpr Tiling kTiling = Input::kTiling;
 
   // The block takes group `strip_group` of the expert's strips, and the first `tokens` of its token tile.
   __device__ TiledProduct(const WeightView& weight, int expert, int strip_group, int tokens)
@@ -41,17 +39,11 @@ class TiledProduct {
     }
   }
 
-  // input_row(token) points to the input of a token of the tile.
-  template <class InputRow>
-  __device__ void multiply(InputRow input_row) {
-#pragma unroll
-    for (int pass = 0; pass < kCopyPasses; ++pass) {
-      inputs_[pass] = copied_token(pass) < tokens_ ? input_row(copied_token(pass)) : nullptr;
-    }
+  __device__ void multiply(const Input& input) {
     const int tiles = weight_.geometry.tiles;
 #pragma unroll
     for (int tile = 0; tile < kStages - 1; ++tile) {
-      if (tile < tiles) copy_input(tile, tile * kStageBytes);
+      if (tile < tiles) input.copy(tile, tile * kStageBytes);
       ptx::commit_copies();
     }
     int stage = 0;
@@ -62,10 +54,10 @@ class TiledProduct {
       __syncthreads();  // this stage has arrived, and every warp has left the one before
       if (tile + kStages - 1 < tiles) {
         copy_weights(tile + kStages - 1, free_stage);
-        copy_input(tile + kStages - 1, free_stage);
+        input.copy(tile + kStages - 1, free_stage);
       }
       ptx::commit_copies();
-      multiply_stage(stage);
+      multiply_stage(input, tile, stage);
       free_stage = stage;
       stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
     }
@@ -80,63 +72,53 @@ class TiledProduct {
     }
   }
 
+  // The same for a gated weight, without the activation.
+  __device__ void store_sides(const OutputView& output, int first_row) const {
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const RowPairWriter<typename Tile::Element> writer(weight_, expert_, first_strip_ + strip);
+      for_each_token(tokens_, sums_[strip], [&](int token, float gate_sum, float up_sum) {
+        writer.store_sides(weight_.geometry, output, first_row + token, gate_sum, up_sum);
+      });
+    }
+  }
+
+  __device__ void scale_sums(float factor) {
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) scale_strip(strip, {factor, factor});
+  }
+
  private:
   static constexpr int kStrips = kTiling.strips_per_warp;
   static constexpr int kStages = kTiling.stages;
   static constexpr int kStageBytes = kTiling.stage_bytes(Tile::kFormat);
   static constexpr int kTileBytes = tile_bytes(Tile::kFormat);
-  static constexpr int kInputBytes = kTokens * kInputTileBytes;
-  static constexpr int kCopyPasses = ceil_div(kTokens * 8, kThreads);
-
-  __device__ static int copied_token(int pass) { return (pass * kThreads + threadIdx.x) / 8; }
-  __device__ static ptx::SharedAddress ring() { return ptx::shared_address(dynamic_shared_memory()); }
+  static constexpr int kInputBytes = kTokens * kTiling.token_bytes;
 
   __device__ void copy_weights(int tile, int stage) const {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      copy_tile<Tile>(ring() + weights_offset_ + strip * kTileBytes + lane_index() * 16 + stage,
+      copy_tile<Tile>(tiled_ring() + weights_offset_ + strip * kTileBytes + lane_index() * 16 + stage,
                       sources_[strip] + tile * kTileBytes);
     }
   }
 
-  // Rows past tokens_ are left as they are: they only reach sums that are never stored.
-  __device__ void copy_input(int tile, int stage) const {
-    const int chunk = threadIdx.x % 8;
-    const int column = tile * kTileColumns + chunk * 8;
-#pragma unroll
-    for (int pass = 0; pass < kCopyPasses; ++pass) {
-      if (copied_token(pass) >= tokens_) continue;
-      ptx::copy_16_or_zero(ring() + ptx::swizzled<kInputTileBytes>(copied_token(pass), chunk) + stage,
-                           inputs_[pass] + column, column < weight_.geometry.columns);
-    }
-  }
-
-  __device__ void multiply_stage(int stage) {
+  __device__ void multiply_stage(const Input& input, int tile, int stage) {
     Tile tiles[kStrips];
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       tiles[strip] = Tile(dynamic_shared_memory() + stage + weights_offset_ + strip * kTileBytes);
     }
+    input.multiply(tiles, tile, stage, sums_);
+    if constexpr (Tile::kFormat == WeightFormat::kFp8) {
 #pragma unroll
-    for (int step = 0; step < 4; step += 2) {
-      uint4 weights[kStrips][2];
-#pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) {
-        weights[strip][0] = tiles[strip].step(step, weight_);
-        weights[strip][1] = tiles[strip].step(step + 1, weight_);
-      }
-      const ptx::SharedAddress first_input =
-          ring() + ptx::swizzled<kInputTileBytes>(lane_index() % 8, 2 * step + lane_index() / 8) + stage;
-#pragma unroll
-      for (int group = 0; group < kTokens / 8; ++group) {
-        const uint4 input = ptx::load_matrices(first_input + group * 8 * kInputTileBytes);
-#pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip) {
-          multiply_step<Tile>(sums_[strip][group], weights[strip][0], input.x, input.y);
-          multiply_step<Tile>(sums_[strip][group], weights[strip][1], input.z, input.w);
-        }
-      }
+      for (int strip = 0; strip < kStrips; ++strip) scale_strip(strip, tiles[strip].factors_after(false));
     }
+  }
+
+  __device__ void scale_strip(int strip, float2 factors) {
+#pragma unroll
+    for (float(&group)[4] : sums_[strip]) scale_halves(group, factors);
   }
 
   const WeightView& weight_;
@@ -145,7 +127,6 @@ class TiledProduct {
   int tokens_;
   int weights_offset_;
   const std::byte* sources_[kStrips];
-  const Bits16* inputs_[kCopyPasses];
   float sums_[kStrips][kTokens / 8][4] = {};
 };
 

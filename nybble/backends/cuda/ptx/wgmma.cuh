@@ -74,8 +74,9 @@ __device__ inline void store_matrices_transposed(SharedAddress row, const uint4&
 }
 
 // 64 rows by kTokens tokens, into the first kTokens / 8 groups of `sums`. Each of the four warps gives 16
-// rows of A, and gets their sums, in the layouts of mma(). With an Element of Fp8, A is E5M2, B is E4M3, and
-// four neighbouring elements take the place of each pair.
+// rows of A, and gets their sums, in the layouts of mma(). With an Element of E4m3 or E5m2, that is A's type,
+// B is E4M3, and four neighbouring elements take the place of each pair. With kClears, the product replaces
+// the sums.
 template <int kTokens>
 struct Wgmma;
 
@@ -89,10 +90,15 @@ struct Wgmma;
 #define NYBBLE_WGMMA(tokens, inputs)                                                          \
   template <>                                                                                 \
   struct Wgmma<tokens> {                                                                      \
-    template <class Element>                                                                  \
+    template <class Element, bool kClears = false>                                            \
     __device__ static void add(float (&sums)[16][4], const uint4& a, uint64_t b) {            \
-      if constexpr (std::is_same_v<Element, Fp8>) {                                           \
+      static_assert(!kClears || std::is_same_v<Element, E4m3>);                               \
+      if constexpr (kClears) {                                                                \
+        NYBBLE_PRODUCT(tokens, "k32.f32.e4m3.e4m3", inputs, "0, 1, 1");                       \
+      } else if constexpr (std::is_same_v<Element, E5m2>) {                                   \
         NYBBLE_PRODUCT(tokens, "k32.f32.e5m2.e4m3", inputs, "1, 1, 1");                       \
+      } else if constexpr (std::is_same_v<Element, E4m3>) {                                   \
+        NYBBLE_PRODUCT(tokens, "k32.f32.e4m3.e4m3", inputs, "1, 1, 1");                       \
       } else if constexpr (std::is_same_v<Element, Fp16>) {                                   \
         NYBBLE_PRODUCT(tokens, "k16.f32.f16.f16", inputs, "1, 1, 1, 0");                      \
       } else {                                                                                \

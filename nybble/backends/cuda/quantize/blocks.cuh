@@ -37,6 +37,7 @@ struct QuantizedMatrix {
   BlockScaledShape shape;
   BlockScaledView view;
   int64_t rows;
+  float global_scale = 1;  // if the view has none
 
   template <BlockFormat kFormat>
   __device__ BlockCodes<kFormat>& codes(int64_t row, int block) const {
@@ -56,7 +57,7 @@ struct QuantizedMatrix {
       row += int64_t{view.blockscale_offsets[expert]} - view.expert_offsets[expert];
       if (row < 0 || row >= view.scale_rows) return {};
     }
-    return {row, view.global_scales != nullptr ? view.global_scales[expert] : 1};
+    return {row, view.global_scales != nullptr ? view.global_scales[expert] : global_scale};
   }
 
   __device__ bool is_padding(int64_t scale_row) const {

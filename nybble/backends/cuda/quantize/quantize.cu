@@ -126,9 +126,14 @@ __global__ void __launch_bounds__(kThreads) quantize_kernel(const __grid_constan
 
 void launch_quantize(const QuantizeOp& op, const QuantizeOp::Arguments& arguments,
                      const LaunchContext& context) {
+  launch_quantize_under(1, op, arguments, context);
+}
+
+void launch_quantize_under(float global_scale, const QuantizeOp& op, const QuantizeOp::Arguments& arguments,
+                           const LaunchContext& context) {
   const Parameters parameters{
       .input = arguments.input,
-      .output = {op.shape, arguments.output, arguments.tokens()},
+      .output = {op.shape, arguments.output, arguments.tokens(), global_scale},
       .input_blocks = static_cast<int>(op.width() / block_size(op.shape.format)),
       .scale_columns = static_cast<int>(op.shape.scale_columns()),
       .clearing_blocks = static_cast<unsigned>(ceil_div(arguments.output.scale_rows, kThreads)),

@@ -21,10 +21,9 @@ __device__ ChunkSummary merge(ChunkSummary one, ChunkSummary other) {
 
 __device__ ChunkSummary merge_warp(ChunkSummary own) {
   const auto own_score = static_cast<uint32_t>(own.winner >> 32);
-  const uint32_t score = __reduce_max_sync(kAllLanes, own_score);
-  const uint32_t id =
-      __reduce_max_sync(kAllLanes, own_score == score ? static_cast<uint32_t>(own.winner) : 0);
-  return {uint64_t{score} << 32 | id, __reduce_max_sync(kAllLanes, own.largest)};
+  const uint32_t score = integer_max(own_score);
+  const uint32_t id = integer_max(own_score == score ? static_cast<uint32_t>(own.winner) : 0);
+  return {uint64_t{score} << 32 | id, integer_max(own.largest)};
 }
 
 // Every thread gets the result.

@@ -32,7 +32,13 @@ NYBBLE_HOST_DEVICE constexpr uint32_t decode_pair(uint32_t word, int index) {
   return (index < 3 ? rotate_right(word, 3 * index) : (word & kLeftoverBits) * kLeftoverSpread) & kPairBits;
 }
 
-// The same as two fp16 values, each 2^-14 times its code's value: the magnitudes move up three bits.
+// The same from a checkpoint byte.
+NYBBLE_HOST_DEVICE constexpr uint32_t decode_stored_pair(uint8_t byte) {
+  const uint32_t topmost = byte * (1U << 12 | 1U << 24);  // each code at the top of its half
+  return (topmost & 0x80008000) | (topmost >> 6 & 0x01C001C0);
+}
+
+// decode_pair() as two fp16 values, each 2^-14 times its code's value: the magnitudes move up three bits.
 NYBBLE_HOST_DEVICE constexpr uint32_t decode_fp16_pair(uint32_t word, int index) {
   return decode_pair(word, index) * (1U | 1U << 3) & 0x8E008E00;
 }

@@ -6,13 +6,15 @@
 // and has its part of rows g and g + 8, the strip's two halves.
 //
 //   FP4 tile:  512 bytes of codes, [lane][half][32 columns]; then the scales, [g][half][block]
+//   FP8 tile:  [32 columns][lane][even or odd columns][half], in words of four codes; then TileFactors
 //   bf16 tile: [step][lane][8 columns][half], in pairs of values
 //
-// A word of codes is that of code_word.h, or of lookup_word.h in a weight packed for FP8 activations.
+// A word of FP4 codes is that of code_word.h; of lookup_word.h in a weight packed for FP8 activations; or the
+// checkpoint's own, columns 8·t to 8·t + 7, in one packed for native FP4.
 //
 // In a gated weight, half 0 of a strip is 8 gate rows and half 1 their up rows, so the lane that finishes a
-// gate sum also has its up sum. NVFP4 weights end with a float32 factor for each row, which lets every
-// projection keep its own global scale.
+// gate sum also has its up sum. NVFP4 and FP8 weights end with a float32 factor for each row, which lets
+// every projection keep its own global scale, and every row its FP8 scale.
 #pragma once
 
 #include "nybble/formats/minifloat.h"
@@ -24,11 +26,30 @@ constexpr int kStripRows = 16;
 constexpr int kTileColumns = 64;
 constexpr int kTileCodeBytes = kStripRows * kTileColumns / 2;
 
-// FP8 weights have no layout here: assess_product() rejects them.
+constexpr int kFp8TileCodeBytes = kStripRows * kTileColumns;
+
+// An FP8 block scale is any float, so it cannot join the codes exactly. Sums are kept in units of the current
+// tile's scale instead, and multiplied by one of these after the tile. Each has a value for either half.
+struct alignas(16) TileFactors {
+  float onward[2];   // into the next tile's units; after the strip's last tile, the same as `closing`
+  float closing[2];  // out of this tile's units: its scale, which is never zero
+};
+
+// A block whose scale is further than this below the greatest of its rows counts as zeros, so that sums
+// cannot overflow in its units.
+constexpr float kLeastFp8ScaleRatio = 0x1p-40F;
+
 NYBBLE_HOST_DEVICE constexpr int tile_bytes(WeightFormat format) {
-  constexpr int64_t kCount = int64_t{kStripRows} * kTileColumns;
-  return static_cast<int>((is_fp4(format) ? kCount / 2 : kCount * plain_bytes(format)) +
-                          scale_bytes(format, kCount));
+  const auto bytes = static_cast<int>(stored_bytes(format, int64_t{kStripRows} * kTileColumns));
+  return format == WeightFormat::kFp8 ? bytes + int{sizeof(TileFactors)} : bytes;
+}
+
+inline bool has_lookup_words(const WeightShape& shape) {
+  return shape.format == WeightFormat::kMxfp4 && shape.activations == Activations::kFp8;
+}
+
+constexpr bool has_row_factors(WeightFormat format) {
+  return format == WeightFormat::kNvfp4 || format == WeightFormat::kFp8;
 }
 
 // Where a checkpoint row lives.
@@ -81,6 +102,11 @@ inline int64_t row_factors_offset(const WeightShape& shape) {
   return StripGeometry::of(shape).strip_offset(shape.experts, 0);
 }
 
+// 0 for a matrix of another format.
+int64_t fp8_scales_per_row(const WeightMatrix& matrix);
+// Refuses a matrix that would give different block scales to rows that share theirs in this layout.
+void require_aligned_fp8_blocks(const WeightMatrix& source, const WeightShape& target, int64_t first_row);
+
 // Offsets within a tile. `pair` is a column index within the tile, halved.
 NYBBLE_HOST_DEVICE constexpr int bf16_pair_offset(RowPlace place, int pair) {
   return pair / 8 * 512 + (4 * place.group + pair % 4) * 16 + (pair / 4 % 2 * 2 + place.half) * 4;
@@ -89,6 +115,11 @@ NYBBLE_HOST_DEVICE constexpr int bf16_pair_offset(RowPlace place, int pair) {
 // The word holds pairs t, t + 4, t + 8 and t + 12 of one run of 32 columns.
 NYBBLE_HOST_DEVICE constexpr int code_word_offset(RowPlace place, int run, int t) {
   return (4 * place.group + t) * 16 + (place.half * 2 + run) * 4;
+}
+
+// The word holds columns 2·t + `parity` of each 8 in one run of 32.
+NYBBLE_HOST_DEVICE constexpr int fp8_word_offset(RowPlace place, int run, int t, int parity) {
+  return run * 512 + (4 * place.group + t) * 16 + (parity * 2 + place.half) * 4;
 }
 
 NYBBLE_HOST_DEVICE constexpr int scale_offset(WeightFormat format, RowPlace place, int block) {

@@ -12,6 +12,7 @@
 namespace nybble::cuda {
 
 // Byte i of the result is byte `selectors` nibble i, from 0 to 7, of the eight in `low` and `high`.
+// On a GPU, adding 8 to a selector gives eight copies of that byte's sign.
 NYBBLE_HOST_DEVICE inline uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
   uint32_t bytes = 0;
 #ifdef __CUDA_ARCH__  // __byte_perm would mask the selectors again

@@ -10,6 +10,11 @@
 namespace nybble::cuda {
 namespace detail {
 
+// As bf16 values.
+constexpr uint32_t kTwoTo120 = 0x7B80;
+constexpr uint32_t kTwoTo126 = 0x7E80;
+constexpr uint32_t kTwoToMinus127 = 0x00400040;  // twice; it is what UE8M0 byte 0 means, and is subnormal
+
 // Both values of `pair` times half `which` of `scales`. The hardware picks the half for free.
 template <class Element>
 __device__ inline uint32_t scale_pair(uint32_t pair, uint32_t scales, int which) {
@@ -34,6 +39,13 @@ __device__ inline uint4 expand_step(const uint4& codes, int step, Expand expand)
 }
 
 }  // namespace detail
+
+// The block scales of this lane's row in one half of an FP4 tile, the first in the lowest byte.
+template <WeightFormat kFormat>
+__device__ inline uint32_t row_scales(const std::byte* tile, int half) {
+  using Bytes = std::conditional_t<kFormat == WeightFormat::kNvfp4, uint32_t, uint16_t>;
+  return *reinterpret_cast<const Bytes*>(tile + scale_offset(kFormat, {0, half, lane_index() / 4}, 0));
+}
 
 template <class Expanded>
 struct Nvfp4Tile {
@@ -102,11 +114,9 @@ struct WideMxfp4Tile : Mxfp4Codes {
   using Mxfp4Codes::Mxfp4Codes;
 
   __device__ uint4 step(int index, const WeightView&) const {
-    constexpr uint32_t kTwoTo126 = 0x7E80;
-    constexpr uint32_t kTwoToMinus127 = 0x00400040;  // what byte 0 means; it is subnormal in bf16
-    const uint32_t two_scales = __vmaxu2(exponents(index) << 7, kTwoToMinus127);
+    const uint32_t two_scales = __vmaxu2(exponents(index) << 7, detail::kTwoToMinus127);
     return detail::expand_step(codes, index, [&](uint32_t word, int pair, int half) {
-      return detail::scale_pair<Bf16>(detail::scale_pair<Bf16>(decode_pair(word, pair), kTwoTo126, 0),
+      return detail::scale_pair<Bf16>(detail::scale_pair<Bf16>(decode_pair(word, pair), detail::kTwoTo126, 0),
                                       two_scales, half);
     });
   }
@@ -143,14 +153,86 @@ struct Bf16Tile {
   __device__ uint4 step(int index, const WeightView&) const { return steps[index]; }
 };
 
+// E4M3 codes, without their scales: kernels apply `factors` to the sums.
+struct Fp8Tile {
+  using Element = Bf16;
+  static constexpr WeightFormat kFormat = WeightFormat::kFp8;
+  uint4 runs[2];
+  TileFactors factors;
+
+  Fp8Tile() = default;
+  __device__ explicit Fp8Tile(const std::byte* tile)
+      : runs{reinterpret_cast<const uint4*>(tile)[lane_index()],
+             reinterpret_cast<const uint4*>(tile)[32 + lane_index()]},
+        factors(*reinterpret_cast<const TileFactors*>(tile + kFp8TileCodeBytes)) {}
+
+  __device__ uint4 step(int index, const WeightView&) const {
+    const uint4& run = runs[index / 2];
+    const auto expand = [](uint32_t even, uint32_t odd, int pair) {
+      // Each code fills 16 bits with its sign above it, so one shift moves both into place.
+      const uint32_t extended = select_bytes(even, odd, 0xC480 + 0x1111 * pair);
+      return detail::scale_pair<Bf16>(extended << 4 & 0x87F087F0, detail::kTwoTo120, 0);
+    };
+    const int pair = index % 2 * 2;
+    return {expand(run.x, run.z, pair), expand(run.y, run.w, pair), expand(run.x, run.z, pair + 1),
+            expand(run.y, run.w, pair + 1)};
+  }
+
+  __device__ float2 factors_after(bool last) const {
+    return last ? float2{factors.closing[0], factors.closing[1]}
+                : float2{factors.onward[0], factors.onward[1]};
+  }
+};
+
+// Multiplies the rows of a C operand's two halves.
+__device__ inline void scale_halves(float (&sums)[4], float2 factors) {
+#pragma unroll
+  for (int index = 0; index < 4; ++index) sums[index] *= index < 2 ? factors.x : factors.y;
+}
+
+// Reads a weight that was packed for native FP4, for the few tokens that stay in bf16.
+template <WeightFormat kStored>
+struct NativeWordTile {
+  using Element = Bf16;
+  static constexpr WeightFormat kFormat = kStored;
+  static constexpr int kBlocks = kTileColumns / block_size(kFormat);
+  uint4 codes;         // byte i of a word is pair i
+  uint32_t scales[2];  // of each half
+
+  NativeWordTile() = default;
+  // This lane's pairs are byte t of the words of its group's four lanes.
+  __device__ explicit NativeWordTile(const std::byte* tile) {
+    const uint4* group = reinterpret_cast<const uint4*>(tile) + lane_index() / 4 * 4;
+    const auto gather = [&](uint32_t uint4::*word) {
+      const uint32_t byte_t = 0x40 + 0x11 * (lane_index() % 4);
+      return select_bytes(select_bytes(group[0].*word, group[1].*word, byte_t),
+                          select_bytes(group[2].*word, group[3].*word, byte_t), 0x5410);
+    };
+    codes = {gather(&uint4::x), gather(&uint4::y), gather(&uint4::z), gather(&uint4::w)};
+    for (int half = 0; half < 2; ++half) scales[half] = row_scales<kFormat>(tile, half);
+  }
+
+  __device__ uint4 step(int index, const WeightView&) const {
+    return detail::expand_step(codes, index, [&](uint32_t word, int pair, int half) {
+      const uint32_t byte = scales[half] >> index * kBlocks / 4 * 8 & 0xFF;
+      const uint32_t scale = kFormat == WeightFormat::kNvfp4
+                                 ? detail::scale_pair<Bf16>(byte << 4, detail::kTwoTo120, 0)
+                                 : max(byte << 7, detail::kTwoToMinus127 & 0xFFFF);
+      const uint32_t values = decode_stored_pair(static_cast<uint8_t>(word >> 8 * pair));
+      return detail::scale_pair<Bf16>(detail::scale_pair<Bf16>(values, detail::kTwoTo126, 0), scale, 0);
+    });
+  }
+};
+
 // Only bf16 holds such a tile's weights, so it takes each fp16 input value as the sum of two bf16 values.
 template <class Tile>
 constexpr bool kSplitsInput = std::is_same_v<Tile, WideMxfp4Tile<Fp16>>;
 
 // The tiles that speed is tuned for.
 template <class Tile>
-constexpr bool kIsCommonFp4 =
-    Tile::kFormat != WeightFormat::kBFloat16 && !std::is_same_v<Tile, WideMxfp4Tile<typename Tile::Element>>;
+constexpr bool kIsCommonFp4 = is_fp4(Tile::kFormat) &&
+                              !std::is_same_v<Tile, WideMxfp4Tile<typename Tile::Element>> &&
+                              !std::is_same_v<Tile, NativeWordTile<Tile::kFormat>>;
 
 // sums += one step of a Tile times 8 tokens, as ptx::mma takes them.
 template <class Tile>
@@ -172,6 +254,7 @@ template <class Use>
 void with_tile_type(const PackedWeight& weight, DType dtype, Use use) {
   const bool fp16 = dtype == DType::kFloat16;
   if (weight.shape.format == WeightFormat::kBFloat16) return use(Bf16Tile{});
+  if (weight.shape.format == WeightFormat::kFp8) return use(Fp8Tile{});
   if (weight.shape.format == WeightFormat::kNvfp4)
     return fp16 ? use(Nvfp4Tile<Fp16>{}) : use(Nvfp4Tile<Bf16>{});
   if (has_wide_exponents(weight, dtype))
@@ -182,8 +265,18 @@ void with_tile_type(const PackedWeight& weight, DType dtype, Use use) {
 // The same for kernels that also take weights packed for FP8 activations.
 template <class Use>
 void with_expert_tile_type(const PackedWeight& weight, DType dtype, Use use) {
-  if (weight.shape.activations == Activations::kFp8) return use(Mxfp4Tile<true>{});
+  if (has_lookup_words(weight.shape)) return use(Mxfp4Tile<true>{});
   with_tile_type(weight, dtype, use);
+}
+
+// For kernels that also take weights packed for native FP4. Returns false, without calling `use`, for any
+// other.
+template <class Use>
+bool with_native_word_tile(const PackedWeight& weight, Use use) {
+  if (weight.shape.activations != Activations::kNativeFp4) return false;
+  const bool nvfp4 = weight.shape.format == WeightFormat::kNvfp4;
+  nvfp4 ? use(NativeWordTile<WeightFormat::kNvfp4>{}) : use(NativeWordTile<WeightFormat::kMxfp4>{});
+  return true;
 }
 
 // A warp starts the copy of one tile. Both addresses already include the lane's 16-byte offset.

@@ -15,6 +15,7 @@ namespace nybble::cuda {
 inline bool has_wide_exponents(const PackedWeight& weight, DType input) {
   constexpr int kWidestBFloat16Span = 64;
   constexpr int kWidestFloat16Span = 24;
+  if (weight.shape.activations == Activations::kNativeFp4) return true;  // such weights are never shifted
   return weight.exponents.span() > (input == DType::kFloat16 ? kWidestFloat16Span : kWidestBFloat16Span);
 }
 
@@ -29,7 +30,7 @@ struct RowFinish {
 struct WeightView {
   StripGeometry geometry;
   const std::byte* tiles = nullptr;
-  const float* row_factors = nullptr;  // NVFP4 only; other formats use `factor`
+  const float* row_factors = nullptr;  // NVFP4 and FP8 only; other formats use `factor`
   const float* bias = nullptr;
   float factor = 1;
   int greatest_exponent = 0;    // MXFP4 only: its greatest UE8M0 byte
@@ -37,7 +38,7 @@ struct WeightView {
 
   static WeightView of(const PackedWeight& weight, DType input = DType::kBFloat16) {
     WeightView view{.geometry = StripGeometry::of(weight.shape), .tiles = weight.data, .bias = weight.bias};
-    if (weight.shape.format == WeightFormat::kNvfp4) {
+    if (has_row_factors(weight.shape.format)) {
       view.row_factors = reinterpret_cast<const float*>(weight.data + row_factors_offset(weight.shape));
     } else if (weight.shape.format == WeightFormat::kMxfp4 && !has_wide_exponents(weight, input)) {
       view.greatest_exponent = weight.exponents.greatest;
@@ -82,6 +83,17 @@ struct OutputView {
   }
 };
 
+// Calls use(token, low sum, high sum) for this lane's share of the first `tokens` columns of a row of C
+// operands.
+template <int kGroups, class Use>
+__device__ __forceinline__ void for_each_token(int tokens, const float (&sums)[kGroups][4], Use use) {
+#pragma unroll
+  for (int index = 0; index < 2 * kGroups; ++index) {
+    const int token = index / 2 * 8 + lane_index() % 4 * 2 + index % 2;
+    if (token < tokens) use(token, sums[index / 2][index % 2], sums[index / 2][2 + index % 2]);
+  }
+}
+
 // Finishes and stores the two rows of a strip that one lane holds. Construct it early: it starts the loads of
 // the rows' factors and biases.
 template <class Element>
@@ -116,13 +128,17 @@ class RowPairWriter {
   __device__ __forceinline__ void store_tokens(const StripGeometry& geometry, GatedActivation activation,
                                                const OutputView& output, int first_row, int tokens,
                                                const float (&sums)[kGroups][4]) const {
-#pragma unroll
-    for (int index = 0; index < 2 * kGroups; ++index) {
-      const int token = index / 2 * 8 + lane_index() % 4 * 2 + index % 2;
-      if (token >= tokens) continue;
-      store(geometry, activation, output, first_row + token, sums[index / 2][index % 2],
-            sums[index / 2][2 + index % 2]);
-    }
+    for_each_token(tokens, sums, [&](int token, float low_sum, float high_sum) {
+      store(geometry, activation, output, first_row + token, low_sum, high_sum);
+    });
+  }
+
+  // A gated weight's sums without the activation: the gate half of a row, and then its up half.
+  __device__ void store_sides(const StripGeometry& geometry, const OutputView& output, int64_t token,
+                              float gate_sum, float up_sum) const {
+    if (column_ >= geometry.outputs) return;
+    output.store<Element>(token, column_, low_(gate_sum));
+    output.store<Element>(token, geometry.outputs + column_, high_(up_sum));
   }
 
  private:

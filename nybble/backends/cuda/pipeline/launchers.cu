@@ -1,48 +1,13 @@
-// The pipeline's kernel, which only deals out the roles of state.cuh, and its launchers.
+// Describes products to the pipeline's kernel, and launches it.
 #include <cudaTypedefs.h>
 
 #include "nybble/backends/cuda/launch.cuh"
-#include "nybble/backends/cuda/pipeline/gatherer.cuh"
-#include "nybble/backends/cuda/pipeline/multiplier.cuh"
-#include "nybble/backends/cuda/pipeline/scheduler.cuh"
-#include "nybble/backends/cuda/ptx/dependent_launch.cuh"
+#include "nybble/backends/cuda/pipeline/state.cuh"
 
 namespace nybble::cuda {
 namespace {
 
 using namespace pipeline;
-
-template <class Tile>
-__global__ void __launch_bounds__(kThreads, 1)
-    pipeline_kernel(const __grid_constant__ Parameters parameters) {
-  static_assert(sizeof(SharedState<Tile>) <= kShape<Tile>.shared_bytes());
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  auto& shared = *reinterpret_cast<SharedState<Tile>*>(dynamic_shared_memory());
-  const int warp = warp_index();
-  if (threadIdx.x == 0) {
-    ptx::prefetch_tensor_map(&parameters.products[0].tile_map);
-    shared.initialize();
-    ptx::fence_async_proxy();
-  }
-  __syncthreads();
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();  // only after the wait: the combine reads the routing before its own
-
-  if (warp < kMultiplierWarps) {
-    ptx::grow_registers<224>();
-    Multiplier<Tile>(shared, warp).run(parameters);
-  } else {
-    ptx::shrink_registers<56>();
-    if (warp < kMultiplierWarps + kGathererWarps) {
-      Gatherer<Tile>(parameters, shared, threadIdx.x - kMultiplierWarps * 32).run();
-    } else if (warp > kMultiplierWarps + kGathererWarps) {
-      publish_items(parameters, shared);
-    } else if (lane_index() == 0) {
-      schedule_and_copy_weights(parameters, shared);
-    }
-  }
-#endif
-}
 
 // Through the runtime, so that the library loads on machines without a driver.
 PFN_cuTensorMapEncodeTiled_v12000 find_map_encoder() {
@@ -66,7 +31,7 @@ CUtensorMap map_tiles(const PackedWeight& weight, PipelineShape shape) {
   const cuuint64_t sizes[] = {strip_bytes / 8, static_cast<cuuint64_t>(geometry.strips),
                               static_cast<cuuint64_t>(weight.shape.experts)};
   const cuuint64_t strides[] = {strip_bytes, strip_bytes * geometry.strips};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(shape.strip_bytes() / 8), kItemStrips, 1};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(shape.strip_bytes() / shape.boxes() / 8), kItemStrips, 1};
   const cuuint32_t steps[] = {1, 1, 1};
   CUtensorMap map;
   const CUresult status = kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 3, weight.data, sizes, strides, box,
@@ -94,14 +59,13 @@ Product describe(const PipelineProduct& product, const std::byte* fp8_input = nu
                          output.row_stride % 8 == 0 && reinterpret_cast<uintptr_t>(output.data) % 16 == 0};
 }
 
-template <class Tile>
-void launch_kernel(const Parameters& parameters, const LaunchContext& context) {
-  launch(pipeline_kernel<Tile>, {dim3(context.device->processors), kThreads, kShape<Tile>.shared_bytes()},
-         context, parameters);
-}
-
 void launch_pipeline(const PipelineProduct& first, const Parameters& parameters,
                      const LaunchContext& context) {
+  if (parameters.fp8.input != nullptr) {
+    if (has_lookup_words(first.weight.shape)) return launch_kernel<LookupTiles>(parameters, context);
+    if (parameters.grouped.tiles == nullptr) return launch_kernel<StoredFp8Tiles<true>>(parameters, context);
+    return launch_kernel<StoredFp8Tiles<false>>(parameters, context);
+  }
   with_expert_tile_type(first.weight, first.input.dtype,
                         [&]<class Tile>(Tile) { launch_kernel<Tile>(parameters, context); });
 }
@@ -109,10 +73,14 @@ void launch_pipeline(const PipelineProduct& first, const Parameters& parameters,
 }  // namespace
 
 void launch_dense_pipeline(const PipelineProduct& product, GatedActivation activation, int tile_tokens,
-                           const LaunchContext& context) {
-  launch_pipeline(
-      product, {{describe(product)}, activation, {}, {static_cast<int>(product.input.rows), tile_tokens, 1}},
-      context);
+                           const Fp8Buffers& fp8, const LaunchContext& context) {
+  launch_pipeline(product,
+                  {{describe(product, fp8.input)},
+                   activation,
+                   {},
+                   {static_cast<int>(product.input.rows), tile_tokens, 1},
+                   fp8},
+                  context);
 }
 
 void launch_split_pipeline(const PackedWeight& weight, const MatrixView& input, float* partial_sums,
@@ -142,11 +110,12 @@ void launch_grouped_pipeline(PipelineProduct gate_up, PipelineProduct down, Gate
 void launch_fp8_pipeline(const PipelineProduct& gate_up, const PipelineProduct& down,
                          GatedActivation activation, const GroupedTokens& tokens, const Fp8Buffers& fp8,
                          const LaunchContext& context) {
-  launch_kernel<Fp8Tiles>({.products = {describe(gate_up, fp8.input), describe(down, fp8.activated)},
-                           .activation = activation,
-                           .grouped = tokens,
-                           .fp8 = fp8},
-                          context);
+  launch_pipeline(gate_up,
+                  {.products = {describe(gate_up, fp8.input), describe(down, fp8.activated)},
+                   .activation = activation,
+                   .grouped = tokens,
+                   .fp8 = fp8},
+                  context);
 }
 
 }  // namespace nybble::cuda

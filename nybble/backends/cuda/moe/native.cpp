@@ -1,0 +1,35 @@
+// The MoE layer on block-scaled tensor cores. Each product follows a quantiser, and a plain SiLU is fused
+// into the second of those. Any other activation ends the first product.
+#include "nybble/backends/cuda/moe/launchers.h"
+
+namespace nybble::cuda {
+
+template <int kTokens>
+void launch_native_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context) {
+  const NativeWorkspace workspace(op, arguments.tokens(), kTokens, context.workspace);
+  const GroupedWorkspace& grouped = workspace.grouped;
+  const MatrixView between = workspace.sides.data != nullptr ? workspace.sides : grouped.activated;
+
+  launch_native_quantizer(arguments.input, arguments.gate_up, workspace.input, context);
+  launch_routing(op, arguments.router, kTokens, grouped, context);
+  launch_native_product<kTokens>({.weight = arguments.gate_up,
+                                  .input = workspace.input,
+                                  .output = between,
+                                  .activation = op.activation,
+                                  .grouped = {grouped.tiles, grouped.tile_count, grouped.source_rows},
+                                  .most_tiles = grouped.most_tiles},
+                                 context);
+  launch_native_quantizer(between, arguments.down, workspace.activated, context);
+  launch_native_product<kTokens>({.weight = arguments.down,
+                                  .input = workspace.activated,
+                                  .output = grouped.expert_outputs,
+                                  .grouped = {grouped.tiles, grouped.tile_count},
+                                  .most_tiles = grouped.most_tiles},
+                                 context);
+  launch_combine(op, arguments.output, grouped, context);
+}
+
+template void launch_native_moe<16>(const MoeOp&, const MoeOp::Arguments&, const LaunchContext&);
+template void launch_native_moe<64>(const MoeOp&, const MoeOp::Arguments&, const LaunchContext&);
+
+}  // namespace nybble::cuda

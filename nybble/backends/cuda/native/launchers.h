@@ -1,0 +1,47 @@
+// The tiled product on block-scaled tensor cores, for weights packed for native FP4. Plain C++, shared by
+// planner and launchers.
+#pragma once
+
+#include "nybble/backends/cuda/pipeline/launchers.h"
+#include "nybble/formats/native_activations.h"
+#include "nybble/ops/quantize.h"
+
+namespace nybble::cuda {
+
+// Device memory for the quantised input of a weight, with row-major scales.
+struct NativeRows {
+  // Zeros pad a row to this, so that a copy of four scales is aligned and inside it.
+  static constexpr int kColumnMultiple = 2 * kTileColumns;
+
+  BlockScaledShape shape;
+  BlockScaledView view;
+  int64_t bytes;
+
+  // With null `memory`, it only works out `bytes`.
+  NativeRows(const WeightShape& weight, int64_t rows, std::byte* memory)
+      : shape{native_activation_format(weight.format), round_up(weight.columns, kColumnMultiple), false} {
+    const int64_t code_bytes = round_up(rows * shape.row_bytes(), 256);
+    bytes = code_bytes + round_up(rows * shape.blocks(), 256);
+    auto* codes = reinterpret_cast<uint8_t*>(memory);
+    if (codes != nullptr) view = {codes, codes + code_bytes, rows};
+  }
+};
+
+// Quantises bf16 `values` for `weight`. If they have twice its columns, it takes SiLU(gate) · up of them.
+void launch_native_quantizer(const MatrixView& values, const PackedWeight& weight, const NativeRows& target,
+                             const LaunchContext& context);
+
+struct NativeProduct {
+  PackedWeight weight;
+  NativeRows input;
+  MatrixView output;  // if it has a column for every row of a gated weight, the activation is left out
+  GatedActivation activation = {};
+  GroupedTokens grouped = {};  // all null for a dense product; without source_rows, the input is grouped too
+  int64_t most_tiles = 0;      // of grouped tokens
+};
+
+// kTokens is 16 or 64.
+template <int kTokens>
+void launch_native_product(const NativeProduct& product, const LaunchContext& context);
+
+}  // namespace nybble::cuda

@@ -1,0 +1,56 @@
+// Turns the user's one setting into each layer's Activations.
+#pragma once
+
+#include <string>
+
+#include "nybble/ops/linear.h"
+#include "nybble/ops/moe.h"
+#include "nybble/plan/planner.h"
+
+namespace nybble {
+
+enum class ActivationRequest : uint8_t {
+  kAuto,       // quantised where the checkpoint was calibrated for that, and the GPU is then faster
+  kUnchanged,  // in the device's own type
+  kFp8,        // wherever the weights' format allows it
+  kFp4,        // likewise
+};
+
+// What a layer's checkpoint says of its input.
+struct Calibration {
+  bool intended = false;            // the config means it to be quantised
+  std::string lacking_tensor = {};  // an NVFP4 weight that has no input scale
+};
+
+struct ActivationChoice {
+  Activations activations = Activations::kAsGiven;
+  std::string why_unquantized = {};  // for the plan; empty if the weights' format allows nothing else
+};
+
+class ActivationChooser {
+ public:
+  explicit ActivationChooser(ActivationRequest request) : request_(request) {}
+
+  // What the user asked for is returned even if the device or the tensors cannot do it, so that planning
+  // refuses it with the reason.
+  ActivationChoice choose(const LinearOp& op, const Calibration& calibration, const DeviceDescription& device,
+                          const PlanOptions& options);
+  ActivationChoice choose(const MoeOp& op, const Calibration& calibration, const DeviceDescription& device,
+                          const PlanOptions& options);
+
+  // Refuses a request that no layer could take.
+  void require_request_met() const;
+  // The first tensor whose missing input scale cost its layer faster kernels, or empty.
+  [[nodiscard]] const std::string& costly_tensor() const { return costly_tensor_; }
+
+ private:
+  template <class Op>
+  ActivationChoice choose_for(const Op& op, WeightFormat format, const Calibration& calibration,
+                              const DeviceDescription& device, const PlanOptions& options);
+
+  ActivationRequest request_;
+  bool quantizes_any_ = false;
+  std::string costly_tensor_;
+};
+
+}  // namespace nybble

@@ -1,0 +1,86 @@
+"""What the GPU's own trace shows of a whole model's step, against `nybble.plan`."""
+
+import collections
+import functools
+import re
+
+import pytest
+
+import nybble
+from torch_layers import gpu_launches, on_cuda
+
+OPTIONS = {"max_model_len": 2048}
+# The device functions that each kernel launches exactly once.
+FUNCTIONS = {
+    "embedding": ["embedding"],
+    "add_norm": ["add_norm"],
+    "rope": ["rope"],
+    "sample": ["summarize_chunk", "finish_row"],
+    "attention_decode": ["decode_attention"],
+    "attention_prefill": ["prefill_attention"],
+    "linear_pipelined": ["pipeline"],
+    "linear_pipelined_fp8": ["quantize_input", "pipeline in fp8"],
+    "linear_split": ["pipeline", "add_parts"],
+    "moe_direct": ["direct_gate_up", "direct_down"],
+    "moe_pipelined": ["pipeline", "combine"],
+    "moe_pipelined_fp8": ["quantize_input", "pipeline in fp8", "combine"],
+    **{f"linear_strip_{tokens}": [f"strip_linear {tokens}"] for tokens in (1, 8)},
+    **{f"linear_tiled_{tokens}": [f"tiled_linear {tokens}"] for tokens in (16, 64)},
+    **{f"linear_native_{tokens}": ["quantize", f"native_product {tokens}"] for tokens in (16, 64)},
+    **{
+        f"moe_grouped_{tokens}": [f"grouped_product {tokens}"] * 2 + ["combine"] for tokens in (8, 16, 32, 64)
+    },
+    **{
+        f"moe_native_{tokens}": ["quantize", f"native_product {tokens}"] * 2 + ["combine"]
+        for tokens in (16, 64)
+    },
+}
+# A kernel launches these or not, by its token count.
+HELPERS = {"count", "place", "merge_splits"}
+TILED = {"strip_linear", "tiled_linear", "grouped_product", "native_product"}
+
+
+def function_of(traced):
+    name = re.search(r"(\w+)_kernel\b", traced)[1]
+    if name == "pipeline" and re.search("LookupTiles|StoredFp8Tiles", traced):
+        return "pipeline in fp8"
+    return name + " " + re.search(r"(\d+)>\(", traced)[1] if name in TILED else name
+
+
+def planned_functions(plan, tokens):
+    """Logits come as many rows at a time as the head was planned for. A decode step samples too."""
+    rows = [row for row in plan["operations"] if row["op"] != "sample" or tokens == 1]
+    most = {row["role"]: row["tokens"][1] for row in rows}
+    functions = collections.Counter()
+    for row in rows:
+        for first in range(0, tokens, most[row["role"]]):
+            if row["tokens"][0] <= min(most[row["role"]], tokens - first) <= row["tokens"][1]:
+                functions.update(FUNCTIONS[row["kernel"].removeprefix("cuda_")] * row["calls"])
+    return functions
+
+
+@on_cuda
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("qwen3-30b-a3b", {}),
+        ("gpt-oss-20b", {}),
+        ("gpt-oss-20b", {"activations": "fp8", "quantize": "fp8"}),
+        ("gpt-oss-20b", {"kernels": {"moe": "cuda_moe_grouped_16", "linear": "cuda_linear_tiled_64"}}),
+    ],
+)
+def test_the_kernels_launched_are_the_kernels_planned(device, model, options):
+    try:
+        plan = nybble.plan(model, device, **OPTIONS, **options)
+    except nybble.Error as error:
+        if "activations" not in options:
+            raise
+        pytest.skip(str(error))
+    if not plan["fits"]:
+        pytest.skip(plan["memory_note"])
+    llm = nybble.LLM(model, device=device, load_format="dummy", **OPTIONS, **options)
+    for tokens in (1, 2, 8, 9, 33, 200, 1100):
+        traced = gpu_launches(functools.partial(llm.logits, list(range(tokens))))
+        launched = [function_of(name) for name in traced if not name.startswith("Mem")]
+        counts = collections.Counter(name for name in launched if name not in HELPERS)
+        assert counts == planned_functions(plan, tokens), f"at {tokens} tokens"

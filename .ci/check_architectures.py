@@ -42,6 +42,15 @@ def _instructions_by_target(object_file: Path) -> dict[str, set[str]]:
     }
 
 
+def _instruction_faults(found: list[dict[str, set[str]]]) -> list[str]:
+    return [
+        f"{target}: {name} is {'missing' if target in users else 'out of place'}"
+        for target in sorted(TARGETS)
+        for name, _, users in INSTRUCTIONS
+        if any(name in by_target.get(target, ()) for by_target in found) != (target in users)
+    ]
+
+
 def _spills(object_file: Path) -> list[str]:
     """A spill needs a stack frame. So does an array that is indexed at run time, which is as slow."""
     _, *parts = re.split(r"arch = (sm_\w+)", cuobjdump("-res-usage", object_file))
@@ -72,23 +81,14 @@ def main(build: str) -> int:
         print("This machine code has already been checked")
         return 0
     with ThreadPoolExecutor(2) as pool:
+        faults = [fault for spills in pool.map(_spills, objects) for fault in spills]
         found = list(pool.map(_instructions_by_target, objects))
-        built = TARGETS & {target for by_target in found for target in by_target}
-        if built == TARGETS:
+        if {target for by_target in found for target in by_target} == TARGETS:
             list(pool.map(_assemble_for_plain_target, SUFFIX_DEPENDENT))
+            faults += _instruction_faults(found)
         else:
-            print(f"Not in this build, and so not checked: {', '.join(sorted(TARGETS - built))}")
-    faults = [
-        f"{target}: {name} is {'missing' if target in users else 'out of place'}"
-        for target in sorted(built)
-        for name, _, users in INSTRUCTIONS
-        if any(name in by_target.get(target, ()) for by_target in found) != (target in users)
-    ]
-    faults += [fault for object_file in objects for fault in _spills(object_file)]
-    print(
-        "\n".join(faults)
-        or f"The code for {', '.join(sorted(built))} has the right instructions and no spills"
-    )
+            print("Instructions are not checked: this is not CUDA 13's default build")
+    print("\n".join(faults) or "No kernel spills, and no instruction was found missing or out of place")
     if faults:
         return 1
     PASSED.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@
 #include "nybble/bench/routing.h"
 #include "nybble/bench/timing.h"
 #include "nybble/bench/workspace.h"
+#include "nybble/models/activation_choice.h"
 #include "nybble/verify/device_matrix.h"
 #include "nybble/verify/relative_error.h"
 
@@ -23,8 +24,11 @@ constexpr int64_t kMostActivations = 1 << 30;
 // Of the tensor cores on quantised activations, against bf16. It is nominal: only the bf16 rate is measured.
 double quantized_speedup(const MoeOp& op) { return op.gate_up.format == WeightFormat::kNvfp4 ? 4 : 2; }
 
-Activations quantized_activations(std::string_view name) {
-  return name == "fp8" ? Activations::kFp8 : name == "fp4" ? Activations::kNativeFp4 : Activations::kAsGiven;
+Activations quantized_activations(std::string_view name, WeightFormat format,
+                                  const DeviceDescription& device) {
+  return name == "fp8"   ? fp8_activations_for(format, device)
+         : name == "fp4" ? Activations::kNativeFp4
+                         : Activations::kAsGiven;
 }
 
 // The type of the layer's input and output.
@@ -198,8 +202,10 @@ class MoeBench {
 MoeResult benchmark_moe(const MoeOptions& options, const Progress& progress) {
   require(options.skew >= 0 && options.skew <= 2, "skew must be from 0 to 2, not ", options.skew);
   require(options.skew == 0 || !options.balanced, "routing cannot be both skewed and balanced");
-  const MoeOp op = make_moe_op(options.shape, quantized_activations(options.activations));
+  const WeightFormat format = make_moe_op(options.shape).gate_up.format;
   const std::unique_ptr<Device> device = open_device(options.device);
+  const MoeOp op =
+      make_moe_op(options.shape, quantized_activations(options.activations, format, device->description()));
   const DType dtype = parse_dtype(options.activations, op, device->description());
   std::vector<std::vector<Cell>> table = plan_table(op, device->description(), options);
   const int64_t total = std::ssize(table) * std::ssize(table.front());

@@ -67,11 +67,7 @@ std::vector<std::string> fallback_warnings(const EngineOptions& options, const D
   if (!device.run_on_hardware) {
     warnings.push_back(concat("nybble has not been tested or timed on ", device.name, " with this build"));
   }
-  if (!plan.uncalibrated_tensor.empty()) {
-    warnings.push_back(concat(plan.uncalibrated_tensor,
-                              " has no usable input scale, so its layer, and any like it, ",
-                              "cannot use native FP4 products; a fully calibrated checkpoint avoids that"));
-  }
+  if (!plan.activation_warning.empty()) warnings.push_back(plan.activation_warning);
   for (const RolePlan& operation : plan.operations) {
     if (options.kernels.contains(operation.plan.operation)) continue;
     if (std::optional<std::string> warning = declined_kernel(operation))

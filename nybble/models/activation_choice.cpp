@@ -20,14 +20,17 @@ Activations for_weight(ActivationRequest request, WeightFormat format, bool of_e
     case ActivationRequest::kUnchanged:
       return kAsGiven;
     case ActivationRequest::kFp8:
-      // The activations of native MXFP4 products are FP8 too.
-      if (format == WeightFormat::kMxfp4 && device.has(Feature::kBlockScaledMma)) return kNativeFp4;
+      if (fp8_activations_for(format, device) == kNativeFp4) return kNativeFp4;
       return own == kFp8 || (format == WeightFormat::kMxfp4 && of_experts) ? kFp8 : kAsGiven;
     case ActivationRequest::kFp4:
       // NVFP4 activations need a global scale from calibration, and MXFP8 ones have none.
       return own == kNativeFp4 && (calibrated || format == WeightFormat::kMxfp4) ? kNativeFp4 : kAsGiven;
   }
   return kAsGiven;
+}
+
+bool asks_to_quantize(ActivationRequest request) {
+  return request == ActivationRequest::kFp8 || request == ActivationRequest::kFp4;
 }
 
 std::string why_unwanted(ActivationRequest request, WeightFormat format) {
@@ -55,6 +58,19 @@ bool would_quantize(const Op& op, const DeviceDescription& device, const PlanOpt
 
 }  // namespace
 
+Activations fp8_activations_for(WeightFormat format, const DeviceDescription& device) {
+  // Where only the build lacks them, this leads to the refusal that has the remedy.
+  const bool native =
+      device.has(Feature::kBlockScaledMma) || device.withheld.contains(Feature::kBlockScaledMma);
+  return format == WeightFormat::kMxfp4 && native ? kNativeFp4 : kFp8;
+}
+
+template <class Op>
+ActivationChoice ActivationChooser::pass_over(const Op& op, std::string why) {
+  if (passed_over_.empty()) passed_over_ = concat(Op::kName, " (", op.describe(), "), because ", why);
+  return {kAsGiven, std::move(why)};
+}
+
 template <class Op>
 ActivationChoice ActivationChooser::choose_for(const Op& op, WeightFormat format,
                                                const Calibration& calibration,
@@ -62,13 +78,20 @@ ActivationChoice ActivationChooser::choose_for(const Op& op, WeightFormat format
   if (!is_quantized(format)) return {};
   const Activations wanted =
       for_weight(request_, format, std::is_same_v<Op, MoeOp>, calibration.intended, device);
-  if (wanted == kAsGiven) return {kAsGiven, why_unwanted(request_, format)};
+  if (wanted == kAsGiven) {
+    const std::string why = why_unwanted(request_, format);
+    return asks_to_quantize(request_) ? pass_over(op, why) : ActivationChoice{kAsGiven, why};
+  }
+  const Op quantized = with_activations(op, wanted);
   if (request_ == ActivationRequest::kAuto) {
-    if (device.backend != Backend::kCuda || !would_quantize(with_activations(op, wanted), device, options))
-      return {};
-    if (!calibration.lacking_tensor.empty()) {
-      if (costly_tensor_.empty()) costly_tensor_ = calibration.lacking_tensor;
-      return {kAsGiven, calibration.lacking_tensor + " has no usable input scale"};
+    if (device.backend != Backend::kCuda || !would_quantize(quantized, device, options)) return {};
+    if (!calibration.lacking_tensor.empty())
+      return pass_over(op, calibration.lacking_tensor + " has no usable input scale");
+  } else if (const auto chosen = options.kernels.find(Op::kName); chosen != options.kernels.end()) {
+    const auto kernels = catalogue().kernels<Op>();
+    const auto kernel = std::ranges::find(kernels, chosen->second, &Kernel<Op>::name);
+    if (kernel != kernels.end() && !kernel->assess(quantized, 1, device).quantizes_activations) {
+      return pass_over(op, concat("the user chose ", chosen->second, ", which does not quantise them"));
     }
   }
   quantizes_any_ = true;
@@ -82,18 +105,22 @@ ActivationChoice ActivationChooser::choose(const LinearOp& op, const Calibration
 
 ActivationChoice ActivationChooser::choose(const MoeOp& op, const Calibration& calibration,
                                            const DeviceDescription& device, const PlanOptions& options) {
-  if (op.gate_up.format != op.down.format)
-    return {kAsGiven, "the gate, up and down weights differ in format"};
-  return choose_for(op, op.gate_up.format, calibration, device, options);
+  if (op.gate_up.format == op.down.format)
+    return choose_for(op, op.gate_up.format, calibration, device, options);
+  return asks_to_quantize(request_) ? pass_over(op, "its gate, up and down weights differ in format")
+                                    : ActivationChoice{};
 }
 
 void ActivationChooser::require_request_met() const {
-  require(quantizes_any_ || request_ != ActivationRequest::kFp8,
-          "FP8 activations need fp8 weights or mxfp4 experts, and this model has neither");
-  require(
-      quantizes_any_ || request_ != ActivationRequest::kFp4,
-      "FP4 activations need mxfp4 weights, or nvfp4 weights that were calibrated for them, and this model ",
-      "has neither");
+  if (quantizes_any_ || !asks_to_quantize(request_)) return;
+  fail(request_ == ActivationRequest::kFp8
+           ? "FP8 activations need fp8 weights or mxfp4 experts"
+           : "FP4 activations need mxfp4 weights, or nvfp4 weights that were calibrated for them",
+       ", and no layer can take them", passed_over_.empty() ? "" : ": not ", passed_over_);
+}
+
+std::string ActivationChooser::warning() const {
+  return passed_over_.empty() ? "" : "activations stay in 16 bits for some layers, such as " + passed_over_;
 }
 
 }  // namespace nybble

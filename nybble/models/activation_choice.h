@@ -16,6 +16,9 @@ enum class ActivationRequest : uint8_t {
   kFp4,        // likewise
 };
 
+// What FP8 activations mean for a quantised format: on sm_120, those of MXFP4's native products.
+Activations fp8_activations_for(WeightFormat format, const DeviceDescription& device);
+
 // What a layer's checkpoint says of its input.
 struct Calibration {
   bool intended = false;            // the config means it to be quantised
@@ -40,17 +43,20 @@ class ActivationChooser {
 
   // Refuses a request that no layer could take.
   void require_request_met() const;
-  // The first tensor whose missing input scale cost its layer faster kernels, or empty.
-  [[nodiscard]] const std::string& costly_tensor() const { return costly_tensor_; }
+  // About the first quantised layer that stayed in 16 bits against the request or its checkpoint; or empty.
+  [[nodiscard]] std::string warning() const;
 
  private:
   template <class Op>
   ActivationChoice choose_for(const Op& op, WeightFormat format, const Calibration& calibration,
                               const DeviceDescription& device, const PlanOptions& options);
 
+  template <class Op>
+  ActivationChoice pass_over(const Op& op, std::string why);
+
   ActivationRequest request_;
   bool quantizes_any_ = false;
-  std::string costly_tensor_;
+  std::string passed_over_;  // the first such layer, and why
 };
 
 }  // namespace nybble

@@ -179,9 +179,11 @@ class Assembler {
 
   // Weights that are quantised as they load never are.
   bool is_calibrated(const WeightStack& stack) {
-    const WeightMatrix& first = stack.matrices.front();
-    return is_quantized(first.format) &&
-           source_.quantizes_input_of(first.name.substr(0, first.name.rfind('.')));
+    const auto first_expert = std::span(stack.matrices).first(stack.matrices.size() / stack.experts);
+    return std::ranges::all_of(first_expert, [&](const WeightMatrix& matrix) {
+      return is_quantized(matrix.format) &&
+             source_.quantizes_input_of(matrix.name.substr(0, matrix.name.rfind('.')));
+    });
   }
 
   void report_unmet_request(Model& model) const {

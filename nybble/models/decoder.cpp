@@ -92,7 +92,7 @@ Decoder::Decoder(Model& model, const DeviceDescription& device, const PlanOption
   }
   plan_.require_choices_used(step);
   chooser.require_request_met();
-  plan_.uncalibrated_tensor = chooser.costly_tensor();
+  plan_.activation_warning = chooser.warning();
   // A tied table is already counted, as the head.
   if (!tied_head_) plan_.weight_bytes += embedding_source_.arena_bytes(device.backend);
   plan_.kv_bytes_per_token = kv_shape_.bytes_per_token();

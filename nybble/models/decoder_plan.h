@@ -21,10 +21,10 @@ struct DecoderPlan {
   int64_t weight_bytes = 0;             // on the device
   int64_t bytes_per_decoded_token = 0;  // of weights; of experts, only those that one token picks
   int64_t kv_bytes_per_token = 0;
-  int64_t activation_bytes = 0;          // with the kernels' workspace
-  std::string uncalibrated_tensor = {};  // the first whose missing input scale cost its layer faster kernels
+  int64_t activation_bytes = 0;         // with the kernels' workspace
+  std::string activation_warning = {};  // ActivationChooser's
 
-  // `why_unquantized` joins the reasons against the device's kernels that quantise activations.
+  // `why_unquantized` is told of the kernels that lack nothing but quantised activations.
   void add(std::string_view role, const OperationPlan& plan, std::string_view why_unquantized = {});
   [[nodiscard]] int64_t workspace_bytes() const;
   // Refuses a kernel that was chosen for an operation that the plan lacks.

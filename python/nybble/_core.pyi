@@ -103,7 +103,7 @@ class EngineOptions:
         *,
         device: str | None = None,  # "auto" (default), "cuda", "cpu", "reference"; or a preset for `plan`
         kv_cache_dtype: str | None = None,  # "auto" (default) or "bf16"
-        activations: str | None = None,  # "auto" (default), "bf16", or "fp8" for the MoE layers
+        activations: str | None = None,  # "auto" (default), "bf16", "fp8" or "fp4"
         fuse: bool | None = None,  # default: True
         max_model_len: int | None = None,  # default: the model's limit, or less if memory is short
         max_num_batched_tokens: int | None = None,  # default: 2048 on a GPU, 256 on the CPU
@@ -267,7 +267,7 @@ class MoeBenchmark(TypedDict):
     shape: MoeShape
     skew: float
     balanced: bool
-    activations: Literal["float32", "bf16", "fp16", "fp8"]
+    activations: Literal["float32", "bf16", "fp16", "fp8", "fp4"]
     measured_bytes_per_second: float
     measured_flops_per_second: float
     weight_sets: int
@@ -284,7 +284,7 @@ def bench_moe(
     ] = (),  # each is timed on the same weights; "auto", or none, is the planner's choice
     skew: float = 0.0,  # the exponent of a power law over the experts' popularity
     balanced: bool = False,
-    activations: str = "auto",  # the device's own type; or "bf16", "fp16" or "fp8"
+    activations: str = "auto",  # the device's own type; or "bf16", "fp16", "fp8" or "fp4"
     progress: _Progress | None = None,  # counts timings
 ) -> MoeBenchmark: ...
 

@@ -7,6 +7,12 @@ namespace {
 
 using Moe = MoeTest;
 
+// An odd number of bf16 experts leaves the direct kernel the least room to spare in 64 KiB of shared memory.
+TEST_P(Moe, SlotsThatFillSharedMemory) {
+  for (const int top_k : {1, 3, 5})
+    expect_agreement(random_moe({6, top_k, 32, 1024}, WeightFormat::kBFloat16), {1});
+}
+
 TEST_P(Moe, EveryTokenCount) {
   for (const WeightFormat format : kResidentFormats) {
     expect_agreement(random_moe({16, 4, 256, 128}, format), {kTokenCounts.begin(), kTokenCounts.end()});

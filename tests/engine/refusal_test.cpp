@@ -58,7 +58,30 @@ TEST(Refusal, AnOptionForAnAbsentOperationIsNotIgnored) {
   const EngineOptions options{.device = "reference", .kernels = {{"moe", "any"}}};
   EXPECT_THAT([&] { plan_model(dense, options); }, refuses_with("chosen for moe, but"));
   const EngineOptions in_fp8{.device = "reference", .activations = "fp8"};
-  EXPECT_THAT([&] { plan_model(dense, in_fp8); }, refuses_with("has neither"));
+  EXPECT_THAT([&] { plan_model(dense, in_fp8); }, refuses_with("no layer can"));
+}
+
+TEST(Refusal, AnExpertWithoutAnInputScaleIsNamed) {
+  Model model = open_model("qwen3-30b-a3b", {.generate_weights = true});
+  WeightMatrix& expert = std::get<MoeWeights>(model.layers[3].mlp).down.matrices[7];
+  expert.recipe.reset();  // planning reads no weights
+  const auto names_it = HasSubstr("layers.3.mlp.experts.7.down_proj.weight has no usable input scale");
+
+  const PlanReport report = plan_model(model, {.device = "rtx-5090"});
+  EXPECT_THAT(report.warnings, testing::Contains(names_it));
+  const auto is_weight_only = [](const RolePlan& operation) {
+    return operation.role == "experts" && operation.calls == 1;
+  };
+  const auto layer = std::ranges::find_if(report.decoder.operations, is_weight_only);
+  ASSERT_NE(layer, report.decoder.operations.end());
+  const std::vector<Candidate>& candidates = layer->plan.ranges.back().candidates;
+  EXPECT_FALSE(candidates.front().assessment.quantizes_activations);
+  EXPECT_THAT(std::ranges::find(candidates, "cuda_moe_native_64", &Candidate::kernel)->assessment.reasons,
+              testing::Contains(names_it));
+
+  const EngineOptions in_fp4{.device = "rtx-5090", .activations = "fp4"};
+  EXPECT_THAT([&] { plan_model(model, in_fp4); }, testing::ThrowsMessage<Error>(names_it));
+  EXPECT_THAT(plan_model(model, {.device = "h100"}).warnings, testing::Not(testing::Contains(names_it)));
 }
 
 TEST(Progress, LoadingReleasesEveryMatrixAndCountsToItsTotal) {

@@ -77,13 +77,31 @@ def test_the_default_gives_way_to_a_chosen_kernel_or_a_lesser_build(products):
     assert products(modelopt("NVFP4"), "rtx-5090", built_for="120") == BF16
     with pytest.raises(nybble.Error, match="not compiled in: build with CUDAARCHS=120a"):
         products(modelopt("NVFP4"), "rtx-5090", built_for="120", activations="fp4")
+    with pytest.raises(nybble.Error, match="not compiled in: build with CUDAARCHS=120a"):
+        nybble.plan("gpt-oss-20b", "rtx-5090", built_for="120", activations="fp8")
+
+
+def test_a_chosen_kernel_cannot_cancel_the_request():
+    with pytest.raises(nybble.Error, match="chose cuda_moe_grouped_64, which does not quantise"):
+        nybble.plan("gpt-oss-20b", "h100", activations="fp8", kernels={"moe": "cuda_moe_grouped_64"})
+
+
+def test_a_layer_that_cannot_take_the_request_is_named():
+    (warning,) = nybble.plan("qwen3-30b-a3b", "h100", quantize_head="fp8", activations="fp8")["warnings"]
+    assert "stay in 16 bits for some layers, such as linear (nvfp4" in warning
+
+
+def test_every_projection_of_a_layer_must_be_calibrated(products):
+    layers = {"up_proj": {"quant_algo": "W4A16_NVFP4"}}
+    assert products(modelopt("NVFP4", quantized_layers=layers), "rtx-5090") == BF16
 
 
 def test_weights_alone_by_choice_are_not_blamed_on_the_gpu():
     rows = nybble.plan("qwen3-30b-a3b", "rtx-5090", activations="bf16")["operations"]
+    rows = [row for row in rows if row["problem"].startswith("nvfp4")]
     rejected = [other for row in rows for other in row["rejected"] if "native" in other["kernel"]]
     assert {reason for other in rejected for reason in other["reasons"]} == {
-        "runs only with FP4 activations",
+        "runs only with --activations fp4",
         "the user chose bf16 activations",
     }
 

@@ -70,12 +70,11 @@ def planned_functions(plan, tokens):
     ],
 )
 def test_the_kernels_launched_are_the_kernels_planned(device, model, options):
-    try:
-        plan = nybble.plan(model, device, **OPTIONS, **options)
-    except nybble.Error as error:
-        if "activations" not in options:
-            raise
-        pytest.skip(str(error))
+    if "activations" in options and not any(
+        "wgmma" in name for name in nybble.plan(model, device)["device"]["features"]
+    ):
+        pytest.skip("FP8 activations need a Hopper GPU")
+    plan = nybble.plan(model, device, **OPTIONS, **options)
     if not plan["fits"]:
         pytest.skip(plan["memory_note"])
     llm = nybble.LLM(model, device=device, load_format="dummy", **OPTIONS, **options)

@@ -150,7 +150,7 @@ def test_options_are_honoured(folder_with):
     [
         ({}, {"activations": "fp8"}, "or mxfp4 experts"),
         ({}, {"activations": "fp8", "quantize": "mxfp4"}, "need Hopper"),
-        ({"num_local_experts": None, "num_experts_per_tok": None}, {"activations": "fp8"}, "has neither"),
+        ({"num_local_experts": None, "num_experts_per_tok": None}, {"activations": "fp8"}, "no layer can"),
         ({"num_local_experts": None, "moe_num_experts": 8}, {}, "moe_num_experts is set, but"),
         ({"hybrid_override_pattern": "M*E-"}, {}, "hybrid_override_pattern"),
         ({"mlp_hidden_act": "relu2"}, {"kernels": {"moe": "cuda_moe_direct"}}, "activation 'relu2'"),

@@ -94,12 +94,10 @@ def test_an_option_is_honoured_or_refused(model, gpu, cuda, built_for, activatio
     chosen = {row["kernel"] for row in plan["operations"] if row["op"] == "moe"}
     if kernel:
         assert chosen == {kernel}
-    quantizes = any(
-        not row["precision"].startswith("bf16") for row in plan["operations"] if row["op"] == "moe"
-    )
+    quantizes = any(row["precision"].startswith(("fp8", "nvfp4", "mxfp4")) for row in plan["operations"])
     if activations == "bf16":
         assert not quantizes
-    elif activations != "auto" and not kernel:
+    elif activations != "auto":
         assert quantizes
 
 
@@ -151,7 +149,11 @@ def test_a_gpus_own_limits_are_not_fallbacks(gpu):
 def test_turing_is_called_slow():
     plan = nybble.plan("gpt-oss-20b", "t4")
     assert sum("slow fallback" in warning for warning in plan["warnings"]) == 1
-    assert all("slow" in row["precision"] for row in plan["operations"] if row["op"] in ("linear", "moe"))
+    assert all(
+        "slow" in row["precision"]
+        for row in plan["operations"]
+        if row["op"] in ("linear", "moe", "attention")
+    )
 
 
 def test_explain_gives_each_rejection_and_its_remedy():

@@ -115,8 +115,10 @@ class Outliner {
     const MoeOp op{{expert_format(mlp + "experts.0.gate_proj"), experts_, 2 * width, hidden, true},
                    {expert_format(mlp + "experts.0.down_proj"), experts_, hidden, width},
                    static_cast<int>(top_k)};
-    parts_.push_back({"experts", op, obstacle({op.gate_up, op.down}), is_silu(),
-                      is_calibrated(mlp + "experts.0.gate_proj", op.gate_up.format)});
+    const bool calibrated = is_calibrated(mlp + "experts.0.gate_proj", op.gate_up.format) &&
+                            is_calibrated(mlp + "experts.0.up_proj", op.gate_up.format) &&
+                            is_calibrated(mlp + "experts.0.down_proj", op.down.format);
+    parts_.push_back({"experts", op, obstacle({op.gate_up, op.down}), is_silu(), calibrated});
     if (const int64_t shared = shared_width(width); shared > 0) {
       add_mlp("shared_gate_up", "shared_down", concat(mlp, naming_.shared, "."), shared);
     }
@@ -148,7 +150,7 @@ class Outliner {
   void add_projection(std::string_view role, const std::string& module, int64_t rows, int64_t columns,
                       bool gated = false) {
     const WeightFormat format = format_of(module);
-    add_linear(role, {format, 1, rows, columns, gated}, is_calibrated(module, format));
+    add_linear(role, {format, 1, rows, columns, gated}, has_fp4_experts() || is_calibrated(module, format));
   }
 
   void add_linear(std::string_view role, const WeightShape& shape, bool calibrated = false) {

@@ -31,7 +31,10 @@ class OutlinePlanner {
     choose_kernels(part, op);
   }
 
-  void require_request_met() const { chooser_.require_request_met(); }
+  void finish() {
+    chooser_.require_request_met();
+    plan_.planned.activation_warning = chooser_.warning();
+  }
 
  private:
   template <class Op>
@@ -69,7 +72,7 @@ OutlinePlan plan_outline(const Outline& outline, const DeviceDescription& device
   for (const OutlinePart& part : outline.parts) {
     std::visit([&](const auto& op) { planner.add(part, op); }, part.op);
   }
-  planner.require_request_met();
+  planner.finish();
   plan.planned.require_choices_used(options.plan);
   return plan;
 }

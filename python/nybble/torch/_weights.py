@@ -55,7 +55,7 @@ class QuantizedWeight:
 
     @classmethod
     def quantize(cls, format: str, weight: torch.Tensor) -> "QuantizedWeight":
-        """Quantises float weights [E, N, K] or [N, K] as `nybble run --quantize` does, on the host.
+        """Quantises float weights [E, N, K] or [N, K] to FP4 as `nybble run --quantize` does, on the host.
 
         The result is on the weights' device. For NVFP4, each expert gets its own global scale.
         """
@@ -118,11 +118,13 @@ def _fp4_scales(format: str, codes: torch.Tensor, scales: torch.Tensor) -> torch
 def _fp8_scales(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """As a float32 grid for each matrix."""
     _checks.dtype("codes", codes, (torch.uint8, torch.float8_e4m3fn))
-    _checks.dtype("scales", scales, _checks.FLOATS)
+    _checks.dtype("scales", scales, (*_checks.FLOATS, torch.float8_e8m0fnu))
     *experts, rows, columns = codes.shape
     blocks = [-(-size // _FP8_BLOCK) for size in (rows, columns)]
     if list(scales.shape) == experts:
         scales = scales[..., None, None]
+    elif list(scales.shape) in ([*experts, 1], [*experts, rows]):
+        scales = scales[..., None]
     if list(scales.shape) not in ([*experts, 1, 1], [*experts, rows, 1], [*experts, *blocks]):
         raise Error(
             f"scales must have shape {experts} for tensors, {[*experts, rows, 1]} for rows or "

@@ -15,7 +15,9 @@ Assessment assess_blocks(const AttentionOp& op, int64_t blocks, int keys, double
       ceil_div(blocks, 2 * device.processors) * ceil_div(keys, kAttentionWarps * kPageTokens);
   Assessment assessment{.microseconds = static_cast<double>(rounds) * round_microseconds,
                         .shared_memory_bytes = attention_shared_bytes(op.heads.dimension),
-                        .precision = "bf16 x bf16, float32 softmax"};
+                        .precision = device.has(Feature::kBFloat16Mma)
+                                         ? "bf16 x bf16, float32 softmax"
+                                         : "bf16 x bf16 without tensor cores (slow), float32 softmax"};
   assessment.reject_unless(op.heads.dimension % 8 == 0 && op.heads.dimension <= kLargestHead,
                            "needs a head dimension that is a multiple of 8 and at most ", kLargestHead,
                            ", not ", op.heads.dimension);

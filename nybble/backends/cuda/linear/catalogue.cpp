@@ -58,6 +58,7 @@ Assessment assess_fp8(const LinearOp& op, int64_t tokens, const DeviceDescriptio
       .shared_memory_bytes = PipelineShape{WeightFormat::kFp8, true}.shared_bytes(),
       .workspace_bytes = fp8_scales_offset(op, tokens) + tokens * int64_t{sizeof(float)}};
   assess_product(op.weight, ProductKind::kFp8, device, assessment);
+  assessment.reject_unless(op.weight.format == WeightFormat::kFp8, "takes fp8 weights");
   return assessment;
 }
 

@@ -93,8 +93,10 @@ Assessment assess_native(const MoeOp& op, int64_t tokens, const DeviceDescriptio
 template <bool kFp8>
 Assessment assess_pipelined(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
   Assessment assessment = assess_common(op, kFp8 ? ProductKind::kFp8 : ProductKind::kTiled, device);
-  assessment.reject_unless(op.gate_up.format == op.down.format,
-                           "needs the gate, up and down weights in one format");
+  const WeightFormat format = op.gate_up.format;
+  assessment.reject_unless(!kFp8 || format == WeightFormat::kMxfp4 || format == WeightFormat::kFp8,
+                           "takes mxfp4 or fp8 weights");
+  assessment.reject_unless(format == op.down.format, "needs the gate, up and down weights in one format");
   const double token_tiles =
       static_cast<double>(op.experts()) * expected_tiles_per_expert(op, tokens, kItemTokens);
   const double mean_tokens = static_cast<double>(tokens) * op.expected_slots() / token_tiles;

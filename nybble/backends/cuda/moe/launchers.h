@@ -13,7 +13,8 @@ constexpr int kMostTopK = 32;  // a shared expert counts as one
 
 void launch_direct_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context);
 
-constexpr int kDirectRoutingBytes = kMostTopK * 8;
+// The direct down kernel's static shared memory, padded to where the dynamic part may start.
+constexpr int kDirectRoutingBytes = round_up(kMostTopK * 8, 1024);
 
 // Warps of the direct down kernel that share one assignment's strip.
 inline int direct_down_parts(const MoeOp& op, const DeviceDescription& device) {

@@ -26,6 +26,9 @@ void assess_request(const WeightShape& shape, const DeviceDescription& device, A
   };
   if (shape.activations == Activations::kFp8) {
     needs(Feature::kWarpgroupMma, "FP8 activations need Hopper's ");
+    assessment.reject_unless(
+        !device.has(Feature::kBlockScaledMma),
+        "on this GPU, only FP4 weights take quantised activations: see --activations fp4");
     assessment.reject_unless(shape.columns % kFp8ColumnMultiple == 0, "FP8 activations need a multiple of ",
                              kFp8ColumnMultiple, " input columns, not ", shape.columns);
   } else if (shape.activations == Activations::kNativeFp4) {
@@ -46,8 +49,10 @@ void assess_product(const WeightShape& shape, ProductKind kind, const DeviceDesc
   assessment.reject_unless(kind != ProductKind::kTiled || !native,
                            "does not read weights that are packed for native FP4");
   assessment.reject_unless(kind != ProductKind::kFp8 || shape.activations == Activations::kFp8,
-                           "runs only with FP8 activations");
-  assessment.reject_unless(kind != ProductKind::kNative || native, "runs only with FP4 activations");
+                           "runs only with --activations fp8");
+  assessment.reject_unless(kind != ProductKind::kNative || native, "runs only with --activations fp4");
+  assessment.reject_unless(kind != ProductKind::kNative || is_fp4(shape.format),
+                           "takes nvfp4 or mxfp4 weights");
 }
 
 }  // namespace nybble::cuda

@@ -5,11 +5,14 @@
 //   NVFP4   m16n8k64  w = 8 nibbles                     16 elements; four UE4M3 bytes, the first lowest
 //   MXFP8   m16n8k32  w = 4 bytes; A's in bits 2 to 5   all 32; one UE8M0 byte, the lowest
 //
-// Lane 4·g + t holds these words, and C as in mma.cuh:
-//   A: [0] row g, k from w·t   [1] row g+8, the same k   [2] row g, k from 4·w + w·t   [3] row g+8, the same
-//   k B: [0] column g, k from w·t                          [1] column g, k from 4·w + w·t
-// With selectors of 0, lane 4·g gives the scales of row g and of column g, and lane 4·g + 1 those of row g
-// + 8.
+// Lane 4·g + t holds C as in mma.cuh, and these words:
+//
+//   k starts at     A, row g    A, row g + 8    B, column g
+//   w·t             [0]         [1]             [0]
+//   w·t + 4·w       [2]         [3]             [1]
+//
+// With selectors of 0, lane 4·g gives the scales of row g and of column g.
+// Lane 4·g + 1 gives those of row g + 8.
 #pragma once
 
 #include "nybble/backends/cuda/ptx/mma.cuh"

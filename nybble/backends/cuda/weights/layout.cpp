@@ -19,7 +19,8 @@ int64_t fp8_scales_per_row(const WeightMatrix& matrix) {
 
 void require_aligned_fp8_blocks(const WeightMatrix& source, const WeightShape& target, int64_t first_row) {
   if (fp8_scales_per_row(source) <= 1) return;
-  // An MoE layer's second FP8 product takes one scale for a whole strip.
+  // An MoE layer's second FP8 product takes one scale for a whole strip, and a shape does not say whether it
+  // is for one.
   const int group = target.activations == Activations::kFp8 && !target.gated ? kStripRows : kStripRows / 2;
   const int64_t first = first_row % target.outputs();
   bool aligned = first % group == 0 && (source.rows % group == 0 || first + source.rows == target.outputs());
@@ -28,7 +29,7 @@ void require_aligned_fp8_blocks(const WeightMatrix& source, const WeightShape& t
         source.fp8_scales.grid_row(row) == source.fp8_scales.grid_row(std::min(row + group, source.rows) - 1);
   }
   require(aligned, source.name, ": on a GPU, blocks of FP8 scales must start on multiples of ", group,
-          " rows of their layer; use the cpu device");
+          " rows of their layer; use the cpu device", group == kStripRows ? ", or try bf16 activations" : "");
 }
 
 }  // namespace nybble::cuda

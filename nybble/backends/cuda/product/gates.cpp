@@ -27,7 +27,7 @@ void assess_request(const WeightShape& shape, const DeviceDescription& device, A
   if (shape.activations == Activations::kFp8) {
     needs(Feature::kWarpgroupMma, "FP8 activations need Hopper's ");
     assessment.reject_unless(
-        !device.has(Feature::kBlockScaledMma),
+        device.has(Feature::kWarpgroupMma) || !device.has(Feature::kBlockScaledMma),
         "on this GPU, only FP4 weights take quantised activations: see --activations fp4");
     assessment.reject_unless(shape.columns % kFp8ColumnMultiple == 0, "FP8 activations need a multiple of ",
                              kFp8ColumnMultiple, " input columns, not ", shape.columns);

@@ -332,10 +332,10 @@ def test_a_plan_made_during_a_capture_is_checked_after_it(monkeypatch):
     assert could_check == [False, True]
 
 
-@pytest.mark.parametrize("preset", [name for name in _core.device_presets() if name != "t4"])
+@pytest.mark.parametrize("preset", _core.device_presets())
 def test_a_gpus_workspace_follows_the_calls_own_token_count(preset):
     def stack(rows, columns, per_expert):
-        matrix = _core.WeightMatrix("weights", "nvfp4", rows, columns, 0, 0, 1)
+        matrix = _core.WeightMatrix("weights", "nvfp4", rows, columns, 0, 0, 1, 0)
         return _core.WeightStack([matrix] * 128 * per_expert, "nvfp4", 128, per_expert == 2, [])
 
     settings = _core.MoeSettings()

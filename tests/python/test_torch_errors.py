@@ -64,7 +64,7 @@ def test_a_wrong_argument_of_a_layer_is_named(experts):
         ({"activation": "relu"}, "activation must be 'silu'"),
         ({"activations": "int8"}, "activations must be 'fp8'"),
         ({"activations": "fp8"}, "FP8 activations need mxfp4 or fp8 experts, and these are nvfp4"),
-        ({"activations": "fp4"}, r"gate\[0\] has no usable input scale"),
+        ({"activations": "fp4"}, r"\[0\] has no usable input scale"),
         ({"limit": torch.nan}, "limit must be positive"),
         ({"routing_scale": torch.inf}, "routing_scale must be finite"),
         ({"up_bias": torch.ones(WIDTH)}, "up_bias must have shape"),

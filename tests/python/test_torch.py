@@ -60,8 +60,8 @@ def test_fp8_weights(device, block):
 
 @on_hopper
 def test_a_linear_layer_may_round_its_input_to_fp8(device):
-    codes, scales, values = fp8_weight(device, (128, 128), 1, 2048, 2048)
-    x = random(4096, 2048).bfloat16()
+    codes, scales, values = fp8_weight(device, (128, 128), 1, 5120, 2048)  # wide enough for it to pay
+    x = random(2048, 2048).bfloat16()
     linear = Linear(QuantizedWeight("fp8", codes[0], scales[0]), activations="fp8")
     assert 0.01 < relative_error(linear(x.to(device)), x.float() @ values[0].T) < FP8_TOLERANCE
 

@@ -1,7 +1,7 @@
 """Usage: check_architectures.py BUILD_FOLDER. Reads the machine code that was built for each GPU generation.
 
-Only Hopper's is ever run in tests. This finds instructions that are missing from the others, or out of place in
-them. It also fails on any register spill.
+Only Hopper's is ever run in tests. This finds instructions that are missing from the others, or out of place
+in them. It also fails on any register spill.
 """
 
 import hashlib

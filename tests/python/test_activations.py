@@ -135,5 +135,5 @@ def test_fp4_activations_use_the_checkpoints_input_scales(tmp_path, dialect):
 def test_an_unusable_input_scale_stops_only_fp4_activations(tmp_path, junk):
     folder = calibrated("modelopt", junk).write(tmp_path)
     assert np.isfinite(load(folder).logits(TOKENS)).all()
-    with pytest.raises(nybble.Error, match="q_proj.weight has no usable input scale"):
+    with pytest.raises(nybble.Error, match=r"q_proj\.weight has no usable input scale"):
         load(folder, activations="fp4")

@@ -16,6 +16,19 @@ using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 // Queues a recorded run of launches again.
 using Graph = std::function<void()>;
 
+// Waits until the work that was queued before the fence has finished.
+using Fence = std::function<void()>;
+
+// `count` rows of `bytes` each.
+struct RowCopy {
+  void* target = nullptr;
+  const void* source = nullptr;
+  int64_t bytes = 0;
+  int64_t count = 1;
+  int64_t target_stride = 0;
+  int64_t source_stride = 0;
+};
+
 // The best rates that the device reached when asked.
 struct MeasuredLimits {
   double bytes_per_second = 0;       // reading memory
@@ -40,6 +53,12 @@ class Device {
   // Waits for all queued work.
   virtual void download(void* target, const void* source, int64_t bytes) = 0;
   virtual void synchronize() = 0;
+
+  // Host memory that queue_copy() can use without waiting.
+  virtual Buffer allocate_staging(int64_t bytes) = 0;
+  // Between device and staging memory, either way. Leave the staging memory alone until a later fence.
+  virtual void queue_copy(const RowCopy& copy) = 0;
+  virtual Fence queue_fence() = 0;
 
   // Writes `source` over rows [first_row, first_row + source.rows) of one expert of zero-initialised
   // `target`. The source has the target's format and columns and checked scales, and either contiguous rows

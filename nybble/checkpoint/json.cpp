@@ -80,6 +80,8 @@ Json::operator bool() const { return !value_at(value_).is_null(); }
 bool Json::is_null() const { return value_ != nullptr && !*this; }
 bool Json::is_list() const { return value_at(value_).is_array(); }
 
+bool Json::is_text() const { return value_at(value_).is_string(); }
+
 bool Json::is_unset() const {
   const Value& value = value_at(value_);
   if (value.is_boolean()) return !value.get<bool>();

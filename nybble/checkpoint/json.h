@@ -26,6 +26,7 @@ class Json {
   explicit operator bool() const;      // whether it is neither missing nor null
   [[nodiscard]] bool is_null() const;  // for the few keys where null differs from missing
   [[nodiscard]] bool is_list() const;
+  [[nodiscard]] bool is_text() const;
   [[nodiscard]] bool is_unset() const;  // missing, null, false, zero or empty
 
   // A missing value has no members and no elements.

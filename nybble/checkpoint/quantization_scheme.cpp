@@ -84,6 +84,14 @@ WeightFormat compressed_format(const Json& config, const Json& group) {
   return format;
 }
 
+// ModelOpt names an algorithm, or describes the type as compressed-tensors does, or puts the name there.
+bool describes_fp8_kv_cache(const Json& config) {
+  if (config["kv_cache_quant_algo"].text_or("") == "FP8") return true;
+  const Json scheme = config["kv_cache_scheme"];
+  if (scheme.is_text()) return scheme.text() == "FP8";
+  return scheme["type"].text_or("") == "float" && scheme["num_bits"].integer_or(8, 1, 64) == 8;
+}
+
 }  // namespace
 
 QuantizationScheme::QuantizationScheme(const ConfigFiles& files) {
@@ -91,6 +99,7 @@ QuantizationScheme::QuantizationScheme(const ConfigFiles& files) {
   if (files.modelopt) read_modelopt(files.modelopt);
   const Json config = files.model.either("quantization_config", "compression_config");
   if (config.is_unset()) return;
+  fp8_kv_cache_ |= describes_fp8_kv_cache(config);
   if (files.modelopt && !config["quant_method"]) {
     read_modelopt(config);
   } else {
@@ -137,6 +146,7 @@ void QuantizationScheme::read_fp8(const Json& config) {
 
 void QuantizationScheme::read_modelopt(const Json& config) {
   const Json settings = config["quantization"] ? config["quantization"] : config;
+  fp8_kv_cache_ |= describes_fp8_kv_cache(settings);
   exclude(settings["exclude_modules"]);
   exclude(settings["ignore"]);
   for (const auto& [module, layer] : settings["quantized_layers"].members()) {

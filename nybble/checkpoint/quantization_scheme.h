@@ -21,6 +21,8 @@ class QuantizationScheme {
   // Whether a quantised module's input is meant to be quantised too, and not only its weights.
   bool quantizes_input_of(std::string_view module);
 
+  [[nodiscard]] bool asks_for_fp8_kv_cache() const { return fp8_kv_cache_; }
+
  private:
   void read_method(const Json& config);
   void read_fp8(const Json& config);
@@ -33,6 +35,7 @@ class QuantizationScheme {
   std::optional<WeightFormat> every_linear_;  // for modules that neither list matches
   ModuleRules inputs_;                        // bf16 for a targeted module whose input stays as it is
   WeightFormat every_input_ = WeightFormat::kBFloat16;
+  bool fp8_kv_cache_ = false;
 };
 
 }  // namespace nybble

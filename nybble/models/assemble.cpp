@@ -95,6 +95,7 @@ class Assembler {
     }
     layer.sinks = bias_if(blueprint_.sinks, attention + "sinks", {heads.query_heads});
     layer.window = settings.window;
+    layer.kv_scales = source_.kv_scales(attention, heads.kv_heads);
     layer.attention_output =
         output_projection(attention + "o_proj", heads.query_width(), blueprint_.attention_biases);
     layer.mlp_norm = norm(prefix + "post_attention_layernorm", hidden_);

@@ -59,15 +59,30 @@ Model& with_options(Model& model, const DecoderOptions& options) {
   return model;
 }
 
+KvFormat choose_kv_format(const Model& model, const DeviceDescription& device,
+                          const DecoderOptions& options) {
+  const KvFormat plain = device.backend == Backend::kReference ? KvFormat::kFloat32 : KvFormat::kBFloat16;
+  const KvFormat format =
+      options.kv_format.value_or(model.asks_for_fp8_kv_cache ? KvFormat::kFp8E4m3 : plain);
+  require_whole_blocks(format, model.heads.dimension);
+  if (model.kv_scale_fault && has_tensor_scale(format)) {
+    fail(*model.kv_scale_fault, "; the ", name_of(format),
+         " KV cache needs those scales, but kv_cache_dtype bf16 and mxfp8 do not");
+  }
+  return format;
+}
+
 }  // namespace
 
 Decoder::Decoder(Model model, const DeviceDescription& device, const DecoderOptions& options)
     : Decoder(with_options(model, options), device, options.plan,
-              {options.max_logit_rows, options.plan.kernels}, ActivationChooser(options.activations)) {}
+              {options.max_logit_rows, options.plan.kernels}, ActivationChooser(options.activations),
+              choose_kv_format(model, device, options)) {}
 
 Decoder::Decoder(Model& model, const DeviceDescription& device, const PlanOptions& step,
-                 const PlanOptions& logits, ActivationChooser chooser)
-    : source_bytes_(source_bytes(model)),
+                 const PlanOptions& logits, ActivationChooser chooser, KvFormat kv_format)
+    : plan_{.kv_format = kv_format},
+      source_bytes_(source_bytes(model)),
       release_(std::move(model.release)),
       embedding_source_(std::move(model.embedding)),
       tied_head_(!model.head),
@@ -85,8 +100,7 @@ Decoder::Decoder(Model& model, const DeviceDescription& device, const PlanOption
                         .heads = model.heads,
                         .vocabulary = model.vocabulary,
                         .workspace_bytes = plan_.workspace_bytes()},
-      kv_shape_{device.backend == Backend::kReference ? DType::kFloat32 : DType::kBFloat16,
-                std::ssize(layers_), model.heads} {
+      kv_shape_{kv_format, std::ssize(layers_), model.heads} {
   for (const Layer& layer : layers_) {
     std::visit([&](const auto& mlp) { mlp.widen(activation_shape_); }, layer.mlp);
   }
@@ -159,7 +173,7 @@ void Decoder::pack_weights(Arena& arena, const PackObserver& observer) {
 void Decoder::forward(const DecoderInput& input, const RoutingObserver& observer) const {
   if (!memory_) fail("the decoder is not loaded");
   const StepBuffers step = activations_.first(input.tokens);
-  embedding_.run({input.token_ids, embedding_table_, step.residual}, step.context);
+  embedding_.run({input.token_ids, embedding_table_, step.residual, input.draws}, step.context);
   for (size_t index = 0; index < layers_.size(); ++index) {
     const Layer& layer = layers_[index];
     layer.attention_norm.run(step, /*has_update=*/index > 0);
@@ -173,10 +187,6 @@ void Decoder::compute_logits(const DecoderInput& input, const int32_t* rows, int
   const StepBuffers step = activations_.first(input.tokens);
   final_norm_.run_selected(step, rows, count);
   head_.run(step.normed.slice_rows(0, count), logits(count), step.context);
-}
-
-void Decoder::sample(int64_t count, const SamplingRow* rows, int32_t* token_ids) const {
-  sampler_.run({logits(count), rows, token_ids}, activations_.context);
 }
 
 }  // namespace nybble

@@ -18,6 +18,7 @@ struct DecoderOptions {
   ActivationRequest activations = ActivationRequest::kAuto;
   // If false, what can run as separate operations does: q, k and v, and a dense MLP's activation.
   bool fuse = true;
+  std::optional<KvFormat> kv_format = {};  // by default, what the checkpoint asks for
 };
 
 // The tokens of one step. Pointers are device memory.
@@ -25,6 +26,7 @@ struct DecoderInput {
   int64_t tokens = 0;
   const int32_t* token_ids = nullptr;  // [tokens]
   RaggedBatch batch;
+  const int32_t* draws = nullptr;  // see EmbeddingOp
 };
 
 // The transformer that every model family runs on. Constructing it only plans, which needs no device.
@@ -54,8 +56,7 @@ class Decoder {
   // Float32 [count, vocabulary], in device memory.
   [[nodiscard]] MatrixView logits(int64_t count) const { return activations_.logits.slice_rows(0, count); }
 
-  // Draws one token from each row of logits(count). Pointers are device memory.
-  void sample(int64_t count, const SamplingRow* rows, int32_t* token_ids) const;
+  void sample(const SampleOp::Arguments& arguments) const { sampler_.run(arguments, activations_.context); }
 
  private:
   struct Layer {
@@ -73,7 +74,7 @@ class Decoder {
 
   static std::vector<Layer> plan_layers(Model& model, const detail::Planning& planning);
   Decoder(Model& model, const DeviceDescription& device, const PlanOptions& step, const PlanOptions& logits,
-          ActivationChooser chooser);
+          ActivationChooser chooser, KvFormat kv_format);
   void pack_weights(Arena& arena, const PackObserver& observer);
 
   DecoderPlan plan_;  // first, because the members below add to it as they are constructed

@@ -12,6 +12,13 @@ std::vector<Linear> plan_qkv(std::vector<WeightStack> stacks, const Planning& pl
   return projections;
 }
 
+Operation<AttentionOp> plan_attention(const Model& model, int window, bool single_runs,
+                                      const Planning& planning) {
+  return planning.operation(
+      single_runs ? "decode_attention" : "prompt_attention",
+      AttentionOp{model.heads, model.attention_scale, window, planning.plan.kv_format, single_runs});
+}
+
 std::optional<Operation<SiluAndMulOp>> plan_activation(const WeightShape& gate_up, const Planning& planning) {
   if (gate_up.gated) return std::nullopt;
   return planning.operation("activation", SiluAndMulOp{gate_up.rows / 2, planning.device.activation_dtype()});
@@ -68,9 +75,11 @@ AttentionBlock::AttentionBlock(LayerWeights& weights, const Model& model, const 
       query_norm_(std::move(weights.query_norm), planning),
       key_norm_(std::move(weights.key_norm), planning),
       sinks_(std::move(weights.sinks), planning),
-      rope_(planning.operation("rope", RopeOp{model.heads, model.norm_epsilon, model.rope_magnitude})),
-      attention_(
-          planning.operation("attention", AttentionOp{model.heads, model.attention_scale, weights.window})),
+      kv_scales_(has_tensor_scale(planning.plan.kv_format) ? weights.kv_scales : KvScales{}),
+      rope_(planning.operation(
+          "rope", RopeOp{model.heads, model.norm_epsilon, model.rope_magnitude, planning.plan.kv_format})),
+      decode_attention_(plan_attention(model, weights.window, /*single_runs=*/true, planning)),
+      prompt_attention_(plan_attention(model, weights.window, /*single_runs=*/false, planning)),
       output_(planning.linear("attention_output", std::move(weights.attention_output))) {}
 
 void AttentionBlock::load(Arena& arena, const PackObserver& observer) {
@@ -79,7 +88,7 @@ void AttentionBlock::load(Arena& arena, const PackObserver& observer) {
   output_.load(arena, observer);
 }
 
-void AttentionBlock::run(const StepBuffers& step, const RaggedBatch& batch, const KvCacheView& cache,
+void AttentionBlock::run(const StepBuffers& step, const RaggedBatch& batch, KvCacheView cache,
                          const float* rope_frequencies) const {
   int64_t column = 0;
   for (const Linear& projection : qkv_) {
@@ -87,10 +96,13 @@ void AttentionBlock::run(const StepBuffers& step, const RaggedBatch& batch, cons
     projection.run(step.normed, step.qkv.slice_columns(column, width), step.context);
     column += width;
   }
+  cache.scales = kv_scales_;
   rope_.run({step.qkv, rope_frequencies, query_norm_.address(), key_norm_.address(), batch, cache},
             step.context);
   const MatrixView queries = step.qkv.slice_columns(0, op().heads.query_width());
-  attention_.run({queries, sinks_.address(), batch, cache, step.attended}, step.context);
+  const AttentionOp::Arguments whole{queries, sinks_.address(), batch, cache, step.attended};
+  decode_attention_.run(whole.only_single_runs(), step.context);
+  prompt_attention_.run(whole.after_single_runs(), step.context);
   output_.run(step.attended, step.update, step.context);
 }
 

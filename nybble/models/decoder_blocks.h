@@ -72,18 +72,21 @@ class AttentionBlock {
   AttentionBlock(LayerWeights& weights, const Model& model, const Planning& planning);
 
   void load(Arena& arena, const PackObserver& observer);
-  void run(const StepBuffers& step, const RaggedBatch& batch, const KvCacheView& cache,
+  void run(const StepBuffers& step, const RaggedBatch& batch, KvCacheView cache,
            const float* rope_frequencies) const;
 
-  [[nodiscard]] const AttentionOp& op() const { return attention_.op(); }
+  [[nodiscard]] const AttentionOp& op() const { return prompt_attention_.op(); }
 
  private:
   std::vector<Linear> qkv_;
   Parameters query_norm_;
   Parameters key_norm_;
   Parameters sinks_;
+  KvScales kv_scales_;
   Operation<RopeOp> rope_;
-  Operation<AttentionOp> attention_;
+  // A step's one-token runs share no keys, and its prompts' tokens do, so each kind gets its own kernel.
+  Operation<AttentionOp> decode_attention_;
+  Operation<AttentionOp> prompt_attention_;
   Linear output_;
 };
 

@@ -24,7 +24,7 @@ StepBuffers lay_out(const ActivationShape& shape, Take take) {
 
 // Of one layer's keys, or of its values.
 int64_t tensor_bytes(const KvCacheShape& shape, int64_t pages) {
-  return pages * kPageTokens * shape.layer_bytes_per_token() / 2;
+  return pages * KvLayout(shape.format, shape.heads).page_bytes();
 }
 
 }  // namespace
@@ -60,7 +60,7 @@ KvCache::KvCache(Device& device, const KvCacheShape& shape, int64_t pages)
     : arena_(device, 2 * shape.layers * Arena::footprint(tensor_bytes(shape, pages)), "the KV cache") {
   const int64_t bytes = tensor_bytes(shape, pages);
   for (int64_t layer = 0; layer < shape.layers; ++layer) {
-    layers_.push_back({.keys = arena_.take(bytes), .values = arena_.take(bytes), .dtype = shape.dtype});
+    layers_.push_back({.keys = arena_.take(bytes), .values = arena_.take(bytes)});
   }
 }
 

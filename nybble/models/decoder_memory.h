@@ -41,11 +41,13 @@ struct StepBuffers {
 };
 
 struct KvCacheShape {
-  DType dtype = DType::kBFloat16;
+  KvFormat format = KvFormat::kBFloat16;
   int64_t layers = 0;
   HeadShape heads;
 
-  [[nodiscard]] int64_t layer_bytes_per_token() const { return 2 * heads.kv_width() * size_of(dtype); }
+  [[nodiscard]] int64_t layer_bytes_per_token() const {
+    return 2 * KvLayout(format, heads).page_bytes() / kPageTokens;
+  }
   [[nodiscard]] int64_t bytes_per_token() const { return layers * layer_bytes_per_token(); }
 };
 
@@ -54,6 +56,7 @@ class KvCache {
  public:
   KvCache(Device& device, const KvCacheShape& shape, int64_t pages);
 
+  // Without its scales, which belong to the layer's weights.
   [[nodiscard]] const KvCacheView& layer(size_t index) const { return layers_[index]; }
 
  private:

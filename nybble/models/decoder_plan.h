@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "nybble/formats/kv_format.h"
 #include "nybble/plan/planner.h"
 
 namespace nybble {
@@ -20,7 +21,8 @@ struct DecoderPlan {
   std::vector<RolePlan> operations;     // in the order of first use
   int64_t weight_bytes = 0;             // on the device
   int64_t bytes_per_decoded_token = 0;  // of weights; of experts, only those that one token picks
-  int64_t kv_bytes_per_token = 0;
+  KvFormat kv_format = KvFormat::kBFloat16;
+  int64_t kv_bytes_per_token = 0;       // with the block scales
   int64_t activation_bytes = 0;         // with the kernels' workspace
   std::string activation_warning = {};  // ActivationChooser's
 

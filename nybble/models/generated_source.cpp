@@ -30,6 +30,7 @@ class GeneratedSource final : public WeightSource {
 
   [[nodiscard]] bool stores(const std::string&) const override { return false; }
   std::optional<WeightMatrix> untied_head(const WeightMatrix&) override { return std::nullopt; }
+  KvScales kv_scales(const std::string&, int64_t) override { return {}; }
 
   WeightMatrix matrix(const std::string& module, int64_t rows, int64_t columns, MatrixRole role) override {
     const bool always_plain = role == MatrixRole::kEmbedding || role == MatrixRole::kRouter;

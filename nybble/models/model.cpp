@@ -58,6 +58,7 @@ Model open_model(const std::string& location, const ModelOptions& options) {
   Blueprint blueprint = read_family(files.model);
   read_end_tokens(files, blueprint.model);
   QuantizationScheme scheme(files);
+  blueprint.model.asks_for_fp8_kv_cache = scheme.asks_for_fp8_kv_cache();
   const WeightFormat plain_format = files.plain_format();
   const std::unique_ptr<WeightSource> source =
       options.generate_weights ? generated_source(blueprint, std::move(scheme), plain_format)

@@ -33,6 +33,7 @@ struct LayerWeights {
   std::vector<float> key_norm;    // [head dimension], or empty
   std::vector<float> sinks;       // [query heads], or empty
   int window = 0;                 // 0 sees every key
+  KvScales kv_scales = {};
   WeightStack attention_output;
   std::vector<float> mlp_norm;  // [hidden]
   std::variant<DenseMlpWeights, MoeWeights> mlp;
@@ -53,6 +54,9 @@ struct Model {
   float embedding_multiplier = 1;
   float residual_multiplier = 1;
   std::vector<int32_t> end_tokens;  // from config.json and generation_config.json
+  bool asks_for_fp8_kv_cache = false;
+  // Why the layers' kv_scales cannot be used, if so. It matters only to a KV format that has tensor scales.
+  std::optional<std::string> kv_scale_fault = {};
 
   WeightStack embedding;
   std::vector<LayerWeights> layers;

@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "nybble/checkpoint/kv_scales.h"
 #include "nybble/checkpoint/stored_weights.h"
 #include "nybble/models/weight_source.h"
 
@@ -93,6 +94,16 @@ class StoredSource final : public WeightSource {
     return head;
   }
 
+  KvScales kv_scales(const std::string& attention, int64_t kv_heads) override {
+    try {
+      return {take_kv_scale(store_, attention, 'k', kv_heads),
+              take_kv_scale(store_, attention, 'v', kv_heads)};
+    } catch (const Error& fault) {
+      if (!kv_scale_fault_) kv_scale_fault_ = fault.what();
+      return {};
+    }
+  }
+
   bool quantizes_input_of(std::string_view module) override { return scheme_.quantizes_input_of(module); }
 
   void finish(Model& model) override {
@@ -102,6 +113,7 @@ class StoredSource final : public WeightSource {
     }
     check_untaken(model);
     model.warnings.insert(model.warnings.end(), warnings_.begin(), warnings_.end());
+    model.kv_scale_fault = kv_scale_fault_;
     model.checkpoint_bytes = store_.taken_bytes() - duplicate_bytes_;
     model.release = [files = store_.mappings()](const WeightMatrix& matrix) { drop_pages(*files, matrix); };
     // Reading global scales mapped their neighbours.
@@ -152,6 +164,7 @@ class StoredSource final : public WeightSource {
   QuantizationScheme scheme_;
   std::vector<std::string> conflicts_;
   std::vector<std::string> warnings_;
+  std::optional<std::string> kv_scale_fault_;
   int64_t duplicate_bytes_ = 0;
 };
 

@@ -40,10 +40,13 @@ class WeightSource {
   // differs.
   virtual std::optional<WeightMatrix> untied_head(const WeightMatrix& embedding) = 0;
 
+  // `attention` is "model.layers.N.self_attn.".
+  virtual KvScales kv_scales(const std::string& attention, int64_t kv_heads) = 0;
+
   // What the config says, as QuantizationScheme::quantizes_input_of().
   virtual bool quantizes_input_of(std::string_view module) = 0;
 
-  // Adds warnings, checkpoint_bytes and release to the finished model.
+  // Adds warnings, kv_scale_fault, checkpoint_bytes and release to the finished model.
   virtual void finish(Model& model) = 0;
 };
 

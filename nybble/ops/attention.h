@@ -14,6 +14,8 @@ struct AttentionOp {
   HeadShape heads;
   float scale = 1;  // multiplies query · key
   int window = 0;   // keys that a token sees, itself included; 0 for all
+  KvFormat kv_format = KvFormat::kBFloat16;
+  bool single_runs = false;  // it is planned for tokens that are each a sequence's whole run
 
   struct Arguments {
     MatrixView queries;            // [tokens, query_width]
@@ -21,8 +23,14 @@ struct AttentionOp {
     RaggedBatch batch;
     KvCacheView cache;
     MatrixView output;  // [tokens, query_width]
+    // The rows before this one are left alone. It is at most batch.single_runs, so is a sequence's index too.
+    int32_t first_token = 0;
 
-    [[nodiscard]] int64_t tokens() const { return queries.rows; }
+    [[nodiscard]] int64_t tokens() const { return queries.rows - first_token; }
+
+    // These two divide a whole step between them.
+    [[nodiscard]] Arguments only_single_runs() const;
+    [[nodiscard]] Arguments after_single_runs() const;
   };
 
   [[nodiscard]] NYBBLE_HOST_DEVICE int first_visible_key(int position) const {

@@ -1,6 +1,8 @@
 // Arguments are checked once, above the back ends, so kernels may trust them. This header is not installed.
 #pragma once
 
+#include <cmath>
+
 #include "nybble/core/device_description.h"
 #include "nybble/core/error.h"
 #include "nybble/ops/packed_weight.h"
@@ -77,15 +79,20 @@ class Checker {
          " back end, not for ", name_of(device_.backend));
   }
 
-  void paged_batch(const RaggedBatch& batch, const KvCacheView& cache) const {
+  void paged_batch(const RaggedBatch& batch, const KvCacheView& cache, KvFormat format, int dimension) const {
     pointer("batch.run_starts", batch.run_starts);
     pointer("batch.token_sequences", batch.token_sequences);
     pointer("batch.positions", batch.positions);
     pointer("batch.page_table", batch.page_table);
-    pointer("cache.keys", cache.keys);
-    pointer("cache.values", cache.values);
-    that(cache.dtype == DType::kBFloat16 || device_.backend == Backend::kReference,
-         "the KV cache must be bf16");
+    aligned_pointer("cache.keys", cache.keys);
+    aligned_pointer("cache.values", cache.values);
+    that(format != KvFormat::kFloat32 || device_.backend == Backend::kReference,
+         "only the reference back end has a float32 KV cache");
+    require_whole_blocks(format, dimension);
+    for (const float scale : {cache.scales.keys, cache.scales.values}) {
+      that(has_tensor_scale(format) ? std::isnormal(scale) && scale > 0 : scale == 1, "the ", name_of(format),
+           " KV cache cannot have a scale of ", scale);
+    }
   }
 
   void pointer(std::string_view name, const void* address) const {

@@ -11,8 +11,9 @@
 namespace nybble {
 namespace {
 
-std::string describe_heads(const HeadShape& heads) {
-  return concat(heads.query_heads, "/", heads.kv_heads, " heads of ", heads.dimension);
+std::string describe_heads(const HeadShape& heads, KvFormat format) {
+  return concat(heads.query_heads, "/", heads.kv_heads, " heads of ", heads.dimension, ", ", name_of(format),
+                " cache");
 }
 
 std::string_view describe_allowed(Activations activations) {
@@ -40,10 +41,11 @@ std::string EmbeddingOp::describe() const {
 
 std::string AddNormOp::describe() const { return concat("width ", hidden); }
 
-std::string RopeOp::describe() const { return describe_heads(heads); }
+std::string RopeOp::describe() const { return describe_heads(heads, kv_format); }
 
 std::string AttentionOp::describe() const {
-  return concat(describe_heads(heads), window > 0 ? concat(", window ", window) : "");
+  return concat(describe_heads(heads, kv_format), window > 0 ? concat(", window ", window) : "",
+                single_runs ? ", one token a sequence" : "");
 }
 
 std::string SampleOp::describe() const { return concat("vocabulary ", vocabulary); }

@@ -5,6 +5,7 @@
 
 #include "nybble/core/matrix_view.h"
 #include "nybble/core/portable.h"
+#include "nybble/formats/kv_format.h"
 
 namespace nybble {
 
@@ -22,12 +23,44 @@ struct HeadShape {
   bool operator==(const HeadShape&) const = default;
 };
 
-// One layer's cache. Keys and values are each [pages, kv_heads, kPageTokens, dimension]. Slots that no token
-// has been written to may hold anything.
+// A layer's keys are [pages, kv_heads] head pages, and so are its values. A head page is kPageTokens rows of
+// codes, and then as many rows of block scales.
+struct KvLayout {
+  KvFormat format;
+  int kv_heads;
+  int row_bytes;   // of codes
+  int row_scales;  // a byte each
+
+  NYBBLE_HOST_DEVICE constexpr KvLayout(KvFormat stored, HeadShape heads)
+      : format(stored),
+        kv_heads(heads.kv_heads),
+        row_bytes(heads.dimension * code_bits(stored) / 8),
+        row_scales(block_size(stored) > 0 ? heads.dimension / block_size(stored) : 0) {}
+
+  [[nodiscard]] NYBBLE_HOST_DEVICE constexpr int scales_offset() const { return kPageTokens * row_bytes; }
+  [[nodiscard]] NYBBLE_HOST_DEVICE constexpr int head_page_bytes() const {
+    return kPageTokens * (row_bytes + row_scales);
+  }
+  [[nodiscard]] constexpr int64_t page_bytes() const { return int64_t{kv_heads} * head_page_bytes(); }
+
+  // `tensor` is KvCacheView::keys or values.
+  [[nodiscard]] NYBBLE_HOST_DEVICE KvRow row(void* tensor, int64_t page, int kv_head, int slot) const {
+    uint8_t* start = static_cast<uint8_t*>(tensor) + (page * kv_heads + kv_head) * head_page_bytes();
+    return {start + slot * row_bytes, start + scales_offset() + slot * row_scales};
+  }
+};
+
+// A layer's tensor scales. Both are normal positive numbers, and 1 for a format that has none.
+struct KvScales {
+  float keys = 1;
+  float values = 1;
+};
+
+// One layer's cache, as KvLayout describes. Slots that no token has been written to may hold anything.
 struct KvCacheView {
   void* keys = nullptr;
   void* values = nullptr;
-  DType dtype = DType::kBFloat16;
+  KvScales scales = {};
 };
 
 // The tokens of one step: for each sequence, a run of consecutive positions. Pointers are device memory.
@@ -39,12 +72,15 @@ struct RaggedBatch {
   const int32_t* positions = nullptr;        // [tokens]
   const int32_t* page_table = nullptr;       // [sequences, page_table_stride]
   int32_t page_table_stride = 0;
+  int32_t single_runs = 0;  // this many of the first sequences are known to have one token each
 
-  // Offset, in elements, of one head's vector in KvCacheView::keys or values.
-  [[nodiscard]] NYBBLE_HOST_DEVICE int64_t cache_offset(HeadShape heads, int sequence, int position,
-                                                        int kv_head) const {
-    const int64_t page = page_table[int64_t{sequence} * page_table_stride + position / kPageTokens];
-    return ((page * heads.kv_heads + kv_head) * kPageTokens + position % kPageTokens) * heads.dimension;
+  [[nodiscard]] NYBBLE_HOST_DEVICE const int32_t* pages_of(int sequence) const {
+    return page_table + int64_t{sequence} * page_table_stride;
+  }
+
+  [[nodiscard]] NYBBLE_HOST_DEVICE KvRow cache_row(const KvLayout& layout, void* tensor, int sequence,
+                                                   int position, int kv_head) const {
+    return layout.row(tensor, pages_of(sequence)[position / kPageTokens], kv_head, position % kPageTokens);
   }
 };
 

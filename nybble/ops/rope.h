@@ -15,6 +15,7 @@ struct RopeOp {
   HeadShape heads;
   float norm_epsilon = 1e-6F;
   float magnitude = 1;  // multiplies cosine and sine (YaRN)
+  KvFormat kv_format = KvFormat::kBFloat16;
 
   struct Arguments {
     MatrixView qkv;  // [tokens, query_width + 2 * kv_width]; the queries are rewritten in place

@@ -98,16 +98,20 @@ void RopeOp::validate(const Arguments& arguments, const DeviceDescription& devic
   const Checker check(kName, device);
   check.activations("qkv", arguments.qkv, arguments.tokens(), heads.query_width() + 2 * heads.kv_width());
   check.pointer("frequencies", arguments.frequencies);
-  check.paged_batch(arguments.batch, arguments.cache);
+  check.paged_batch(arguments.batch, arguments.cache, kv_format, heads.dimension);
 }
 
 void AttentionOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
   require(heads.kv_heads > 0 && heads.query_heads % heads.kv_heads == 0, "attention: ", heads.query_heads,
           " query heads cannot share ", heads.kv_heads, " KV heads evenly");
   const Checker check(kName, device);
-  check.activations("queries", arguments.queries, arguments.tokens(), heads.query_width());
-  check.paged_batch(arguments.batch, arguments.cache);
-  check.activations("output", arguments.output, arguments.tokens(), heads.query_width());
+  check.activations("queries", arguments.queries, arguments.queries.rows, heads.query_width());
+  check.paged_batch(arguments.batch, arguments.cache, kv_format, heads.dimension);
+  check.activations("output", arguments.output, arguments.queries.rows, heads.query_width());
+  const RaggedBatch& batch = arguments.batch;
+  check.that(arguments.first_token >= 0 && arguments.first_token <= batch.single_runs &&
+                 batch.single_runs <= batch.sequences && batch.sequences <= arguments.queries.rows,
+             "first_token, batch.single_runs, batch.sequences and the rows of queries must ascend from 0");
 }
 
 void SampleOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
@@ -115,6 +119,7 @@ void SampleOp::validate(const Arguments& arguments, const DeviceDescription& dev
   check.matrix("logits", arguments.logits, arguments.tokens(), vocabulary, DType::kFloat32);
   check.pointer("rows", arguments.rows);
   check.pointer("token_ids", arguments.token_ids);
+  if (arguments.adjustments != nullptr) check.pointer("adjusted_tokens", arguments.adjusted_tokens);
 }
 
 }  // namespace nybble

@@ -56,12 +56,22 @@ std::vector<Problem<LinearOp>> problems() {
 
 template <>
 std::vector<Problem<RopeOp>> problems() {
-  return {{{.heads = {4, 2, 64}, .magnitude = 1.25F}}, {{.heads = {4, 2, 128}}}};
+  std::vector<Problem<RopeOp>> all;
+  for (const KvFormat format : kKvFormats) {
+    all.push_back({{.heads = {4, 2, 64}, .magnitude = 1.25F, .kv_format = format}});
+    all.push_back({{.heads = {4, 2, 128}, .kv_format = format}});
+  }
+  return all;
 }
 
 template <>
 std::vector<Problem<AttentionOp>> problems() {
-  return {{{.heads = {8, 2, 64}, .scale = 0.125F, .window = 40}}, {{.heads = {4, 2, 128}, .scale = 0.09F}}};
+  std::vector<Problem<AttentionOp>> all;
+  for (const KvFormat format : kKvFormats) {
+    all.push_back({{.heads = {8, 2, 64}, .scale = 0.125F, .window = 40, .kv_format = format}});
+    all.push_back({{.heads = {is_quantized(format) ? 2 : 4, 2, 128}, .scale = 0.09F, .kv_format = format}});
+  }
+  return all;
 }
 
 template <>

@@ -1,6 +1,6 @@
 // What each kernel is checked on. The sizes are small, and end inside a tile. Between them they take each
-// weight format and dtype. Only the conformance suite takes the variants for MXFP4 scales of a very wide
-// span.
+// weight format, KV format and dtype. Only the conformance suite takes the variants for MXFP4 scales of a
+// very wide span.
 #pragma once
 
 #include <vector>

@@ -6,6 +6,20 @@
 #include "nybble/verify/generated_stack.h"
 
 namespace nybble::verify {
+namespace {
+
+// Calls visit(row, its part of `values`) for each row of `cache`, which is host memory.
+template <class Visit>
+void for_each_row(KvFormat format, HeadShape heads, std::vector<uint8_t>& cache, std::span<float> values,
+                  Visit visit) {
+  const KvLayout layout(format, {.kv_heads = 1, .dimension = heads.dimension});
+  for (int64_t row = 0; row < std::ssize(values) / heads.dimension; ++row) {
+    visit(layout.row(cache.data(), row / kPageTokens, 0, static_cast<int>(row % kPageTokens)),
+          values.subspan(row * heads.dimension, heads.dimension));
+  }
+}
+
+}  // namespace
 
 MatrixView Trial::random(DType dtype, int64_t rows, int64_t columns, float deviation) {
   DeviceMatrix& matrix = matrices_.emplace_back(*device_, dtype, rows, columns);
@@ -39,6 +53,16 @@ MatrixView Trial::upload_activations(const std::vector<float>& values, int64_t c
   return matrix.view();
 }
 
+void* Trial::random_cache(KvFormat format, HeadShape heads, int64_t pages, float scale) {
+  std::vector<float> values(pages * kPageTokens * heads.kv_width());
+  ++seeds_;
+  for (size_t index = 0; index < values.size(); ++index) values[index] = 4 * random_unit(seeds_, index) - 2;
+  std::vector<uint8_t> cache(pages * KvLayout(format, heads).page_bytes());
+  for_each_row(format, heads, cache, values,
+               [&](KvRow row, std::span<float> head) { encode_kv_row(format, scale, head, row); });
+  return store(cache);
+}
+
 PackedWeight Trial::weight(const WeightShape& shape, bool bias) {
   const WeightStack stack = generated_stack(shape, bias, ++seeds_);
   return stack.pack(add_arena(stack.arena_bytes(device_->description().backend)), {}, shape.activations);
@@ -64,6 +88,20 @@ void Trial::compare(const MatrixView& matrix, int64_t columns) {
     }
     return kept;
   });
+}
+
+void* Trial::output_cache(KvFormat format, HeadShape heads, int64_t pages) {
+  const int64_t bytes = pages * KvLayout(format, heads).page_bytes();
+  void* address = store(std::vector<uint8_t>(bytes));
+  readers_.emplace_back([=, device = device_] {
+    std::vector<uint8_t> cache(bytes);
+    device->download(cache.data(), address, bytes);
+    std::vector<float> values(pages * kPageTokens * heads.kv_width());
+    for_each_row(format, heads, cache, values,
+                 [&](KvRow row, std::span<float> head) { decode_kv_row(format, 1, row, head); });
+    return values;
+  });
+  return address;
 }
 
 LaunchContext Trial::context(int64_t workspace_bytes) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "nybble/layers/arena.h"
+#include "nybble/ops/paged_kv.h"
 #include "nybble/plan/kernel.h"
 #include "nybble/verify/device_matrix.h"
 
@@ -26,6 +27,8 @@ class Trial {
   MatrixView activations(int64_t columns);
   // The same, of values that quantise to small integers in FP8, so that a product's sums are exact.
   MatrixView coarse_activations(int64_t columns);
+  // Keys or values.
+  void* random_cache(KvFormat format, HeadShape heads, int64_t pages, float scale);
   PackedWeight weight(const WeightShape& shape, bool bias);
   template <class Element>
   Element* store(const std::vector<Element>& values) {
@@ -37,6 +40,8 @@ class Trial {
   MatrixView output(DType dtype, int64_t columns);
   // The first `columns` of a matrix that this trial gave out.
   void compare(const MatrixView& matrix, int64_t columns);
+  // Zeroed keys or values, which are compared as the numbers that they stand for.
+  void* output_cache(KvFormat format, HeadShape heads, int64_t pages);
   template <class Integer>
   Integer* output_integers(int64_t count) {
     Integer* address = store(std::vector<Integer>(count));

@@ -36,10 +36,7 @@ RaggedBatch batch(Trial& trial) {
           .page_table_stride = pages(trial)};
 }
 
-// Keys or values, as a row for each page.
-MatrixView cached(const HeadShape& heads, Trial& trial, float deviation) {
-  return trial.random(kBFloat16, pages(trial), kPageTokens * heads.kv_width(), deviation);
-}
+KvScales kv_scales(KvFormat format) { return has_tensor_scale(format) ? KvScales{0.03F, 0.7F} : KvScales{}; }
 
 MhcWeights mhc_weights(const MhcShape& shape, int mixes, Trial& trial) {
   const int64_t columns = shape.residual_columns();
@@ -102,22 +99,25 @@ RopeOp::Arguments arguments(const RopeOp& op, Trial& trial) {
   const HeadShape& heads = op.heads;
   const MatrixView qkv = trial.activations(heads.query_width() + 2 * heads.kv_width());
   trial.compare(qkv, heads.query_width());
-  const MatrixView keys = cached(heads, trial, 0);
-  const MatrixView values = cached(heads, trial, 0);
-  for (const MatrixView& written : {keys, values}) trial.compare(written, written.columns);
+  // Back ends' sines and norms differ in their last bits, which could move a key into the next code and fail
+  // a sound kernel. So keys that will be quantised are neither turned nor normalised.
+  const bool exact = is_quantized(op.kv_format);
   return {qkv,
-          floats(trial, heads.dimension / 2, 0.1F),
+          floats(trial, heads.dimension / 2, exact ? 0 : 0.1F),
           floats(trial, heads.dimension),
-          floats(trial, heads.dimension),
+          exact ? nullptr : floats(trial, heads.dimension),
           batch(trial),
-          {keys.data, values.data}};
+          {trial.output_cache(op.kv_format, heads, pages(trial)),
+           trial.output_cache(op.kv_format, heads, pages(trial)), kv_scales(op.kv_format)}};
 }
 
 AttentionOp::Arguments arguments(const AttentionOp& op, Trial& trial) {
+  const KvScales scales = kv_scales(op.kv_format);
   return {trial.activations(op.heads.query_width()),
           op.window > 0 ? floats(trial, op.heads.query_heads) : nullptr,  // as in gpt-oss
           batch(trial),
-          {cached(op.heads, trial, 1).data, cached(op.heads, trial, 1).data},
+          {trial.random_cache(op.kv_format, op.heads, pages(trial), scales.keys),
+           trial.random_cache(op.kv_format, op.heads, pages(trial), scales.values), scales},
           trial.output(trial.activation_dtype(), op.heads.query_width())};
 }
 
@@ -137,7 +137,8 @@ SiluAndMulOp::Arguments arguments(const SiluAndMulOp& op, Trial& trial) {
 }
 
 SampleOp::Arguments arguments(const SampleOp& op, Trial& trial) {
-  const std::vector<SamplingRow> settings = {{1, 40, 0.9F}, {0}, {0.7F}, {1, 0, 0.5F}};
+  const std::vector<SamplingRow> settings = {
+      {1, 40, 0.9F}, {0}, {0.7F}, {1, 0, 0.5F}, {.temperature = 1, .min_p = 0.1F}};
   std::vector<SamplingRow> rows(trial.tokens());
   for (size_t row = 0; row < rows.size(); ++row) {
     rows[row] = settings[row % settings.size()];

@@ -1,10 +1,13 @@
 #include <cmath>
 
 #include "tests/backends/conformance.h"
+#include "tests/support/kv_cache.h"
 #include "tests/support/paged_batch.h"
 
 namespace nybble::test {
 namespace {
+
+enum class Part : uint8_t { kWholeStep, kSingleRuns, kAfterSingleRuns };
 
 struct AttentionCase {
   AttentionOp op;
@@ -14,11 +17,27 @@ struct AttentionCase {
   HostMatrix values;
   std::vector<float> sinks = {};
   Spacing spacing = Spacing::kDense;
+  KvScales scales = {};
+  Part part = Part::kWholeStep;
 
   // Large enough to take a good share of the softmax.
   AttentionCase& with_sinks() {
     sinks = random_matrix(1, op.heads.query_heads, 4, 2, 4).values;
     return *this;
+  }
+
+  AttentionCase& in(KvFormat format) {
+    op.kv_format = format;
+    scales = awkward_scales(format);
+    return *this;
+  }
+
+  // The same, with a float32 cache of the numbers that this one's stands for.
+  [[nodiscard]] AttentionCase decoded() const {
+    AttentionCase plain = *this;
+    plain.keys = StoredCache::encode(keys, op.kv_format, scales.keys).decode(scales.keys);
+    plain.values = StoredCache::encode(values, op.kv_format, scales.values).decode(scales.values);
+    return plain.in(KvFormat::kFloat32);
   }
 };
 
@@ -32,18 +51,33 @@ AttentionCase random_case(const HeadShape& heads, const std::vector<SequenceRun>
           batch.random_cache(heads, 3)};
 }
 
-HostMatrix run(Target<AttentionOp> target, const AttentionCase& problem, DType cache_dtype) {
+// Rows that the kernel must leave alone are zeros.
+HostMatrix run(Target<AttentionOp> target, const AttentionCase& problem) {
   Rig rig(target.device());
   const DType dtype = rig.activation_dtype();
-  const AttentionOp::Arguments arguments{
+  const auto cached = [&](const char* name, const HostMatrix& rows, float scale) {
+    return const_cast<uint8_t*>(
+        rig.input(name, StoredCache::encode(rows, problem.op.kv_format, scale).bytes));
+  };
+  const int64_t rows = problem.queries.rows;
+  const int64_t columns = problem.queries.columns;
+  const AttentionOp::Arguments whole{
       .queries = rig.input("queries", problem.queries, dtype, problem.spacing),
       .sinks = rig.input("sinks", problem.sinks),
       .batch = problem.batch.upload(rig),
-      .cache = {rig.input("keys", problem.keys, cache_dtype).data,
-                rig.input("values", problem.values, cache_dtype).data, cache_dtype},
-      .output = rig.output("output", problem.queries.rows, problem.queries.columns, dtype, problem.spacing)};
+      .cache = {cached("keys", problem.keys, problem.scales.keys),
+                cached("values", problem.values, problem.scales.values), problem.scales},
+      .output = problem.part == Part::kWholeStep ? rig.output("output", rows, columns, dtype, problem.spacing)
+                                                 : rig.in_place("output", HostMatrix(rows, columns), dtype)};
+  AttentionOp::Arguments arguments = whole;
+  if (problem.part == Part::kSingleRuns) arguments = whole.only_single_runs();
+  if (problem.part == Part::kAfterSingleRuns) arguments = whole.after_single_runs();
   rig.run(*target.kernel, problem.op, arguments);
-  return rig.read(arguments.output);
+  return rig.read(whole.output);
+}
+
+HostMatrix by_reference(const AttentionCase& problem) {
+  return run(reference_target<AttentionOp>(), problem.decoded());
 }
 
 class Attention : public KernelTest<AttentionOp> {
@@ -52,13 +86,11 @@ class Attention : public KernelTest<AttentionOp> {
     if (!admits(problem.op, problem.batch.tokens())) return;
     SCOPED_TRACE(
         concat(problem.op.describe(), problem.sinks.empty() ? ", " : ", sinks, ", problem.batch.describe()));
-    EXPECT_TRUE(is_close(run(target(), problem, DType::kBFloat16), expected, tolerance(problem.op)));
+    EXPECT_TRUE(is_close(run(target(), problem), expected, tolerance(problem.op)));
   }
 
   void expect_agreement(const AttentionCase& problem) {
-    expect_result(problem, shared_result([&] {
-                    return run(reference_target<AttentionOp>(), problem, DType::kFloat32);
-                  }));
+    expect_result(problem, shared_result([&] { return by_reference(problem); }));
   }
 };
 
@@ -79,6 +111,20 @@ TEST_P(Attention, DecodeOfManySequences) {
   std::vector<SequenceRun> runs(65);
   for (int index = 0; index < std::ssize(runs); ++index) runs[index].cached = index * 37 % 150;
   expect_agreement(random_case({6, 2, 64}, runs));
+}
+
+TEST_P(Attention, LargeBatchesOfOneTokenRuns) {
+  std::vector<SequenceRun> runs(600);
+  for (int index = 0; index < std::ssize(runs); ++index)
+    runs[index].cached = index % 7 == 0 ? 0 : index * 37 % 90;
+  expect_agreement(random_case({8, 4, 128}, runs));
+  expect_agreement(random_case({16, 8, 64}, runs, 40).with_sinks().in(KvFormat::kFp8E4m3));
+}
+
+TEST_P(Attention, ManyShortPrompts) {
+  std::vector<SequenceRun> runs(70);
+  for (int index = 0; index < std::ssize(runs); ++index) runs[index] = {index % 3 * 16, 2 + index * 5 % 23};
+  for (const int group : {1, 3, 8}) expect_agreement(random_case({group, 1, 32}, runs));
 }
 
 TEST_P(Attention, Groups) {
@@ -115,8 +161,7 @@ TEST_P(Attention, ScoresAndSinksBeyondTheRangeOfExp) {
   for (const std::vector<float>& sinks : {std::vector<float>{}, {130, -126, -200, 200}}) {
     problem.sinks = sinks;
     // Scores of this size have 64 times the rounding error in float32.
-    EXPECT_TRUE(is_close(run(target(), problem, DType::kBFloat16),
-                         run(reference_target<AttentionOp>(), problem, DType::kBFloat16),
+    EXPECT_TRUE(is_close(run(target(), problem), by_reference(problem),
                          std::max(tolerance(problem.op), 64 * kFloatTolerance)))
         << sinks.size() << " sinks";
   }
@@ -126,6 +171,8 @@ TEST_P(Attention, LargeContexts) {
   expect_agreement(random_case({8, 1, 128}, {{4100, 1}}));
   expect_agreement(random_case({4, 2, 64}, {{3000, 1}, {5, 1}, {2047, 40}, {1500, 1}}).with_sinks());
   expect_agreement(random_case({2, 1, 32}, {{0, 1100}}));
+  // A warp goes through its page table more than once.
+  expect_agreement(random_case({1, 1, 16}, {{2300, 280}}).in(KvFormat::kFp8E5m2));
   expect_agreement(random_case({4, 2, 64}, {{3000, 3}}, 1000));
 }
 
@@ -138,6 +185,58 @@ TEST_P(Attention, RealShapes) {
 }
 
 NYBBLE_TEST_AGAINST_REFERENCE(Attention, AttentionOp);
+
+// The reference is among these kernels, and is held against itself on a float32 cache.
+using AttentionInEveryFormat = Attention;
+
+TEST_P(AttentionInEveryFormat, MixedStepsWindowsAndDimensions) {
+  for (const KvFormat format : kQuantizedKvFormats) {
+    for (const int dimension : {8, 16, 24, 32, 64, 80, 96, 128}) {
+      if (block_size(format) > 0 && dimension % block_size(format) != 0) continue;
+      expect_agreement(random_case({6, 2, dimension}, kMixedStep).in(format));
+      expect_agreement(random_case({12, 1, dimension}, {{300, 1}, {3, 1}}, 37).with_sinks().in(format));
+    }
+  }
+}
+
+TEST_P(AttentionInEveryFormat, EveryCodeAndManyBlockScalesAreReadExactly) {
+  // With a window of 1 the output is the token's own value.
+  for (const KvFormat format : kQuantizedKvFormats) {
+    AttentionCase problem = random_case({1, 1, 64}, {{0, 256}}, 1);
+    problem.op.kv_format = format;
+    HostMatrix expected(256, 64);
+    for (int token = 0; token < 256; ++token) {
+      for (int column = 0; column < 64; ++column) {
+        const float mantissa =
+            (1 + static_cast<float>(column % 8) / 8) * (column / 8 % 2 == 0 ? 1.0F : -1.0F);
+        expected.at(token, column) = std::ldexp(mantissa, token % 40 - 20 - column / 16 * (token / 40));
+      }
+      std::ranges::copy(expected.row(token),
+                        problem.values.row(problem.batch.cache_row(problem.op.heads, 0, token, 0)).begin());
+    }
+    if (!admits(problem.op, 256)) continue;
+    EXPECT_TRUE(is_close(run(target(), problem), StoredCache::encode(expected, format).decode(), 0))
+        << name_of(format);
+  }
+}
+
+TEST_P(AttentionInEveryFormat, TwoCallsDivideAStepBetweenThem) {
+  for (const KvFormat format : {KvFormat::kBFloat16, KvFormat::kNvfp4}) {
+    AttentionCase problem =
+        random_case({6, 2, 64}, {{40, 1}, {0, 1}, {200, 1}, {5, 30}, {9, 1}, {0, 2}}).in(format);
+    const HostMatrix whole = by_reference(problem);
+    for (const Part part : {Part::kSingleRuns, Part::kAfterSingleRuns}) {
+      problem.part = part;
+      HostMatrix expected = whole;
+      for (int64_t row = 0; row < whole.rows; ++row) {
+        if ((row < 3) != (part == Part::kSingleRuns)) std::ranges::fill(expected.row(row), 0);
+      }
+      expect_result(problem, expected);
+    }
+  }
+}
+
+NYBBLE_TEST_EVERY_KERNEL(AttentionInEveryFormat, AttentionOp);
 
 using AttentionByHand = Attention;
 

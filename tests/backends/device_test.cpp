@@ -36,6 +36,17 @@ TEST_P(EveryDevice, GivesZeroedAlignedMemory) {
   }
 }
 
+TEST_P(EveryDevice, QueuedCopiesFollowTheirStrides) {
+  const Buffer memory = device().allocate(8, "a test");
+  const Buffer staging = device().allocate_staging(16);
+  char* text = reinterpret_cast<char*>(staging.get());
+  std::ranges::copy(std::string_view("ab-cd-"), text);
+  device().queue_copy({memory.get(), text, 2, 2, 4, 3});
+  device().queue_copy({text + 8, memory.get(), 8});
+  device().queue_fence()();
+  EXPECT_EQ(std::string_view(text + 8, 8), std::string_view("ab\0\0cd\0\0", 8));
+}
+
 TEST_P(EveryDevice, TooLittleMemoryNamesThePurposeAndSize) {
   EXPECT_THAT([] { device().allocate(int64_t{1} << 46, "the KV cache"); },
               testing::ThrowsMessage<Error>(

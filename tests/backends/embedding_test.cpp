@@ -24,11 +24,16 @@ class Embedding : public KernelTest<EmbeddingOp> {
     }
     for (float& value : expected.values) value *= multiplier;
 
+    std::vector<int32_t> draws;
+    for (int64_t token = 1; token < tokens; token += 3) {
+      draws.push_back(std::exchange(ids[token], ~static_cast<int32_t>(draws.size())));
+    }
+
     const LoadedWeights loaded(target().device(), table);
     Rig rig(target().device());
     const EmbeddingOp::Arguments arguments{
         rig.input("token_ids", ids), loaded.packed,
-        rig.output("output", tokens, source.columns, DType::kFloat32, spacing)};
+        rig.output("output", tokens, source.columns, DType::kFloat32, spacing), rig.input("draws", draws)};
     rig.run(*target().kernel, op, arguments);
     EXPECT_TRUE(is_close(rig.read(arguments.output), expected, 0));
   }

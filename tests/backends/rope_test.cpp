@@ -1,7 +1,9 @@
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "tests/backends/conformance.h"
+#include "tests/support/kv_cache.h"
 #include "tests/support/paged_batch.h"
 
 namespace nybble::test {
@@ -39,33 +41,53 @@ RopeCase random_case(const RopeOp& op, const std::vector<SequenceRun>& runs, boo
   return problem;
 }
 
+constexpr uint8_t kUntouched = 0xFF;
+
 // The rows of a cache that the step writes. All others must be as they were.
-HostMatrix written_rows(HostMatrix cache, const std::vector<int64_t>& rows, float untouched) {
-  HostMatrix written = cache.select_rows(rows);
-  for (const int64_t row : rows) std::ranges::fill(cache.row(row), untouched);
-  EXPECT_TRUE(is_close(cache, HostMatrix(cache.rows, cache.columns, untouched), 0))
+HostMatrix written_rows(StoredCache cache, float scale, const std::vector<int64_t>& rows) {
+  HostMatrix written = cache.decode(scale).select_rows(rows);
+  for (const int64_t row : rows) cache.fill_row(row, kUntouched);
+  EXPECT_EQ(std::ranges::count(cache.bytes, kUntouched), std::ssize(cache.bytes))
       << "other slots of the cache changed";
   return written;
 }
 
-RopeResult run(Target<RopeOp> target, const RopeCase& problem, DType cache_dtype) {
-  constexpr float kUntouched = 1024;
+RopeResult run(Target<RopeOp> target, const RopeCase& problem) {
   const HeadShape& heads = problem.op.heads;
+  const KvFormat format = problem.op.kv_format;
+  const KvScales scales = awkward_scales(format);
   Rig rig(target.device());
-  const HostMatrix cache(problem.batch.cache_rows(heads), heads.dimension, kUntouched);
-  const MatrixView keys = rig.in_place("keys", cache, cache_dtype);
-  const MatrixView values = rig.in_place("values", cache, cache_dtype);
+  const auto empty =
+      StoredCache::encode(HostMatrix(problem.batch.cache_rows(heads), heads.dimension, NAN), format);
+  uint8_t* keys = rig.in_place_bytes("keys", empty.bytes);
+  uint8_t* values = rig.in_place_bytes("values", empty.bytes);
   const RopeOp::Arguments arguments{
       .qkv = rig.in_place("qkv", problem.qkv, rig.activation_dtype(), problem.spacing),
       .frequencies = rig.input("frequencies", problem.frequencies),
       .query_norm = rig.input("query_norm", problem.query_norm),
       .key_norm = rig.input("key_norm", problem.key_norm),
       .batch = problem.batch.upload(rig),
-      .cache = {keys.data, values.data, cache_dtype}};
+      .cache = {keys, values, scales}};
   rig.run(*target.kernel, problem.op, arguments);
-  const std::vector<int64_t> rows = problem.batch.step_rows(heads);
-  return {rig.read(arguments.qkv.slice_columns(0, heads.query_width())),
-          written_rows(rig.read(keys), rows, kUntouched), written_rows(rig.read(values), rows, kUntouched)};
+  const auto written = [&](const uint8_t* cache, float scale) {
+    return written_rows({format, heads.dimension, rig.read_bytes(cache)}, scale,
+                        problem.batch.step_rows(heads));
+  };
+  return {rig.read(arguments.qkv.slice_columns(0, heads.query_width())), written(keys, scales.keys),
+          written(values, scales.values)};
+}
+
+RopeResult by_reference(RopeCase problem) {
+  problem.op.kv_format = KvFormat::kFloat32;
+  return run(reference_target<RopeOp>(), problem);
+}
+
+// What `rows` stand for once they have been in a cache.
+HostMatrix quantized(const HostMatrix& rows, KvFormat format, float scale) {
+  HostMatrix whole_pages = rows;
+  whole_pages.rows = round_up(rows.rows, kPageTokens);
+  whole_pages.values.resize(whole_pages.rows * rows.columns);
+  return StoredCache::encode(whole_pages, format, scale).decode(scale).first_rows(rows.rows);
 }
 
 class Rope : public KernelTest<RopeOp> {
@@ -74,15 +96,14 @@ class Rope : public KernelTest<RopeOp> {
     if (!admits(problem.op, problem.batch.tokens())) return;
     SCOPED_TRACE(concat(problem.op.describe(), problem.key_norm.empty() ? ", " : ", norms, ",
                         problem.batch.describe()));
-    const RopeResult actual = run(target(), problem, DType::kBFloat16);
+    const RopeResult actual = run(target(), problem);
     EXPECT_TRUE(is_close(actual.queries, expected.queries, tolerance(problem.op))) << "the queries";
     EXPECT_TRUE(is_close(actual.keys, expected.keys, kBFloat16Tolerance)) << "the cached keys";
     EXPECT_TRUE(is_close(actual.values, expected.values, 0)) << "the cached values";
   }
 
   void expect_agreement(const RopeCase& problem) {
-    expect_result(problem,
-                  shared_result([&] { return run(reference_target<RopeOp>(), problem, DType::kFloat32); }));
+    expect_result(problem, shared_result([&] { return by_reference(problem); }));
   }
 };
 
@@ -109,6 +130,54 @@ TEST_P(Rope, FarPositionsYarnMagnitudeAndStrides) {
 }
 
 NYBBLE_TEST_AGAINST_REFERENCE(Rope, RopeOp);
+
+using RopeInEveryFormat = Rope;
+
+TEST_P(RopeInEveryFormat, QuantizesTurnedKeysAndPlainValues) {
+  for (const KvFormat format : kQuantizedKvFormats) {
+    for (const int dimension : {8, 16, 32, 64, 80, 96, 128}) {
+      if (block_size(format) > 0 && dimension % block_size(format) != 0) continue;
+      const RopeCase problem =
+          random_case({{6, 3, dimension}, 1e-6F, 1.25F, format}, {{0, 17}, {15, 1}, {30, 5}}, true);
+      if (!admits(problem.op, problem.batch.tokens())) continue;
+      SCOPED_TRACE(problem.op.describe());
+      const RopeResult exact = by_reference(problem);
+      const RopeResult actual = run(target(), problem);
+      const KvScales scales = awkward_scales(format);
+      EXPECT_TRUE(is_close(actual.queries, exact.queries, tolerance(problem.op))) << "the queries";
+      EXPECT_TRUE(is_close(actual.values, quantized(exact.values, format, scales.values), 0)) << "the values";
+      // A key that differs in its last bits may take the next code, or its block the next scale.
+      const HostMatrix keys = quantized(exact.keys, format, scales.keys);
+      const auto differences =
+          std::transform_reduce(keys.values.begin(), keys.values.end(), actual.keys.values.begin(), 0,
+                                std::plus(), std::not_equal_to());
+      EXPECT_LE(differences, 32) << "of " << keys.values.size() << " elements of keys";
+      EXPECT_LE(relative_error(actual.keys, exact.keys), 1.02 * relative_error(keys, exact.keys));
+    }
+  }
+}
+
+TEST_P(RopeInEveryFormat, TiesAndExtremesGiveTheCodecsValues) {
+  const std::vector<float> firsts = {INFINITY,  -INFINITY, 0x1.FEp127F, 65536, -512,
+                                     0x1p-120F, 0,         NAN,         6,     448};
+  for (const KvFormat format : kQuantizedKvFormats) {
+    RopeCase problem = random_case({{1, 1, 32}, 0, 1, format}, {{0, static_cast<int>(firsts.size())}}, false);
+    HostMatrix values(std::ssize(firsts), 32);
+    for (int64_t token = 0; token < values.rows; ++token) {
+      for (int column = 0; column < 32; ++column) {
+        const float quarters = firsts[token] == 0 ? 0 : static_cast<float>(column % 16 * 3 - 23) / 4;
+        problem.qkv.at(token, 64 + column) = values.at(token, column) =
+            column == 1 ? firsts[token] : quarters;
+      }
+    }
+    if (!admits(problem.op, values.rows)) continue;
+    EXPECT_TRUE(
+        is_close(run(target(), problem).values, quantized(values, format, awkward_scales(format).values), 0))
+        << name_of(format);
+  }
+}
+
+NYBBLE_TEST_EVERY_KERNEL(RopeInEveryFormat, RopeOp);
 
 using RopeByHand = Rope;
 

@@ -9,13 +9,10 @@ namespace {
 std::vector<int32_t> run(Target<SampleOp> target, const HostMatrix& logits,
                          const std::vector<SamplingRow>& rows, Spacing spacing = Spacing::kDense) {
   Rig rig(target.device());
-  const MatrixView ids = rig.output("token_ids", 1, logits.rows, DType::kFloat32);  // as wide as int32_t
+  int32_t* tokens = rig.in_place("token_ids", std::vector<int32_t>(logits.rows, -7));
   rig.run(*target.kernel, SampleOp{logits.columns},
-          {rig.input("logits", logits, DType::kFloat32, spacing), rig.input("rows", rows),
-           static_cast<int32_t*>(ids.data)});
-  std::vector<int32_t> tokens;
-  for (const float bits : rig.read(ids).values) tokens.push_back(bit_cast<int32_t>(bits));
-  return tokens;
+          {rig.input("logits", logits, DType::kFloat32, spacing), rig.input("rows", rows), tokens});
+  return rig.read(tokens);
 }
 
 // `count` rows that cycle through `settings`, each with its own seed.
@@ -28,10 +25,10 @@ std::vector<SamplingRow> seeded(const std::vector<SamplingRow>& settings, int64_
   return rows;
 }
 
-const std::vector<SamplingRow> kSettings = {{0, 0, 1},     {1, 0, 1},       {0.6F, 20, 0.95F}, {1, 0, 0.9F},
-                                            {2, 50, 1},    {1, 1, 1},       {1.5F, 0, 0.3F},   {0.05F, 0, 1},
-                                            {1, 2, 1},     {3, 1000, 0.5F}, {1, 1 << 30, 1},   {1, 0, 1e-6F},
-                                            {100, 5, 0.7F}};
+const std::vector<SamplingRow> kSettings = {
+    {0, 0, 1},       {1, 0, 1},       {0.6F, 20, 0.95F}, {1, 0, 0.9F},        {2, 50, 1},
+    {1, 1, 1},       {1.5F, 0, 0.3F}, {0.05F, 0, 1},     {1, 2, 1},           {3, 1000, 0.5F},
+    {1, 1 << 30, 1}, {1, 0, 1e-6F},   {100, 5, 0.7F},    {1, 0, 1, 0, 0.03F}, {2, 30, 0.8F, 0, 0.2F}};
 
 class Sample : public KernelTest<SampleOp> {
  protected:
@@ -136,6 +133,86 @@ TEST_P(SampleByHand, LargeNumberOfDrawsFollowsTheDistribution) {
   expect_distribution(shares, {1, 0, 0.7F}, {10, 40, 0, 25, 10, 0, 0});
   expect_distribution(shares, {1, 2, 0.6F}, {0, 1, 0, 0, 0, 0, 0});     // 0.4 is 62% of what top-k leaves
   expect_distribution(shares, {0.5F, 0, 0.6F}, {0, 1, 0, 0, 0, 0, 0});  // and 64% at this temperature
+  expect_distribution(shares, {.temperature = 1, .min_p = 0.2F}, {10, 40, 0, 25, 10, 0, 0});
+  expect_distribution(shares, {.temperature = 0.5F, .min_p = 0.2F}, {0, 1600, 0, 625, 0, 0, 0});
+}
+
+TEST_P(SampleByHand, BiasAndPenaltiesDecideTheDrawAndLeaveTheLogitsAsTheyWere) {
+  // Token 3 leads token 4 by 1, or by 2 in the last row, where both are negative.
+  HostMatrix logits(8, 3000, -100);
+  for (int64_t row = 0; row < logits.rows; ++row) {
+    logits.at(row, 3) = row == 7 ? -4 : 4;
+    logits.at(row, 4) = row == 7 ? -6 : 3;
+  }
+  std::vector<AdjustmentRow> adjustments;
+  std::vector<AdjustedToken> entries;
+  const auto add_row = [&](Penalties penalties, const std::vector<AdjustedToken>& own,
+                           int32_t latest_draw = -1) {
+    adjustments.push_back(
+        {penalties, static_cast<int32_t>(entries.size()), static_cast<int32_t>(own.size()), latest_draw});
+    entries.insert(entries.end(), own.begin(), own.end());
+  };
+  add_row({}, {});
+  add_row({.repetition = 2}, {{.token = 2999, .bias = 105}});  // which has not occurred
+  add_row({.presence = 2, .frequency = 2}, {{3, 0}});          // only in the prompt
+  add_row({.presence = 0.6F}, {{3, 5}});
+  std::vector<AdjustedToken> long_history;  // more than a block has threads
+  for (int32_t token = 1500; token > 4; --token) long_history.push_back({token, 1});
+  long_history.push_back({3, 2});
+  add_row({.frequency = 0.6F}, long_history);
+  add_row({.frequency = 0.6F}, {{3, 1}, {}}, 0);
+  add_row({.presence = 1.1F}, {{9, 1}, {}}, 1);
+  add_row({.repetition = 2}, {{3, 0}});
+  if (!admits({logits.columns}, logits.rows)) return;
+
+  Rig rig(target().device());
+  const SampleOp::Arguments arguments{rig.in_place("logits", logits, DType::kFloat32),
+                                      rig.input("rows", std::vector<SamplingRow>(logits.rows)),
+                                      rig.in_place("token_ids", std::vector<int32_t>(logits.rows, 3)),
+                                      rig.input("adjustments", adjustments),
+                                      rig.in_place("entries", entries)};
+  rig.run(*target().kernel, SampleOp{logits.columns}, arguments);
+  EXPECT_EQ(rig.read(arguments.token_ids), (std::vector{3, 2999, 3, 3, 4, 4, 4, 4}));
+  EXPECT_EQ(rig.read(arguments.logits).values, logits.values);
+}
+
+void expect_report(const LogprobReport& report, std::span<const float> logits, int32_t token,
+                   int64_t places) {
+  double mass = 0;
+  for (const double logit : logits) mass += std::exp(logit);
+  EXPECT_NEAR(report.logprob, logits[token] - std::log(mass), 1e-4);
+  std::vector<int32_t> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int32_t other) { return logits[other]; });
+  for (int64_t place = 0; place < std::min(places, std::ssize(logits)); ++place) {
+    EXPECT_EQ(report.top_tokens[place], order[place]);
+    EXPECT_NEAR(report.top_logprobs[place], logits[order[place]] - std::log(mass), 1e-4);
+  }
+}
+
+TEST_P(SampleByHand, ReportsAreOfTheUnfilteredLogits) {
+  const std::vector<SamplingRow> rows = {{.top_logprobs = kMostTopLogprobs},
+                                         {.temperature = 3, .top_k = 4, .top_logprobs = 0},
+                                         {.top_logprobs = 3, .given_token = 5},
+                                         {}};
+  for (const int64_t vocabulary : {7, 5003, 151936}) {
+    SCOPED_TRACE(vocabulary);
+    HostMatrix logits = random_matrix(4, vocabulary, 1, 3);  // in bf16, so with ties
+    if (!admits({vocabulary}, logits.rows)) continue;
+    Rig rig(target().device());
+    const SampleOp::Arguments arguments{
+        .logits = rig.input("logits", logits, DType::kFloat32, Spacing::kUnaligned),
+        .rows = rig.input("rows", rows),
+        .token_ids = rig.in_place("token_ids", std::vector<int32_t>(4)),
+        .reports = rig.in_place("reports", std::vector<LogprobReport>(4))};
+    rig.run(*target().kernel, SampleOp{vocabulary}, arguments);
+    const std::vector<int32_t> tokens = rig.read(arguments.token_ids);
+    const std::vector<LogprobReport> reports = rig.read(arguments.reports);
+    EXPECT_EQ(tokens[2], 5);
+    for (int row = 0; row < 3; ++row)
+      expect_report(reports[row], logits.row(row), tokens[row], rows[row].top_logprobs);
+    EXPECT_EQ(reports[3].logprob, 0);
+  }
 }
 
 NYBBLE_TEST_EVERY_KERNEL(SampleByHand, SampleOp);

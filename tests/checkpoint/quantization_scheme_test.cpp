@@ -140,6 +140,19 @@ TEST(QuantizationScheme, RefusesEverythingElseByName) {
   }
 }
 
+TEST(QuantizationScheme, OnlyAnEightBitFloatKvCacheCountsAsFp8) {
+  const auto asks = [](const std::string& setting) {
+    return scheme_of(R"({"quant_algo": "NVFP4", )" + setting + "}").asks_for_fp8_kv_cache();
+  };
+  EXPECT_TRUE(asks(R"("kv_cache_quant_algo": "FP8")"));
+  EXPECT_TRUE(asks(R"("kv_cache_scheme": "FP8")"));
+  EXPECT_TRUE(asks(R"("kv_cache_scheme": {"type": "float", "num_bits": 8})"));
+  EXPECT_FALSE(asks(R"("kv_cache_quant_algo": null, "kv_cache_scheme": null)"));
+  EXPECT_FALSE(asks(R"("kv_cache_quant_algo": "NVFP4")"));
+  EXPECT_FALSE(asks(R"("kv_cache_scheme": {"type": "int", "num_bits": 8})"));
+  EXPECT_FALSE(asks(R"("kv_cache_scheme": {"type": "float", "num_bits": 4})"));
+}
+
 TEST(QuantizationScheme, ModelOptsOwnFileCanBeTheOnlyOneToNameTheMethod) {
   QuantizationScheme scheme(
       {.model = Json::parse(R"({"quantization_config": {"ignore": ["lm_head"]}})", "config.json"),

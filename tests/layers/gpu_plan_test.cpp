@@ -38,6 +38,10 @@ TEST(GpuPlan, FewTokensKeepTheirKernels) {
     const AttentionOp attention{{32, 4, 128}};
     EXPECT_EQ(choice(attention, device, 1), "cuda_attention_decode");
     EXPECT_EQ(choice(attention, device, 2048), "cuda_attention_prefill");
+    for (const int64_t sequences : {1, 64, 512, 2048}) {
+      EXPECT_EQ(choice(AttentionOp{.heads = {64, 8, 64}, .single_runs = true}, device, sequences),
+                "cuda_attention_decode");
+    }
   }
 }
 
@@ -75,6 +79,12 @@ TEST(GpuPlan, RandomShapesFitEveryGpuWithoutGaps) {
       expect_sound_plan(LinearOp{{format, 1, up_to(200000), 32L * up_to(512)}}, device);
       const int kv_heads = up_to(16);
       expect_sound_plan(AttentionOp{{kv_heads * up_to(32), kv_heads, 8 * up_to(16)}, 1, round % 2 * 128},
+                        device);
+      expect_sound_plan(AttentionOp{{kv_heads * up_to(32), kv_heads, 32 * up_to(4)},
+                                    1,
+                                    round % 2 * 128,
+                                    kKvFormats[round % kKvFormats.size()],
+                                    true},
                         device);
     }
   }

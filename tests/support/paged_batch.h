@@ -21,6 +21,7 @@ class PagedBatch {
   explicit PagedBatch(std::vector<SequenceRun> runs, bool keep_prefixes = true);
 
   [[nodiscard]] int64_t tokens() const { return std::ssize(positions_); }
+  [[nodiscard]] int32_t single_runs() const;
   [[nodiscard]] std::string describe() const;
   RaggedBatch upload(Rig& rig) const;
 

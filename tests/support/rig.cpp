@@ -89,6 +89,11 @@ uint8_t* Rig::output_bytes(std::string name, int64_t count) {
   return reinterpret_cast<uint8_t*>(add(std::move(name), {1, count}, nullptr, true));
 }
 
+uint8_t* Rig::in_place_bytes(std::string name, const std::vector<uint8_t>& bytes) {
+  return reinterpret_cast<uint8_t*>(
+      add(std::move(name), {1, std::ssize(bytes)}, std::as_bytes(std::span(bytes)).data(), true));
+}
+
 std::span<const std::byte> Rig::result_at(const void* address) const {
   for (const Region& region : regions_) {
     const int64_t start = kGuardBytes + region.extent.shift;
@@ -100,11 +105,7 @@ std::span<const std::byte> Rig::result_at(const void* address) const {
 
 HostMatrix Rig::read(const MatrixView& view) const { return decode(result_at(view.data).data(), view); }
 
-std::vector<uint8_t> Rig::read_bytes(const uint8_t* output) const {
-  const std::span<const std::byte> result = result_at(output);
-  const auto* bytes = reinterpret_cast<const uint8_t*>(result.data());
-  return {bytes, bytes + result.size()};
-}
+std::vector<uint8_t> Rig::read_bytes(const uint8_t* output) const { return read(output); }
 
 void Rig::upload_initial() {
   for (const Region& region : regions_) {

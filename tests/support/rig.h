@@ -38,6 +38,7 @@ class Rig {
   MatrixView output(std::string name, int64_t rows, int64_t columns, DType dtype,
                     Spacing spacing = Spacing::kDense);
   uint8_t* output_bytes(std::string name, int64_t count);
+  uint8_t* in_place_bytes(std::string name, const std::vector<uint8_t>& bytes);
 
   // Null if there are no values.
   template <class Element>
@@ -46,6 +47,12 @@ class Rig {
     const auto bytes = std::as_bytes(std::span(values));
     return reinterpret_cast<const Element*>(
         add(std::move(name), {1, std::ssize(bytes)}, bytes.data(), false));
+  }
+
+  template <class Element>
+  Element* in_place(std::string name, const std::vector<Element>& values) {
+    const auto bytes = std::as_bytes(std::span(values));
+    return reinterpret_cast<Element*>(add(std::move(name), {1, std::ssize(bytes)}, bytes.data(), true));
   }
 
   // Launches the kernel. Then, but for the reference, captures it on zeroed inputs and replays it `replays`
@@ -61,6 +68,12 @@ class Rig {
   // What run() left in a view that this rig gave out.
   [[nodiscard]] HostMatrix read(const MatrixView& view) const;
   [[nodiscard]] std::vector<uint8_t> read_bytes(const uint8_t* output) const;
+  template <class Element>
+  [[nodiscard]] std::vector<Element> read(const Element* output) const {
+    const std::span<const std::byte> result = result_at(output);
+    const auto* first = reinterpret_cast<const Element*>(result.data());
+    return {first, first + result.size() / sizeof(Element)};
+  }
 
  private:
   struct Extent {  // in bytes

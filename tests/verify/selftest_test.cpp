@@ -120,6 +120,9 @@ class PretendGpu final : public Device {
   }
   void download(void* target, const void* source, int64_t bytes) override { upload(target, source, bytes); }
   void synchronize() override { require(!broken, "an illegal instruction"); }
+  Buffer allocate_staging(int64_t bytes) override { return host_.allocate_staging(bytes); }
+  void queue_copy(const RowCopy& copy) override { host_.queue_copy(copy); }
+  Fence queue_fence() override { return host_.queue_fence(); }
   void pack(const WeightMatrix&, const PackedWeight&, int64_t, int64_t) override {}
   Graph capture(std::function<void()> work) override { return work; }
   double time_microseconds(const std::function<void()>&) override { return 0; }

@@ -4,8 +4,8 @@ if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
 endif()
 
 # Only these files may hold AVX2 code, so that the library loads on any x86-64 processor.
-set(avx2_sources avx2/attention.cpp avx2/codes.cpp avx2/float_products.cpp avx2/fp4_products.cpp avx2/limits.cpp
-                 avx2/rows.cpp)
+set(avx2_sources avx2/attention.cpp avx2/cached_rows.cpp avx2/codes.cpp avx2/float_products.cpp
+                 avx2/fp4_products.cpp avx2/limits.cpp avx2/rows.cpp)
 set_source_files_properties(${avx2_sources} PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
 
 nybble_library(cpu

@@ -24,14 +24,30 @@ struct PassShape {
   int tokens;
 };
 
-PagedHead paged_head(const HeadShape& heads, const AttentionOp::Arguments& arguments, int64_t sequence,
+CacheCodes codes_of(KvFormat format) {
+  if (!is_quantized(format)) return CacheCodes::kBFloat16;
+  if (code_bits(format) == 4) return CacheCodes::kE2m1;
+  return format == KvFormat::kFp8E5m2 ? CacheCodes::kE5m2 : CacheCodes::kE4m3;
+}
+
+std::array<float, 256> decode_every_scale(KvFormat format) {
+  std::array<float, 256> scales;
+  for (int code = 0; code < 256; ++code) scales[code] = decode_kv_scale(format, static_cast<uint8_t>(code));
+  return scales;
+}
+
+PagedHead paged_head(const AttentionOp& op, const AttentionOp::Arguments& arguments, int sequence,
                      int kv_head) {
-  const int64_t offset = int64_t{kv_head} * kPageTokens * heads.dimension;
-  return {.keys = static_cast<const uint16_t*>(arguments.cache.keys) + offset,
-          .values = static_cast<const uint16_t*>(arguments.cache.values) + offset,
-          .pages = arguments.batch.page_table + sequence * arguments.batch.page_table_stride,
-          .page_stride = kPageTokens * heads.kv_width(),
-          .dimension = heads.dimension};
+  static const auto kE4m3Scales = decode_every_scale(KvFormat::kNvfp4);
+  static const auto kUe8m0Scales = decode_every_scale(KvFormat::kMxfp8);
+  const KvLayout layout(op.kv_format, op.heads);
+  return {.keys = layout.row(arguments.cache.keys, 0, kv_head, 0).codes,
+          .values = layout.row(arguments.cache.values, 0, kv_head, 0).codes,
+          .pages = arguments.batch.pages_of(sequence),
+          .page_bytes = layout.page_bytes(),
+          .format = {codes_of(op.kv_format), op.heads.dimension, layout.row_bytes, layout.row_scales,
+                     (op.kv_format == KvFormat::kNvfp4 ? kE4m3Scales : kUe8m0Scales).data()},
+          .value_scale = arguments.cache.scales.values};
 }
 
 void run_pass(const AttentionOp& op, const AttentionOp::Arguments& arguments, int kv_head, int first_token,
@@ -57,7 +73,8 @@ void run_pass(const AttentionOp& op, const AttentionOp::Arguments& arguments, in
                                                              : -std::numeric_limits<float>::infinity()};
     }
   }
-  attend(queries.data(), count, paged_head(op.heads, arguments, sequence, kv_head), op.scale);
+  attend(queries.data(), count, paged_head(op, arguments, sequence, kv_head),
+         op.scale * arguments.cache.scales.keys);
 }
 
 Assessment assess(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
@@ -66,7 +83,7 @@ Assessment assess(const AttentionOp& op, int64_t tokens, const DeviceDescription
   Assessment assessment{.microseconds = roofline_microseconds(
                             device, 4.0 * static_cast<double>(keys * op.heads.kv_width()),
                             4.0 * static_cast<double>(tokens * keys * op.heads.query_width())),
-                        .precision = "float32, bf16 KV cache"};
+                        .precision = "float32"};
   assessment.reject_unless(op.heads.dimension % 8 == 0 && op.heads.dimension <= kMaxHeadDimension,
                            "the head dimension must be a multiple of 8 up to ", kMaxHeadDimension, ", not ",
                            op.heads.dimension);
@@ -81,7 +98,8 @@ void launch(const AttentionOp& op, const AttentionOp::Arguments& arguments, cons
   parallel_for(passes, ceil_div(passes, kTasksPerThread * thread_count()), [&](int64_t begin, int64_t end) {
     for (int64_t pass = begin; pass < end; ++pass) {
       run_pass(op, arguments, static_cast<int>(pass / passes_per_head),
-               static_cast<int>(pass % passes_per_head / slices), static_cast<int>(pass % slices));
+               arguments.first_token + static_cast<int>(pass % passes_per_head / slices),
+               static_cast<int>(pass % slices));
     }
   });
 }

@@ -5,7 +5,6 @@
 #include "nybble/backends/cpu/kernels.h"
 #include "nybble/backends/cpu/vector_routines.h"
 #include "nybble/core/parallel_for.h"
-#include "nybble/formats/minifloat.h"
 
 namespace nybble::cpu {
 namespace {
@@ -32,14 +31,11 @@ class Rotation {
   std::array<float, kMaxHeadDimension / 2> sines_;
 };
 
-void write_cache(const float* head, int dimension, void* cache, int64_t offset) {
-  std::transform(head, head + dimension, static_cast<uint16_t*>(cache) + offset,
-                 [](float value) { return BFloat16::encode(value); });
-}
-
 void rope_token(const RopeOp& op, const RopeOp::Arguments& arguments, int64_t token) {
   const HeadShape& heads = op.heads;
   const RaggedBatch& batch = arguments.batch;
+  const KvCacheView& cache = arguments.cache;
+  const KvLayout layout(op.kv_format, heads);
   const Rotation rotation(op, arguments.frequencies, batch.positions[token]);
   auto* source = arguments.qkv.row<float>(token);
   for (int head = 0; head < heads.query_heads; ++head, source += heads.dimension)
@@ -48,17 +44,20 @@ void rope_token(const RopeOp& op, const RopeOp::Arguments& arguments, int64_t to
     std::array<float, kMaxHeadDimension> key;
     std::copy_n(source, heads.dimension, key.begin());
     rotation.apply(key.data(), arguments.key_norm);
-    const int64_t offset =
-        batch.cache_offset(heads, batch.token_sequences[token], batch.positions[token], head);
-    write_cache(key.data(), heads.dimension, arguments.cache.keys, offset);
-    write_cache(source + heads.kv_width(), heads.dimension, arguments.cache.values, offset);
+    const auto write = [&](const float* values, void* tensor, float scale) {
+      encode_kv_row(
+          op.kv_format, scale, std::span(values, heads.dimension),
+          batch.cache_row(layout, tensor, batch.token_sequences[token], batch.positions[token], head));
+    };
+    write(key.data(), cache.keys, cache.scales.keys);
+    write(source + heads.kv_width(), cache.values, cache.scales.values);
   }
 }
 
 Assessment assess(const RopeOp& op, int64_t tokens, const DeviceDescription& device) {
   const int64_t elements = tokens * (op.heads.query_width() + 2 * op.heads.kv_width());
   Assessment assessment{.microseconds = roofline_microseconds(device, 8.0 * static_cast<double>(elements), 0),
-                        .precision = "float32, bf16 KV cache"};
+                        .precision = "float32"};
   assessment.reject_unless(op.heads.dimension <= kMaxHeadDimension, "the head dimension must be at most ",
                            kMaxHeadDimension, ", not ", op.heads.dimension);
   return assessment;

@@ -1,8 +1,12 @@
+#include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
+#include <span>
 
 #include "nybble/backends/cpu/kernels.h"
 #include "nybble/backends/cpu/vector_routines.h"
+#include "nybble/backends/host/adjusted_logits.h"
 #include "nybble/core/parallel_for.h"
 
 namespace nybble::cpu {
@@ -16,8 +20,9 @@ class Draw {
 
   [[nodiscard]] int32_t token() const {
     if (!std::isfinite(largest_)) return kNoToken;
+    if (row_.given_token != kNoToken) return row_.given_token;
     if (row_.greedy()) return next_at_least(0, largest_);
-    const float least = least_of_top_k();
+    const float least = std::fmax(least_of_top_k(), row_.least_of_min_p(largest_));
     int32_t best = best_at_least(least);
     if (row_.top_p >= 1) return best;
     // If top-p drops the winner it drops all that are no likelier too, so the rest compete again. Each round
@@ -31,6 +36,16 @@ class Draw {
     return best;
   }
 
+  void report(int32_t token, LogprobReport& report) const {
+    const double log_mass = largest_ + std::log(mass_at_least(logits_, count_, kLowest, largest_, 1));
+    const auto logprob = [&](int32_t id) { return static_cast<float>(logits_[id] - log_mass); };
+    report.logprob = logprob(token);
+    const auto top = std::span(report.top_tokens).first(std::min<int64_t>(row_.top_logprobs, count_));
+    if (top.empty()) return;
+    find_likeliest(top);
+    std::ranges::transform(top, report.top_logprobs, logprob);
+  }
+
  private:
   static constexpr float kLowest = std::numeric_limits<float>::lowest();
   static constexpr double kGreatestNoise = 17;  // -ln(-ln(1 - 2^-24)) is 16.6
@@ -41,6 +56,22 @@ class Draw {
   }
   static int64_t rank_of(float value) { return flip_negative(bit_cast<int32_t>(value)); }
   static float value_of(int64_t rank) { return bit_cast<float>(flip_negative(static_cast<int32_t>(rank))); }
+
+  // Looks only at tokens that beat the last place so far, which soon are few.
+  void find_likeliest(std::span<int32_t> top) const {
+    const auto likelier = [&](int32_t one, int32_t other) {
+      return logits_[one] > logits_[other] || (logits_[one] == logits_[other] && one < other);
+    };
+    std::iota(top.begin(), top.end(), 0);
+    std::ranges::sort(top, likelier);
+    for (int64_t start = std::ssize(top);;) {
+      const int32_t token = next_at_least(start, std::nextafter(logits_[top.back()], INFINITY));
+      if (token >= count_) return;
+      top.back() = token;
+      std::ranges::sort(top, likelier);
+      start = token + 1;
+    }
+  }
 
   // A threshold that the k largest logits and their ties reach, and no others, found by bisection.
   [[nodiscard]] float least_of_top_k() const {
@@ -96,9 +127,16 @@ Assessment assess(const SampleOp& op, int64_t tokens, const DeviceDescription& d
 }
 
 void launch(const SampleOp& op, const SampleOp::Arguments& arguments, const LaunchContext&) {
+  const auto draw = [&](int64_t row) {
+    return Draw(arguments.logits.row<float>(row), op.vocabulary, arguments.rows[row]);
+  };
+  host::adjust_logits(arguments);
   parallel_for(arguments.tokens(), 1, [&](int64_t row, int64_t) {
-    arguments.token_ids[row] =
-        Draw(arguments.logits.row<float>(row), op.vocabulary, arguments.rows[row]).token();
+    const int32_t token = arguments.token_ids[row] = draw(row).token();
+    host::restore_logits(arguments, row);
+    if (arguments.reports != nullptr && arguments.rows[row].top_logprobs >= 0 && token != kNoToken) {
+      draw(row).report(token, arguments.reports[row]);
+    }
   });
 }
 

@@ -64,14 +64,29 @@ struct AttentionQuery {
   float sink;  // -infinity for none
 };
 
+enum class CacheCodes : uint8_t { kBFloat16, kE4m3, kE5m2, kE2m1 };
+
+// How a row of the KV cache is stored.
+struct CacheFormat {
+  CacheCodes codes;
+  int dimension;  // a multiple of 8
+  int row_bytes;
+  int row_scales;             // 0 if there are no block scales
+  const float* block_scales;  // [256] what each scale byte stands for
+};
+
 // One KV head of one sequence.
 struct PagedHead {
-  const uint16_t* keys;  // of this head in page 0
-  const uint16_t* values;
+  const uint8_t* keys;  // of this head in page 0
+  const uint8_t* values;
   const int32_t* pages;
-  int64_t page_stride;  // in elements
-  int dimension;        // a multiple of 8
+  int64_t page_bytes;
+  CacheFormat format;
+  float value_scale;
 };
+
+// Writes one slot of a head's quantised page as bf16, which is exact. The tensor scale is left out.
+void expand_cached_row(const uint8_t* page, int slot, const CacheFormat& format, uint16_t* row);
 
 // Up to kQueriesPerPass queries, in order of position, which share each load of a key or value.
 void attend(const AttentionQuery* queries, int count, const PagedHead& head, float scale);

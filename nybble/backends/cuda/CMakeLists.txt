@@ -56,5 +56,7 @@ target_sources(nybble_cuda PRIVATE
   rowwise/add_norm.cu
   rowwise/embedding.cu
   rowwise/rope.cu
+  sampling/adjust.cu
+  sampling/logprobs.cu
   sampling/sample.cu
   weights/pack.cu)

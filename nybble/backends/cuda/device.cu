@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <chrono>
+#include <thread>
 
 #include "nybble/backends/cuda/backend.h"
 #include "nybble/backends/cuda/discovery.h"
@@ -20,10 +22,23 @@ Owned<cudaStream_t> create_stream() {
   return {stream, cudaStreamDestroy};
 }
 
-Owned<cudaEvent_t> create_event() {
+Owned<cudaEvent_t> create_event(unsigned flags = cudaEventDefault) {
   cudaEvent_t event = nullptr;
-  check(cudaEventCreate(&event), "create an event");
+  check(cudaEventCreateWithFlags(&event, flags), "create an event");
   return {event, cudaEventDestroy};
+}
+
+// Polls, because CUDA's own wait has no time limit, and a GPU that hangs must not hang its callers.
+void wait_for(cudaEvent_t event) {
+  constexpr std::chrono::minutes kLongestWait{10};
+  const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
+  cudaError_t status = cudaSuccess;
+  while ((status = cudaEventQuery(event)) == cudaErrorNotReady) {
+    require(std::chrono::steady_clock::now() < deadline, "the GPU has not finished its work after ",
+            kLongestWait.count(), " minutes");
+    std::this_thread::yield();
+  }
+  check(status, "finish its work");
 }
 
 // [rows, fp8_scales_per_row()]
@@ -77,6 +92,30 @@ class CudaDevice final : public Device {
   }
 
   void synchronize() override { check(cudaStreamSynchronize(queue()), "finish its work"); }
+
+  Buffer allocate_staging(int64_t bytes) override {
+    select();
+    void* memory = nullptr;
+    check(cudaMallocHost(&memory, std::max<int64_t>(bytes, 1)), "allocate pinned host memory");
+    return {static_cast<std::byte*>(memory), [](std::byte* pointer) { cudaFreeHost(pointer); }};
+  }
+
+  void queue_copy(const RowCopy& copy) override {
+    const bool dense =
+        copy.count == 1 || (copy.source_stride == copy.bytes && copy.target_stride == copy.bytes);
+    check(dense
+              ? cudaMemcpyAsync(copy.target, copy.source, copy.count * copy.bytes, cudaMemcpyDefault, queue())
+              : cudaMemcpy2DAsync(copy.target, copy.target_stride, copy.source, copy.source_stride,
+                                  copy.bytes, copy.count, cudaMemcpyDefault, queue()),
+          "copy between the host and the GPU");
+  }
+
+  Fence queue_fence() override {
+    select();
+    const std::shared_ptr<CUevent_st> event = create_event(cudaEventDisableTiming);
+    check(cudaEventRecord(event.get(), queue()), "record an event");
+    return [event] { wait_for(event.get()); };
+  }
 
   // Stored rows pass through a small staging buffer, so the GPU never holds a second copy of a large matrix.
   void pack(const WeightMatrix& source, const PackedWeight& target, int64_t expert,
@@ -153,10 +192,7 @@ class CudaDevice final : public Device {
   }
 
   void upload_rows(void* target, const void* source, int64_t stride, int64_t row_bytes, int64_t rows) {
-    if (stride == row_bytes) return upload(target, source, rows * row_bytes);
-    check(cudaMemcpy2DAsync(target, row_bytes, source, stride, row_bytes, rows, cudaMemcpyHostToDevice,
-                            queue()),
-          "copy to the GPU");
+    queue_copy({target, source, row_bytes, rows, row_bytes, stride});
   }
 
   int ordinal_ = current_gpu();

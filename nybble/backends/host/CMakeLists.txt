@@ -1,1 +1,2 @@
-nybble_library(host SOURCES available_memory.cpp expert_rows.cpp host_device.cpp routing.cpp USES plan)
+nybble_library(host SOURCES adjusted_logits.cpp available_memory.cpp expert_rows.cpp host_device.cpp routing.cpp
+  USES plan)

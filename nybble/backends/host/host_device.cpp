@@ -70,6 +70,13 @@ void HostDevice::upload(void* target, const void* source, int64_t bytes) {
   if (bytes > 0) std::memcpy(target, source, bytes);
 }
 
+void HostDevice::queue_copy(const RowCopy& copy) {
+  for (int64_t row = 0; row < copy.count; ++row) {
+    upload(static_cast<std::byte*>(copy.target) + row * copy.target_stride,
+           static_cast<const std::byte*>(copy.source) + row * copy.source_stride, copy.bytes);
+  }
+}
+
 void HostDevice::pack(const WeightMatrix& source, const PackedWeight& target, int64_t expert,
                       int64_t first_row) {
   if (source.recipe) return pack(materialize(source).matrix, target, expert, first_row);

@@ -21,6 +21,12 @@ class HostDevice : public Device {
   void download(void* target, const void* source, int64_t bytes) final { upload(target, source, bytes); }
   void synchronize() final {}
 
+  Buffer allocate_staging(int64_t bytes) final { return allocate(bytes, "staging"); }
+  void queue_copy(const RowCopy& copy) final;
+  Fence queue_fence() final {
+    return [] {};
+  }
+
   void pack(const WeightMatrix& source, const PackedWeight& target, int64_t expert, int64_t first_row) final;
 
   Graph capture(std::function<void()> work) final { return work; }

@@ -1,36 +1,18 @@
 // The operations on the KV cache: RoPE writes it, and attention reads it.
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <numeric>
 #include <vector>
 
 #include "nybble/backends/reference/operations.h"
 #include "nybble/core/parallel_for.h"
-#include "nybble/formats/minifloat.h"
 
 namespace nybble::reference {
 namespace {
 
 using Head = std::vector<double>;
-
-void read_cache(const void* cache, DType dtype, int64_t offset, Head& head) {
-  for (double& value : head) {
-    value = dtype == DType::kFloat32 ? static_cast<const float*>(cache)[offset]
-                                     : BFloat16::decode(static_cast<const uint16_t*>(cache)[offset]);
-    ++offset;
-  }
-}
-
-void write_cache(void* cache, DType dtype, int64_t offset, const Head& head) {
-  for (const double value : head) {
-    if (dtype == DType::kFloat32) {
-      static_cast<float*>(cache)[offset++] = static_cast<float>(value);
-    } else {
-      static_cast<uint16_t*>(cache)[offset++] = BFloat16::encode(static_cast<float>(value));
-    }
-  }
-}
 
 Head rotate(const RopeOp& op, const float* values, const float* norm, const float* frequencies,
             int position) {
@@ -51,18 +33,22 @@ void rope_token(const RopeOp& op, const RopeOp::Arguments& arguments, int64_t to
   const HeadShape& heads = op.heads;
   const KvCacheView& cache = arguments.cache;
   const int position = arguments.batch.positions[token];
+  const KvLayout layout(op.kv_format, heads);
   auto* query = arguments.qkv.row<float>(token);
   const float* key = query + heads.query_width();
   for (int head = 0; head < heads.query_heads; ++head, query += heads.dimension) {
     std::ranges::copy(rotate(op, query, arguments.query_norm, arguments.frequencies, position), query);
   }
   for (int head = 0; head < heads.kv_heads; ++head, key += heads.dimension) {
-    const float* value = key + heads.kv_width();
-    const int64_t offset =
-        arguments.batch.cache_offset(heads, arguments.batch.token_sequences[token], position, head);
-    write_cache(cache.keys, cache.dtype, offset,
-                rotate(op, key, arguments.key_norm, arguments.frequencies, position));
-    write_cache(cache.values, cache.dtype, offset, Head(value, value + heads.dimension));
+    const auto row = [&](void* tensor) {
+      return arguments.batch.cache_row(layout, tensor, arguments.batch.token_sequences[token], position,
+                                       head);
+    };
+    const Head turned = rotate(op, key, arguments.key_norm, arguments.frequencies, position);
+    encode_kv_row(op.kv_format, cache.scales.keys, std::vector<float>(turned.begin(), turned.end()),
+                  row(cache.keys));
+    encode_kv_row(op.kv_format, cache.scales.values, std::span(key + heads.kv_width(), heads.dimension),
+                  row(cache.values));
   }
 }
 
@@ -71,15 +57,20 @@ void attend(const AttentionOp& op, const AttentionOp::Arguments& arguments, int6
   const KvCacheView& cache = arguments.cache;
   const int64_t column = int64_t{head} * op.heads.dimension;
   const float* query = arguments.queries.row<float>(token) + column;
-  Head cached(op.heads.dimension);
+  const KvLayout layout(op.kv_format, op.heads);
+  std::vector<float> cached(op.heads.dimension);
+  const auto read = [&](void* tensor, float scale, int key) {
+    const KvRow row =
+        batch.cache_row(layout, tensor, batch.token_sequences[token], key, head / op.heads.group());
+    decode_kv_row(op.kv_format, scale, row, cached);
+  };
 
-  std::vector<int64_t> offsets;
+  const int first_key = op.first_visible_key(batch.positions[token]);
   std::vector<double> scores;
-  for (int key = op.first_visible_key(batch.positions[token]); key <= batch.positions[token]; ++key) {
-    offsets.push_back(
-        batch.cache_offset(op.heads, batch.token_sequences[token], key, head / op.heads.group()));
-    read_cache(cache.keys, cache.dtype, offsets.back(), cached);
-    scores.push_back(op.scale * std::transform_reduce(cached.begin(), cached.end(), query, 0.0));
+  for (int key = first_key; key <= batch.positions[token]; ++key) {
+    read(cache.keys, cache.scales.keys, key);
+    scores.push_back(op.scale * std::transform_reduce(cached.begin(), cached.end(), query, 0.0, std::plus<>(),
+                                                      std::multiplies<double>()));
   }
 
   const double sink =
@@ -87,10 +78,10 @@ void attend(const AttentionOp& op, const AttentionOp::Arguments& arguments, int6
   const double largest = std::max(std::ranges::max(scores), sink);
   double total = std::exp(sink - largest);
   Head sum(op.heads.dimension);
-  for (size_t key = 0; key < scores.size(); ++key) {
+  for (int key = 0; key < std::ssize(scores); ++key) {
     const double mass = std::exp(scores[key] - largest);
     total += mass;
-    read_cache(cache.values, cache.dtype, offsets[key], cached);
+    read(cache.values, cache.scales.values, first_key + key);
     for (size_t index = 0; index < sum.size(); ++index) sum[index] += mass * cached[index];
   }
   for (double& value : sum) value /= total;
@@ -106,7 +97,7 @@ void run(const RopeOp& op, const RopeOp::Arguments& arguments) {
 void run(const AttentionOp& op, const AttentionOp::Arguments& arguments) {
   const int heads = op.heads.query_heads;
   parallel_for(arguments.tokens() * heads, 1, [&](int64_t index, int64_t) {
-    attend(op, arguments, index / heads, static_cast<int>(index % heads));
+    attend(op, arguments, arguments.first_token + index / heads, static_cast<int>(index % heads));
   });
 }
 

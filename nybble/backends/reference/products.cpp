@@ -123,7 +123,7 @@ std::vector<std::vector<Visit>> route(const MoeOp& op, const RouterInput& router
 void run(const EmbeddingOp& op, const EmbeddingOp::Arguments& arguments) {
   for (int64_t token = 0; token < arguments.tokens(); ++token) {
     const std::span<float> output(arguments.output.row<float>(token), op.table.columns);
-    unpack_row(arguments.table, 0, arguments.token_ids[token], output);
+    unpack_row(arguments.table, 0, arguments.row_of(token), output);
     for (float& value : output) value *= op.multiplier;
   }
 }

@@ -18,26 +18,42 @@ struct Chunk {
   int start;
   int begin;
   int end;
-  int64_t offsets[kChunkKeys + 1];  // of each key in the cache; one more repeats the last, to make up a pair
+  const uint16_t* keys[kChunkKeys + 1];  // bf16 rows; one more repeats the last, to make up a pair
+  const uint16_t* values[kChunkKeys];
+  uint16_t expanded[2 * kChunkKeys * kMaxHeadDimension];  // where those rows are, if the cache is quantised
 };
 
+// The row where it lies if that is bf16, and otherwise its expansion in `room`.
+const uint16_t* bfloat16_row(const uint8_t* page, int slot, const CacheFormat& format, uint16_t* room) {
+  if (format.codes == CacheCodes::kBFloat16) {
+    return reinterpret_cast<const uint16_t*>(page + int64_t{slot} * format.row_bytes);
+  }
+  expand_cached_row(page, slot, format, room);
+  return room;
+}
+
 void locate(Chunk& chunk, const PagedHead& head) {
+  const int64_t dimension = head.format.dimension;
   for (int key = chunk.begin; key < chunk.end; ++key) {
     const unsigned position = chunk.start + key;
-    chunk.offsets[key] = head.pages[position / kTokensPerPage] * head.page_stride +
-                         int64_t{position % kTokensPerPage} * head.dimension;
+    const int64_t page = head.pages[position / kTokensPerPage] * head.page_bytes;
+    const auto slot = static_cast<int>(position % kTokensPerPage);
+    uint16_t* room = chunk.expanded + 2 * dimension * key;
+    chunk.keys[key] = bfloat16_row(head.keys + page, slot, head.format, room);
+    chunk.values[key] = bfloat16_row(head.values + page, slot, head.format, room + dimension);
   }
-  chunk.offsets[chunk.end] = chunk.offsets[chunk.end - 1];
+  chunk.keys[chunk.end] = chunk.keys[chunk.end - 1];
 }
 
 template <int kQueries>
 class Pass {
  public:
-  Pass(const AttentionQuery* queries, const PagedHead& head) : queries_(queries), head_(head) {
+  Pass(const AttentionQuery* queries, const PagedHead& head)
+      : queries_(queries), dimension_(head.format.dimension) {
     for (int row = 0; row < kQueries; ++row) {
       largest_[row] = queries[row].sink;
       totals_[row] = queries[row].sink == -kInfinity ? 0 : 1;
-      for (int index = 0; index < head.dimension; ++index) sums_[row][index] = 0;
+      for (int index = 0; index < dimension_; ++index) sums_[row][index] = 0;
     }
   }
 
@@ -45,27 +61,27 @@ class Pass {
     for (int key = chunk.begin; key < chunk.end; key += 2) score_pair(chunk, key);
     for (int row = 0; row < kQueries; ++row) weigh(chunk, row, scale);
     int first = 0;
-    for (; first + 2 * kLanes <= head_.dimension; first += 2 * kLanes) add_values<2>(chunk, first);
-    if (first < head_.dimension) add_values<1>(chunk, first);
+    for (; first + 2 * kLanes <= dimension_; first += 2 * kLanes) add_values<2>(chunk, first);
+    if (first < dimension_) add_values<1>(chunk, first);
   }
 
-  void finish() const {
+  void finish(float value_scale) const {
     for (int row = 0; row < kQueries; ++row) {
-      for (int first = 0; first < head_.dimension; first += kLanes) {
+      for (int first = 0; first < dimension_; first += kLanes) {
         _mm256_storeu_ps(queries_[row].output + first,
-                         _mm256_loadu_ps(sums_[row] + first) / splat(totals_[row]));
+                         _mm256_loadu_ps(sums_[row] + first) / splat(totals_[row]) * splat(value_scale));
       }
     }
   }
 
  private:
   void score_pair(const Chunk& chunk, int key) {
-    const uint16_t* even = head_.keys + chunk.offsets[key];
-    const uint16_t* odd = head_.keys + chunk.offsets[key + 1];
+    const uint16_t* even = chunk.keys[key];
+    const uint16_t* odd = chunk.keys[key + 1];
     __m256 dots[kQueriesPerPass][2] = {};
-    for (int first = 0; first < head_.dimension; first += kLanes) {
+    for (int first = 0; first < dimension_; first += kLanes) {
       // The values are read across rows later, an order that the hardware does not foresee.
-      _mm_prefetch(head_.values + chunk.offsets[key] + 2 * first, _MM_HINT_T0);
+      _mm_prefetch(chunk.values[key] + 2 * first, _MM_HINT_T0);
       const __m256 even_key = load_bfloat16(even + first);
       const __m256 odd_key = load_bfloat16(odd + first);
 #pragma GCC unroll 4
@@ -123,7 +139,7 @@ class Pass {
       sums[index] = _mm256_loadu_ps(stored(index)) * splat(shrink_[index / kVectors]);
     }
     for (int key = chunk.begin; key < chunk.end; ++key) {
-      const uint16_t* values = head_.values + chunk.offsets[key] + first;
+      const uint16_t* values = chunk.values[key] + first;
 #pragma GCC unroll 8
       for (int64_t index = 0; index < kQueries * kVectors; ++index) {
         sums[index] = _mm256_fmadd_ps(splat(scores_[index / kVectors][key]),
@@ -135,7 +151,7 @@ class Pass {
   }
 
   const AttentionQuery* queries_;
-  PagedHead head_;
+  int dimension_;
   alignas(32) float sums_[kQueries][kMaxHeadDimension];
   alignas(32) float scores_[kQueriesPerPass][kChunkKeys + kLanes] = {};
   float largest_[kQueries];
@@ -158,7 +174,7 @@ void attend_with(const AttentionQuery* queries, int count, const PagedHead& head
     locate(chunk, head);
     pass.add(chunk, scale);
   }
-  pass.finish();
+  pass.finish(head.value_scale);
 }
 
 }  // namespace

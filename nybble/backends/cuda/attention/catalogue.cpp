@@ -10,11 +10,11 @@ constexpr int kTypicalKeys = 1024;
 
 // `blocks` blocks each take `keys` keys through their warps, 64 at a time.
 Assessment assess_blocks(const AttentionOp& op, int64_t blocks, int keys, double round_microseconds,
-                         const DeviceDescription& device) {
+                         int shared_bytes, const DeviceDescription& device) {
   const int64_t rounds =
       ceil_div(blocks, 2 * device.processors) * ceil_div(keys, kAttentionWarps * kPageTokens);
   Assessment assessment{.microseconds = static_cast<double>(rounds) * round_microseconds,
-                        .shared_memory_bytes = attention_shared_bytes(op.heads.dimension),
+                        .shared_memory_bytes = shared_bytes,
                         .precision = device.has(Feature::kBFloat16Mma)
                                          ? "bf16 x bf16, float32 softmax"
                                          : "bf16 x bf16 without tensor cores (slow), float32 softmax"};
@@ -29,17 +29,24 @@ int typical_keys(const AttentionOp& op) {
 }
 
 Assessment assess_decode(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
-  const int splits = decode_splits(op, tokens, device);
-  Assessment assessment = assess_blocks(op, tokens * decode_blocks_per_token(op) * splits,
-                                        ceil_div(typical_keys(op), splits), 1, device);
+  const DecodeShape shape = decode_shape(op, tokens, device);
+  Assessment assessment =
+      assess_blocks(op, tokens * decode_blocks_per_token(op) * shape.splits,
+                    ceil_div(typical_keys(op), shape.splits), 1, shape.shared_bytes, device);
   assessment.workspace_bytes = decode_workspace_bytes(op, device);
+  const int chunk = 128 / code_bits(op.kv_format);  // it moves a row's codes 16 bytes at a time
+  assessment.reject_unless(!is_quantized(op.kv_format) || op.heads.dimension % chunk == 0,
+                           "needs a head dimension that is a multiple of ", chunk, " for a ",
+                           name_of(op.kv_format), " cache, not ", op.heads.dimension);
   return assessment;
 }
 
 Assessment assess_prefill(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
-  const int64_t blocks =
-      ceil_div(tokens * op.heads.group(), kAttentionWarps * kQueryRows) * op.heads.kv_heads;
-  return assess_blocks(op, blocks, typical_keys(op), 1.5, device);
+  // A block's rows are all of one sequence.
+  const int64_t runs = op.single_runs ? tokens : 1;
+  const int64_t blocks_per_run = ceil_div(tokens / runs * op.heads.group(), kAttentionWarps * kPrefillRows);
+  return assess_blocks(op, runs * blocks_per_run * op.heads.kv_heads, typical_keys(op), 1.5,
+                       prefill_shared_bytes(op), device);
 }
 
 }  // namespace

@@ -9,33 +9,60 @@
 namespace nybble::cuda {
 
 constexpr int kAttentionWarps = 4;
-constexpr int kAttentionStages = 2;
-constexpr int kQueryRows = 16;  // of one warp: the height of a tensor-core product
+constexpr int kPrefillRows = 16;  // of one warp: the height of a tensor-core product
+constexpr int kDecodeHeads = 8;   // of one warp: its width
+constexpr int kDecodeStages = 2;  // pages that a warp has room for
 constexpr int kLargestHead = 128;
 constexpr int kMostSplits = 32;
 
 // Kernels exist for heads of 64 and 128; smaller heads are padded with zeros on the way in.
 constexpr int padded_head(int dimension) { return dimension <= 64 ? 64 : kLargestHead; }
 
-// Each warp loads one page of keys and one of values for each stage.
-constexpr int attention_shared_bytes(int dimension) {
-  return kAttentionStages * kAttentionWarps * 2 * kPageTokens * padded_head(dimension) * 2;
+// One KV head's keys and values of a page, with their block scales.
+constexpr int shared_page_bytes(int head, int bits, int block = 0) {
+  return 2 * kPageTokens * (head * bits / 8 + (block > 0 ? head / block : 0));
+}
+
+// mxfp8 is the widest quantised format.
+constexpr int quantized_page_bytes(int head) {
+  return shared_page_bytes(head, 8, block_size(KvFormat::kMxfp8));
+}
+
+// Each warp loads one page of the next round while the block works on this one, which is bf16 by then.
+inline int prefill_shared_bytes(const AttentionOp& op) {
+  const int head = padded_head(op.heads.dimension);
+  const int bf16_bytes = shared_page_bytes(head, 16);
+  return kAttentionWarps *
+         (bf16_bytes + (is_quantized(op.kv_format) ? quantized_page_bytes(head) : bf16_bytes));
 }
 
 // Blocks that the decode kernel gives each token before it splits the keys.
 inline int decode_blocks_per_token(const AttentionOp& op) {
-  return op.heads.kv_heads * ceil_div(op.heads.group(), kQueryRows);
+  return op.heads.kv_heads * ceil_div(op.heads.group(), kDecodeHeads);
 }
 
-// Splitting fills the GPU when tokens are few. It cannot depend on the context's length, which a captured
-// graph reads from memory; a short window is cheaper whole than split and merged.
-inline int decode_splits(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
-  if (op.window > 0 && op.window <= 256) return 1;
-  const int64_t splits = 2 * int64_t{device.processors} / (tokens * decode_blocks_per_token(op));
-  return static_cast<int>(std::clamp<int64_t>(splits, 1, kMostSplits));
+struct DecodeShape {
+  int splits = 1;  // blocks that share a KV head's keys
+  int shared_bytes = 0;
+};
+
+// It cannot depend on the contexts' lengths, which a captured graph reads from memory.
+inline DecodeShape decode_shape(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
+  const int64_t blocks = tokens * decode_blocks_per_token(op);
+  const bool short_window = op.window > 0 && op.window <= 256;
+  DecodeShape shape;
+  // Splitting fills the GPU when tokens are few. A short window is cheaper whole than split and merged.
+  if (!short_window) {
+    shape.splits =
+        static_cast<int>(std::clamp<int64_t>(2 * int64_t{device.processors} / blocks, 1, kMostSplits));
+  }
+  const int page_bytes =
+      shared_page_bytes(padded_head(op.heads.dimension), code_bits(op.kv_format), block_size(op.kv_format));
+  shape.shared_bytes = kAttentionWarps * kDecodeStages * page_bytes;
+  return shape;
 }
 
-// Each split leaves float32 [dimension] weighted values, and its largest score and sum, for each query head.
+// Each split leaves float32 [dimension] weighted values, and a score and a sum, for each query head.
 inline int64_t decode_workspace_bytes(const AttentionOp& op, const DeviceDescription& device) {
   const int64_t most_partials = 2 * device.processors / decode_blocks_per_token(op);
   return most_partials * op.heads.query_heads * (op.heads.dimension + 2) * 4;

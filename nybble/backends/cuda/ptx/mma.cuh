@@ -87,6 +87,12 @@ __device__ inline uint4 load_matrices_transposed(SharedAddress row) {
   return pairs;
 }
 
+// An 8×8 matrix of which lane 4·g + t holds row g, columns 2t and 2t+1, before and after.
+__device__ inline uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Byte offset of a row's 16-byte chunk, permuted so that eight rows of one chunk fall in different banks.
 template <int kRowBytes>
 __device__ inline int swizzled(int row, int chunk) {

@@ -25,6 +25,10 @@ Assessment assess_rope(const RopeOp& op, int64_t tokens, const DeviceDescription
       assess_one_pass(tokens * (op.heads.query_width() + 2 * op.heads.kv_width()) * 4, device);
   assessment.reject_unless(op.heads.dimension <= kWidestRopeHead, "needs a head dimension of at most ",
                            kWidestRopeHead, ", not ", op.heads.dimension);
+  assessment.reject_unless(!is_quantized(op.kv_format) || op.heads.dimension % 4 == 0,
+                           "needs a head dimension that is a multiple of 4 to quantise, not ",
+                           op.heads.dimension);
+  assessment.shared_memory_bytes = rope_shared_bytes(op);
   return assessment;
 }
 

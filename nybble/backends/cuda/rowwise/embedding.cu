@@ -10,19 +10,19 @@ namespace {
 constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads)
-    embedding_kernel(WeightView table, const int32_t* token_ids, float multiplier, float* output,
-                     int64_t stride) {
+    embedding_kernel(WeightView table, const EmbeddingOp::Arguments arguments, float multiplier) {
   const int64_t token = blockIdx.x;
   const int column = (blockIdx.y * kThreads + threadIdx.x) * 2;
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   if (column >= table.geometry.columns) return;
-  const RowPlace place = table.geometry.place_of(token_ids[token]);
+  const RowPlace place = table.geometry.place_of(arguments.row_of(token));
   const std::byte* tile =
       table.strip(0, place.strip) + column / kTileColumns * tile_bytes(WeightFormat::kBFloat16);
   const float2 pair = unpack_bf16(
       *reinterpret_cast<const uint32_t*>(tile + bf16_pair_offset(place, column % kTileColumns / 2)));
-  *reinterpret_cast<float2*>(output + token * stride + column) = {pair.x * multiplier, pair.y * multiplier};
+  float* output = static_cast<float*>(arguments.output.data) + token * arguments.output.row_stride;
+  *reinterpret_cast<float2*>(output + column) = {pair.x * multiplier, pair.y * multiplier};
 }
 
 }  // namespace
@@ -30,8 +30,7 @@ __global__ void __launch_bounds__(kThreads)
 void launch_embedding(const EmbeddingOp& op, const EmbeddingOp::Arguments& arguments,
                       const LaunchContext& context) {
   launch(embedding_kernel, {dim3(arguments.tokens(), ceil_div(op.table.columns, 2 * kThreads)), kThreads},
-         context, WeightView::of(arguments.table), arguments.token_ids, op.multiplier,
-         arguments.output.row<float>(0), arguments.output.row_stride);
+         context, WeightView::of(arguments.table), arguments, op.multiplier);
 }
 
 }  // namespace nybble::cuda

@@ -11,6 +11,12 @@ namespace nybble::cuda {
 // A row, or a head, stays in registers between its sum of squares and its scaling.
 constexpr int kWidestNorm = 16384;
 constexpr int kWidestRopeHead = 128;
+constexpr int kRopeWarps = 4;
+
+// A head passes through shared memory on its way to a quantised cache.
+inline int rope_shared_bytes(const RopeOp& op) {
+  return is_quantized(op.kv_format) ? kRopeWarps * kWidestRopeHead * 4 : 0;
+}
 
 void launch_embedding(const EmbeddingOp& op, const EmbeddingOp::Arguments& arguments,
                       const LaunchContext& context);

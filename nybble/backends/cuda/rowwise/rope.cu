@@ -7,7 +7,6 @@
 namespace nybble::cuda {
 namespace {
 
-constexpr int kWarps = 4;
 constexpr int kPasses = kWidestRopeHead / 2 / 32;  // a lane takes elements i and i + dimension / 2 in each
 
 // {cos, sin}. The fast functions are accurate only near zero, so whole turns come off first, in two steps.
@@ -17,11 +16,55 @@ __device__ float2 rotation(float angle) {
   return {__cosf(rest), __sinf(rest)};
 }
 
-__global__ void __launch_bounds__(kWarps * 32)
-    rope_kernel(const RopeOp op, const RopeOp::Arguments arguments) {
+// A warp quantises a head whose values are in shared memory. Each lane takes four neighbours.
+__device__ void quantize_head(const float* head, int dimension, KvFormat format, float tensor_scale,
+                              KvRow row) {
+  static_assert(kWidestRopeHead == 4 * 32);
+  const int first = 4 * lane_index();
+  float values[4];
+  float magnitude = 0;
+#pragma unroll
+  for (int index = 0; index < 4; ++index) {
+    values[index] = first < dimension ? bound_kv_value(head[first + index]) : 0;
+    magnitude = fmaxf(magnitude, fabsf(values[index]));
+  }
+  float step = tensor_scale;
+  if (const int block = block_size(format); block > 0) {
+    magnitude = block == 16 ? warp_max<4>(magnitude) : warp_max<8>(magnitude);
+    const uint8_t scale = encode_kv_scale(format, magnitude, tensor_scale);
+    if (first < dimension && first % block == 0) row.scales[first / block] = scale;
+    step *= decode_kv_scale(format, scale);
+  }
+  if (first >= dimension) return;
+  uint32_t codes = 0;
+#pragma unroll
+  for (int index = 0; index < 4; ++index) {
+    codes |= uint32_t{encode_kv_code(format, values[index], step)} << index * code_bits(format);
+  }
+  if (code_bits(format) == 8) {
+    reinterpret_cast<uint32_t*>(row.codes)[lane_index()] = codes;
+  } else {
+    reinterpret_cast<uint16_t*>(row.codes)[lane_index()] = static_cast<uint16_t>(codes);
+  }
+}
+
+// Calls store(index, value) for each of this lane's elements.
+template <class Store>
+__device__ void store_pairs(const float2 (&pairs)[kPasses], int half, Store store) {
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int index = pass * 32 + lane_index();
+    if (index >= half) continue;
+    store(index, pairs[pass].x);
+    store(half + index, pairs[pass].y);
+  }
+}
+
+__global__ void __launch_bounds__(kRopeWarps * 32)
+    rope_kernel(const RopeOp op, const RopeOp::Arguments arguments, const KvLayout layout) {
   const HeadShape heads = op.heads;
   const int token = blockIdx.x;
-  const int head = blockIdx.y * kWarps + warp_index();  // queries, then keys, then values
+  const int head = blockIdx.y * kRopeWarps + warp_index();  // queries, then keys, then values
   const bool is_query = head < heads.query_heads;
   const bool is_value = head >= heads.query_heads + heads.kv_heads;
   const float* norm = is_value ? nullptr : is_query ? arguments.query_norm : arguments.key_norm;
@@ -52,33 +95,42 @@ __global__ void __launch_bounds__(kWarps * 32)
     if (index < half) pairs[pass] = {__bfloat162float(vector[index]), __bfloat162float(vector[half + index])};
     squares += pairs[pass].x * pairs[pass].x + pairs[pass].y * pairs[pass].y;
   }
+  KvRow row{reinterpret_cast<uint8_t*>(vector)};
   if (!is_query) {
-    const int kv_head = (head - heads.query_heads) % heads.kv_heads;
-    vector = static_cast<Bf16*>(is_value ? arguments.cache.values : arguments.cache.keys) +
-             arguments.batch.cache_offset(heads, sequence, position, kv_head);
+    row = arguments.batch.cache_row(layout, is_value ? arguments.cache.values : arguments.cache.keys,
+                                    sequence, position, (head - heads.query_heads) % heads.kv_heads);
   }
-  float factor = is_value ? 1 : op.magnitude;
+  float factor = op.magnitude;
   if (norm != nullptr)
     factor *= rsqrtf(warp_sum(squares) / static_cast<float>(heads.dimension) + op.norm_epsilon);
 
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    const int index = pass * 32 + lane_index();
-    if (index >= half) continue;
-    const float2 turn =
-        is_value ? float2{1, 0} : rotation(__fmul_rn(static_cast<float>(position), frequencies[pass]));
+    if (is_value || pass * 32 >= half) continue;
+    const float2 turn = rotation(__fmul_rn(static_cast<float>(position), frequencies[pass]));
     const float first = pairs[pass].x * factor * norm_weights[pass].x;
     const float second = pairs[pass].y * factor * norm_weights[pass].y;
-    vector[index] = __float2bfloat16(first * turn.x - second * turn.y);
-    vector[half + index] = __float2bfloat16(second * turn.x + first * turn.y);
+    pairs[pass] = {first * turn.x - second * turn.y, second * turn.x + first * turn.y};
   }
+  if (is_query || !is_quantized(layout.format)) {
+    store_pairs(pairs, half, [&](int index, float value) {
+      reinterpret_cast<Bf16*>(row.codes)[index] = __float2bfloat16(value);
+    });
+    return;
+  }
+  float* in_order = reinterpret_cast<float*>(dynamic_shared_memory()) + warp_index() * kWidestRopeHead;
+  store_pairs(pairs, half, [&](int index, float value) { in_order[index] = value; });
+  __syncwarp();
+  const KvScales scales = arguments.cache.scales;
+  quantize_head(in_order, heads.dimension, layout.format, is_value ? scales.values : scales.keys, row);
 }
 
 }  // namespace
 
 void launch_rope(const RopeOp& op, const RopeOp::Arguments& arguments, const LaunchContext& context) {
-  const dim3 blocks(arguments.tokens(), ceil_div(op.heads.query_heads + 2 * op.heads.kv_heads, kWarps));
-  launch(rope_kernel, {blocks, kWarps * 32}, context, op, arguments);
+  const dim3 blocks(arguments.tokens(), ceil_div(op.heads.query_heads + 2 * op.heads.kv_heads, kRopeWarps));
+  launch(rope_kernel, {blocks, kRopeWarps * 32, rope_shared_bytes(op)}, context, op, arguments,
+         KvLayout(op.kv_format, op.heads));
 }
 
 }  // namespace nybble::cuda

@@ -8,8 +8,7 @@
 #include <cfloat>
 #include <cub/block/block_scan.cuh>
 
-#include "nybble/backends/cuda/sampling/launchers.h"
-#include "nybble/backends/cuda/warp.cuh"
+#include "nybble/backends/cuda/sampling/row.cuh"
 
 namespace nybble::cuda {
 
@@ -29,20 +28,10 @@ class RowDepths {
   // Calls visit(token, logit, depth) for each token no deeper than `cutoff`, spread over the block.
   template <class Visit>
   __device__ void for_each(uint32_t cutoff, Visit visit) const {
-    constexpr int kInFlight = 8;
-    for (int first = threadIdx.x; first < vocabulary_; first += kInFlight * kCutoffThreads) {
-      float logits[kInFlight];
-#pragma unroll
-      for (int index = 0; index < kInFlight; ++index) {
-        const int token = first + index * kCutoffThreads;
-        logits[index] = token < vocabulary_ ? logits_[token] : -INFINITY;
-      }
-#pragma unroll
-      for (int index = 0; index < kInFlight; ++index) {
-        const uint32_t depth = __float2uint_ru((largest_ - logits[index]) * steps_per_logit_);  // saturates
-        if (depth <= cutoff) visit(first + index * kCutoffThreads, logits[index], depth);
-      }
-    }
+    for_own_logits<kCutoffThreads>(logits_, vocabulary_, [&](int token, float logit) {
+      const uint32_t depth = __float2uint_ru((largest_ - logit) * steps_per_logit_);  // saturates
+      if (depth <= cutoff) visit(token, logit, depth);
+    });
   }
 
   __device__ static unsigned long long mass(uint32_t depth) {
@@ -99,10 +88,11 @@ __device__ uint32_t find_cutoff(const RowDepths& depths, uint32_t cutoff, Weight
   return cutoff;
 }
 
-// The depth of the deepest token that top-k and then top-p keep.
+// The depth of the deepest token that min-p, top-k and then top-p keep.
 __device__ inline uint32_t filter_cutoff(const RowDepths& depths, const SamplingRow& settings) {
   using Weight = unsigned long long;
   uint32_t cutoff = RowDepths::kDeepest;
+  if (settings.min_p > 0) cutoff = min(cutoff, __float2uint_ru(-0x1p27F * logf(settings.min_p)));
   if (settings.top_k > 0) {
     cutoff = find_cutoff(
         depths, cutoff, [](uint32_t) { return Weight{1}; },

@@ -1,5 +1,5 @@
 // Sampling in two launches. Many blocks each summarise a chunk of a row; one block then finishes the row, and
-// reads its logits again only if top-k or top-p asks for it.
+// reads its logits again only if a filter asks for it.
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 #include "nybble/backends/cuda/sampling/cutoff.cuh"
@@ -9,35 +9,18 @@ namespace {
 
 constexpr int kChunkThreads = 256;
 
-// The greatest entry wins the draw, and among equal scores the lowest id.
 __device__ uint64_t draw_entry(const SamplingRow& settings, int token, float logit) {
-  const float score = settings.greedy() ? logit : fmaf(settings.temperature, settings.noise(token), logit);
-  return uint64_t{ordered_key(score)} << 32 | ~static_cast<uint32_t>(token);
+  return ranked(fmaf(settings.temperature, settings.noise(token), logit), token);
 }
 
 __device__ ChunkSummary merge(ChunkSummary one, ChunkSummary other) {
   return {max(one.winner, other.winner), max(one.largest, other.largest)};
 }
 
-__device__ ChunkSummary merge_warp(ChunkSummary own) {
-  const auto own_score = static_cast<uint32_t>(own.winner >> 32);
-  const uint32_t score = integer_max(own_score);
-  const uint32_t id = integer_max(own_score == score ? static_cast<uint32_t>(own.winner) : 0);
-  return {uint64_t{score} << 32 | id, integer_max(own.largest)};
-}
-
-// Every thread gets the result.
 __device__ ChunkSummary merge_block(ChunkSummary own) {
-  __shared__ ChunkSummary warps[32];
-  own = merge_warp(own);
-  __syncthreads();  // an earlier call may still be reading
-  if (lane_index() == 0) warps[threadIdx.x / 32] = own;
-  __syncthreads();
-  return merge_warp(lane_index() < blockDim.x / 32 ? warps[lane_index()] : ChunkSummary{});
-}
-
-__device__ const float* row_logits(const SampleOp::Arguments& arguments) {
-  return static_cast<const float*>(arguments.logits.data) + blockIdx.x * arguments.logits.row_stride;
+  return reduce_block(own, [](ChunkSummary part) {
+    return ChunkSummary{warp_best(part.winner), integer_max(part.largest)};
+  });
 }
 
 __global__ void __launch_bounds__(kChunkThreads)
@@ -52,11 +35,13 @@ __global__ void __launch_bounds__(kChunkThreads)
     const int token = first + index * kChunkThreads;
     logits[index] = token < arguments.logits.columns ? row_logits(arguments)[token] : -INFINITY;
   }
+  const bool draws_here = !settings.greedy() && !settings.filtered();
   ChunkSummary summary{};
 #pragma unroll
   for (int index = 0; index < kLogitsPerChunk / kChunkThreads; ++index) {
     const float logit = logits[index];
-    summary = merge(summary, {draw_entry(settings, first + index * kChunkThreads, logit),
+    const int token = first + index * kChunkThreads;
+    summary = merge(summary, {draws_here ? draw_entry(settings, token, logit) : ranked(logit, token),
                               ordered_key(isnan(logit) ? INFINITY : logit)});
   }
   summary = merge_block(summary);
@@ -85,7 +70,8 @@ __global__ void __launch_bounds__(kCutoffThreads)
     row = merge_block(kept);
   }
   if (threadIdx.x == 0) {
-    arguments.token_ids[blockIdx.x] = isfinite(largest) ? static_cast<int32_t>(~row.winner) : kNoToken;
+    const int32_t token = settings.given_token == kNoToken ? token_of(row.winner) : settings.given_token;
+    arguments.token_ids[blockIdx.x] = isfinite(largest) ? token : kNoToken;
   }
 }
 
@@ -94,10 +80,13 @@ __global__ void __launch_bounds__(kCutoffThreads)
 void launch_sample(const SampleOp& op, const SampleOp::Arguments& arguments, const LaunchContext& context) {
   auto* summaries = reinterpret_cast<ChunkSummary*>(context.workspace);
   const auto chunks = static_cast<int>(ceil_div(op.vocabulary, kLogitsPerChunk));
+  if (arguments.adjustments != nullptr) launch_adjustment(arguments, context);
   launch(summarize_chunk_kernel, {dim3(arguments.tokens(), chunks), kChunkThreads}, context, arguments,
          summaries);
   launch(finish_row_kernel, {dim3(arguments.tokens()), kCutoffThreads}, context, arguments, summaries,
          chunks);
+  if (arguments.adjustments != nullptr) launch_restoration(arguments, context);
+  if (arguments.reports != nullptr) launch_logprobs(arguments, context);
 }
 
 }  // namespace nybble::cuda

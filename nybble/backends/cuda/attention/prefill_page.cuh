@@ -1,0 +1,114 @@
+// How a warp of the prefill kernel brings one KV head's page into shared memory as bf16, for the whole block
+// to read. A bf16 page is copied straight there. A quantised one is copied as it is stored, and then
+// expanded.
+#pragma once
+
+#include "nybble/backends/cuda/attention/parameters.cuh"
+#include "nybble/backends/cuda/attention/stored_codes.cuh"
+#include "nybble/backends/cuda/ptx/mma.cuh"
+
+namespace nybble::cuda {
+
+// A page's keys, then its values, as tensor cores read them.
+template <int kHead>
+struct Bf16Page {
+  static constexpr int kRowBytes = kHead * 2;
+  static constexpr int kValuesOffset = kPageTokens * kRowBytes;
+  static constexpr int kBytes = shared_page_bytes(kHead, 16);
+
+  // Calls visit(slot, chunk) for this lane's chunks of eight elements.
+  template <class Visit>
+  __device__ static void for_each_chunk(Visit visit) {
+    constexpr int kChunks = kHead / 8;
+#pragma unroll
+    for (int first_slot = 0; first_slot < kPageTokens; first_slot += 32 / kChunks) {
+      visit(first_slot + lane_index() / kChunks, lane_index() % kChunks);
+    }
+  }
+
+  // Starts the copy. Other slots become zeros: they may hold NaN, which no mask would stop.
+  __device__ static void copy(std::byte* target, HeadPage source, const KvLayout& layout, KeyRange slots) {
+    for_each_chunk([&](int slot, int chunk) {
+      const bool valid = slots.contains(slot) && chunk * 16 < layout.row_bytes;
+      const int offset = slot * layout.row_bytes + chunk * 16;
+      const ptx::SharedAddress row = ptx::shared_address(target) + ptx::swizzled<kRowBytes>(slot, chunk);
+      ptx::copy_16_or_zero(row, source.keys + offset, valid);
+      ptx::copy_16_or_zero(row + kValuesOffset, source.values + offset, valid);
+    });
+  }
+};
+
+// A page's keys, then its values, each with the bytes that it has in the cache.
+template <int kHead>
+struct QuantizedPage {
+  static constexpr int kBytes = quantized_page_bytes(kHead);
+  static constexpr int kValuesOffset = kBytes / 2;
+
+  // Starts the copy. The codes of other slots are left out.
+  __device__ static void copy(std::byte* target, HeadPage source, const KvLayout& layout, KeyRange slots) {
+    const auto copy_chunk = [&](int offset) {
+      ptx::copy_16(ptx::shared_address(target) + offset, source.keys + offset);
+      ptx::copy_16(ptx::shared_address(target) + kValuesOffset + offset, source.values + offset);
+    };
+    const int begin = max(slots.first, 0) * layout.row_bytes;
+    const int end = min(slots.end, kPageTokens) * layout.row_bytes;
+#pragma unroll
+    for (int first = 0; first < kPageTokens * kHead; first += 32 * 16) {
+      const int offset = first + lane_index() * 16;
+      if (offset + 16 > begin && offset < end) copy_chunk(offset);
+    }
+    static_assert(kPageTokens == 16, "a page has as many chunks of scales as a row has scales");
+    if (lane_index() < layout.row_scales) copy_chunk(layout.scales_offset() + lane_index() * 16);
+  }
+
+  // Writes a Bf16Page. Whatever the other slots hold, they become finite, which is all that a mask needs.
+  __device__ static void expand(const std::byte* stored, std::byte* target, const KvLayout& layout,
+                                KeyRange slots) {
+    if (layout.row_scales == 0) {
+      expand_as<Fp8CacheCodes>(stored, target, layout, slots);
+    } else if (layout.format == KvFormat::kMxfp8) {
+      expand_as<Mxfp8CacheCodes>(stored, target, layout, slots);
+    } else {
+      expand_as<Fp4CacheCodes>(stored, target, layout, slots);
+    }
+  }
+
+ private:
+  using Target = Bf16Page<kHead>;
+
+  template <class Codes>
+  __device__ static void expand_as(const std::byte* stored, std::byte* target, const KvLayout& layout,
+                                   KeyRange slots) {
+    using Stored = typename Codes::Eight;
+    const Codes codes(layout.format);
+    Target::for_each_chunk([&](int slot, int chunk) {
+      const std::byte* row = stored + slot * layout.row_bytes;
+      const Stored both[2] = {reinterpret_cast<const Stored*>(row)[chunk],
+                              reinterpret_cast<const Stored*>(row + kValuesOffset)[chunk]};
+#pragma unroll
+      for (int tensor = 0; tensor < 2; ++tensor) {
+        uint4 pairs = codes.in_order(both[tensor]);
+        if constexpr (Codes::kBlock > 0) {
+          pairs = scale_pairs(pairs, block_scale(stored + tensor * kValuesOffset, layout, slots, slot,
+                                                 chunk * 8 / Codes::kBlock));
+        }
+        *reinterpret_cast<uint4*>(target + tensor * Target::kValuesOffset +
+                                  ptx::swizzled<Target::kRowBytes>(slot, chunk)) = pairs;
+      }
+    });
+  }
+
+  // As a pair of bf16 values. It is zero outside `slots` and past the end of the head.
+  __device__ static uint32_t block_scale(const std::byte* tensor, const KvLayout& layout, KeyRange slots,
+                                         int slot, int block) {
+    const auto scale =
+        static_cast<uint8_t>(tensor[layout.scales_offset() + slot * layout.row_scales + block]);
+    const bool valid = slots.contains(slot) && block < layout.row_scales;
+    return valid ? expand_scales(layout.format, scale, scale) : 0;
+  }
+};
+
+template <int kHead, bool kQuantized>
+using CachedPage = std::conditional_t<kQuantized, QuantizedPage<kHead>, Bf16Page<kHead>>;
+
+}  // namespace nybble::cuda

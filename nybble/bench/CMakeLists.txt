@@ -1,3 +1,3 @@
 nybble_library(bench
-  SOURCES decode.cpp fusion.cpp mhc.cpp moe.cpp moe_checker.cpp moe_shape.cpp quantize.cpp routing.cpp
+  SOURCES decode.cpp fusion.cpp mhc.cpp moe.cpp moe_checker.cpp moe_shape.cpp quantize.cpp routing.cpp streams.cpp
   USES engine)

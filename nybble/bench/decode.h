@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "nybble/engine/options.h"
+#include "nybble/bench/streams.h"
 
 namespace nybble::bench {
 
@@ -13,16 +13,6 @@ struct DecodeOptions {
   EngineOptions engine = {};
   int64_t context_tokens = 1024;
   std::optional<int64_t> output_tokens = {};  // timed steps; the default depends on the device
-};
-
-// The mean number of distinct experts that a layer touches. With generated weights, hidden states can
-// collapse so that every token picks the same experts; the window's figure then falls far below uniform.
-struct RoutingHealth {
-  double experts_per_step = 0;
-  double uniform_experts_per_step = 0;
-  int64_t window_tokens = 0;  // consecutive ones
-  double experts_per_window = 0;
-  double uniform_experts_per_window = 0;
 };
 
 struct DecodeResult {
@@ -45,8 +35,8 @@ struct DecodeResult {
   std::vector<std::string> warnings;     // the engine's
 };
 
-// `progress` counts bytes loaded. `between_steps` runs outside the timed part, and may throw to stop.
+// `progress` counts bytes loaded. `while_waiting` is called often, and may throw to stop.
 DecodeResult benchmark_decode(Model model, const DecodeOptions& options, const Progress& progress = {},
-                              const std::function<void()>& between_steps = {});
+                              const std::function<void()>& while_waiting = {});
 
 }  // namespace nybble::bench

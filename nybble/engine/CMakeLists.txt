@@ -1,4 +1,7 @@
+# Scheduling knows no model or device, so it can be built alone under ThreadSanitizer.
+nybble_library(scheduling SOURCES engine_loop.cpp outbox.cpp page_pool.cpp request.cpp scheduler.cpp sequence.cpp
+  USES ops)
 nybble_library(engine
-  SOURCES checked_device.cpp engine.cpp fallbacks.cpp memory_budget.cpp options.cpp page_pool.cpp
-          plan_report.cpp request.cpp scheduler.cpp step_metadata.cpp step_runner.cpp
-  USES models verify)
+  SOURCES checked_device.cpp engine.cpp fallbacks.cpp memory_budget.cpp options.cpp plan_report.cpp
+          step_metadata.cpp step_runner.cpp transfer.cpp
+  USES models scheduling verify)

@@ -1,5 +1,7 @@
 #include "nybble/engine/engine.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "nybble/core/byte_size.h"
@@ -19,7 +21,7 @@ std::unique_ptr<Device> check_and_open(const EngineOptions& options, const Model
 // Pages that go back to the pool however the scope ends.
 class PageLoan {
  public:
-  PageLoan(PagePool& pool, int64_t count) : pool_(pool), pages_(pool.take(count)) {}
+  PageLoan(PagePool& pool, int64_t count) : pool_(pool) { pool.extend(pages_, count); }
   PageLoan(const PageLoan&) = delete;
   PageLoan& operator=(const PageLoan&) = delete;
   ~PageLoan() { pool_.give_back(pages_); }
@@ -38,39 +40,55 @@ Engine::Engine(Model model, const EngineOptions& options, const Progress& progre
       description_(checked_device(
           device_->description(),
           [&](const DeviceDescription& device) { return plan_decoder(model, options, device); })),
+      model_report_{.architecture = model.architecture,
+                    .checkpoint_bytes = model.checkpoint_bytes,
+                    .warnings = model.warnings},
       limits_(step_limits(options, description_)),
       max_positions_(model.max_positions),
       rules_{.vocabulary = model.vocabulary, .end_tokens = model.end_tokens},
       decoder_(std::move(model), description_, decoder_options(options, description_)),
       budget_(budget_memory(decoder_.plan(), max_positions_, options, description_, device_->free_memory())),
       pool_(budget_.kv_pages),
-      scheduler_(limits_, pool_),
-      runner_(*device_, decoder_, limits_, budget_.max_model_len, !options.enforce_eager),
-      warnings_(fallback_warnings(options, description_, decoder_.plan())) {
+      scheduler_({limits_, rules_.vocabulary, options.enable_prefix_caching}, pool_),
+      runner_(*device_, decoder_,
+              {.limits = limits_,
+               .max_model_len = budget_.max_model_len,
+               .scratch_page = static_cast<int32_t>(budget_.kv_pages),
+               .use_graphs = !options.enforce_eager}),
+      warnings_(fallback_warnings(options, description_, decoder_.plan())),
+      process_(getpid()) {
   if (budget_.warning) warnings_.push_back(*budget_.warning);
   rules_.max_model_len = budget_.max_model_len;
-  decoder_.load(*device_, budget_.kv_pages, progress);
+  decoder_.load(*device_, budget_.kv_pages + 1, progress);
+  loop_ = std::make_unique<EngineLoop>(scheduler_, runner_);
 }
 
-RequestId Engine::add_request(std::span<const int64_t> token_ids, const SamplingParameters& parameters) {
-  Request request = rules_.make_request(token_ids, parameters);
-  const std::lock_guard lock(mutex_);
-  return scheduler_.add(std::move(request));
+// A forked child has no thread to stop, and would wait for it for ever.
+Engine::~Engine() {
+  if (is_forked()) std::ignore = loop_.release();
 }
+
+EngineLoop& Engine::loop() const {
+  require(!is_forked(),
+          "a model cannot be used after a fork: load it in the child, or start that with 'spawn'");
+  return *loop_;
+}
+
+bool Engine::is_forked() const { return getpid() != process_; }
 
 void Engine::cancel(RequestId request) {
-  const std::lock_guard lock(mutex_);
-  scheduler_.cancel(request);
+  if (!is_forked()) loop_->cancel(request);
 }
 
-bool Engine::has_requests() const {
-  const std::lock_guard lock(mutex_);
-  return scheduler_.has_requests();
+void Engine::stop() {
+  if (!is_forked()) loop_->stop();
 }
 
-std::vector<TokenEvent> Engine::step() {
-  const std::lock_guard lock(mutex_);
-  return scheduler_.step(runner_);
+std::vector<RequestId> Engine::add_requests(std::span<const Prompt> prompts) {
+  std::vector<Request> requests;
+  for (const Prompt& prompt : prompts)
+    requests.push_back(rules_.make_request(prompt.token_ids, prompt.parameters));
+  return loop().add(std::move(requests));
 }
 
 std::vector<float> Engine::logits(std::span<const int64_t> token_ids, const Progress& progress) {
@@ -82,20 +100,40 @@ std::vector<float> Engine::logits(std::span<const int64_t> token_ids, const Prog
           " tokens of this model");
   std::vector<float> values(count * rules_.vocabulary);
 
-  const std::lock_guard lock(mutex_);
-  const PageLoan loan(pool_, pages_for(count));
-  for (int64_t first = 0; first < count; first += limits_.tokens) {
-    const SequenceRun run{std::span(tokens).subspan(first, std::min(limits_.tokens, count - first)), first,
-                          loan.pages()};
-    runner_.run_for_logits(run, &values[first * rules_.vocabulary]);
-    if (progress) progress(run.end_position(), count);
-  }
+  loop().between_steps([&] {
+    scheduler_.make_room(pages_for(count));
+    const PageLoan loan(pool_, pages_for(count));
+    for (int64_t first = 0; first < count; first += limits_.tokens) {
+      const SequenceRun run{std::span(tokens).subspan(first, std::min(limits_.tokens, count - first)), first,
+                            loan.pages()};
+      runner_.run_for_logits(run, &values[first * rules_.vocabulary]);
+      if (progress) progress(run.end_position(), count);
+    }
+  });
   return values;
 }
 
-void Engine::observe_routing(RoutingObserver observer) {
-  const std::lock_guard lock(mutex_);
-  runner_.observe_routing(std::move(observer));
+void Engine::warm_up() {
+  loop().between_steps([&] { runner_.warm_up(); });
+}
+
+void Engine::reset_prefix_cache() {
+  loop().between_steps([&] { pool_.forget_prefixes(); });
+}
+
+void Engine::observe(StepObservers observers) {
+  loop().between_steps([&] { runner_.observe(std::move(observers)); });
+}
+
+PlanReport Engine::plan() const {
+  PlanReport report = model_report_;
+  report.device = description_;
+  report.decoder = decoder_.plan();
+  report.fits = true;
+  report.max_model_len = budget_.max_model_len;
+  report.memory_note = budget_.warning;
+  report.warnings.insert(report.warnings.end(), warnings_.begin(), warnings_.end());
+  return report;
 }
 
 }  // namespace nybble

@@ -1,47 +1,64 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "nybble/engine/engine_loop.h"
 #include "nybble/engine/memory_budget.h"
-#include "nybble/engine/scheduler.h"
+#include "nybble/engine/plan_report.h"
 #include "nybble/engine/step_runner.h"
 
 namespace nybble {
 
-// A loaded model that turns token ids into token ids, for several requests at once. Any thread may call it,
-// and calls take turns. It stays usable after a call throws.
+struct Prompt {
+  std::vector<int64_t> token_ids;
+  SamplingParameters parameters = {};
+};
+
+// A loaded model with a thread that turns token ids into token ids, for many requests at once. Any thread may
+// call it, and it stays usable after a call throws. It does not survive a fork.
 class Engine {
  public:
   // Checks the options and the memory, and only then reads weights. `progress` counts their bytes.
   Engine(Model model, const EngineOptions& options, const Progress& progress = {});
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
 
-  RequestId add_request(std::span<const int64_t> token_ids, const SamplingParameters& parameters);
-  // The request gets no more events. An unknown or finished one is ignored.
+  // Queues all the prompts, or throws and queues none. It never waits for a step.
+  std::vector<RequestId> add_requests(std::span<const Prompt> prompts);
+  // Outputs and statistics are the loop's.
+  [[nodiscard]] EngineLoop& loop() const;
+  // The loop's too, but for use in clean-up: in a forked child they do nothing.
   void cancel(RequestId request);
-  [[nodiscard]] bool has_requests() const;
-  // Runs one batch. A request has at most one event, and none while its prompt is still being read.
-  std::vector<TokenEvent> step();
+  void stop();
 
+  // These wait for the open steps, and hold up the requests while they run.
   // Row-major [tokens, vocabulary], computed max_num_batched_tokens at a time. `progress` counts tokens, and
   // must not call the engine.
   std::vector<float> logits(std::span<const int64_t> token_ids, const Progress& progress = {});
+  // Does now what the first steps of each size would otherwise do.
+  void warm_up();
+  void reset_prefix_cache();
+  void observe(StepObservers observers);
 
-  // For measurements: until it is replaced by an empty one, `observer` sees every router's logits.
-  void observe_routing(RoutingObserver observer);
-
-  // Using the device is not covered by the engine's lock.
+  // Only for use while no request is open.
   [[nodiscard]] Device& device() const { return *device_; }
   [[nodiscard]] const Decoder& decoder() const { return decoder_; }
   [[nodiscard]] int64_t max_model_len() const { return budget_.max_model_len; }
   [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
+  [[nodiscard]] PlanReport plan() const;
 
  private:
+  [[nodiscard]] bool is_forked() const;
+
   std::unique_ptr<Device> device_;  // first, because its memory must be freed before it is
   DeviceDescription description_;   // with any kernels that failed their check
+  PlanReport model_report_;         // what only the model knows, which is moved into the decoder
   StepLimits limits_;
   int64_t max_positions_;
   RequestRules rules_;
@@ -51,7 +68,8 @@ class Engine {
   Scheduler scheduler_;
   StepRunner runner_;
   std::vector<std::string> warnings_;
-  mutable std::mutex mutex_;
+  pid_t process_;
+  std::unique_ptr<EngineLoop> loop_;  // last, because it must stop before the rest goes
 };
 
 }  // namespace nybble

@@ -68,6 +68,11 @@ std::vector<std::string> fallback_warnings(const EngineOptions& options, const D
     warnings.push_back(concat("nybble has not been tested or timed on ", device.name, " with this build"));
   }
   if (!plan.activation_warning.empty()) warnings.push_back(plan.activation_warning);
+  if (code_bits(plan.kv_format) == 4) {
+    warnings.push_back(concat("the ", name_of(plan.kv_format),
+                              " KV cache keeps 4 bits of each value, which costs ",
+                              "accuracy; check your results, or use fp8_e4m3"));
+  }
   for (const RolePlan& operation : plan.operations) {
     if (options.kernels.contains(operation.plan.operation)) continue;
     if (std::optional<std::string> warning = declined_kernel(operation))

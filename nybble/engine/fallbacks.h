@@ -1,4 +1,5 @@
-// Whatever makes a plan slower than the machine allows is said once, with what would avoid it.
+// Whatever makes a plan slower than the machine allows, or notably less accurate, is said once, with what
+// would avoid it.
 #pragma once
 
 #include <string>

@@ -12,11 +12,27 @@ namespace {
 constexpr int64_t kLongestRequest = 1 << 30;
 // Other programs share the host's memory, so its cache grows past this only to hold one whole request.
 constexpr int64_t kHostCacheTokens = 1 << 15;
+// The prefix cache is of use even when few requests run at once.
+constexpr int64_t kCachedRequests = 64;
+// For what no plan counts: the page table, graphs, and the kernels' code as the driver loads it.
+constexpr int64_t kReservedBytes = 512 << 20;
+
+MemoryBudget budget_of_pages(int64_t pages, int64_t wanted_length, const EngineOptions& options) {
+  MemoryBudget budget{.max_model_len = std::min(wanted_length, pages * kPageTokens), .kv_pages = pages};
+  if (budget.max_model_len == wanted_length) return budget;
+  const std::string cause =
+      concat("num_gpu_blocks_override gives a KV cache of ", budget.max_model_len, " tokens");
+  require(!options.max_model_len, "max_model_len is ", wanted_length, ", but ", cause);
+  budget.warning =
+      concat("max_model_len is less than the model's ", wanted_length, " tokens, because ", cause);
+  return budget;
+}
 
 }  // namespace
 
 int64_t usable_bytes(const EngineOptions& options, int64_t free_bytes) {
-  return static_cast<int64_t>(options.gpu_memory_utilization * static_cast<double>(free_bytes));
+  const auto share = static_cast<int64_t>(options.gpu_memory_utilization * static_cast<double>(free_bytes));
+  return std::min(share, free_bytes - std::min(kReservedBytes, free_bytes / 10));
 }
 
 MemoryBudget budget_memory(const DecoderPlan& plan, int64_t max_positions, const EngineOptions& options,
@@ -38,14 +54,20 @@ MemoryBudget budget_memory(const DecoderPlan& plan, int64_t max_positions, const
   }
 
   const int64_t wanted = options.max_model_len.value_or(max_positions);
+  if (const auto pages = options.num_gpu_blocks_override) {
+    require(*pages <= pages_for(tokens_that_fit), "num_gpu_blocks_override is ", *pages, ", but only ",
+            pages_for(tokens_that_fit), " KV pages fit in the memory of ", device.name);
+    return budget_of_pages(*pages, wanted, options);
+  }
   MemoryBudget budget{.max_model_len = std::min(wanted, tokens_that_fit)};
   if (budget.max_model_len < wanted) {
     budget.warning = concat("max_model_len is ", budget.max_model_len, " instead of the model's ", wanted,
                             " tokens, because only ", describe_bytes(room), " is left for the KV cache");
   }
   const int64_t request_pages = pages_for(budget.max_model_len);
-  budget.kv_pages =
-      std::min(request_pages * step_limits(options, device).sequences, pages_for(tokens_that_fit));
+  const int64_t requests =
+      std::max(step_limits(options, device).sequences, options.enable_prefix_caching ? kCachedRequests : 0);
+  budget.kv_pages = std::min(request_pages * requests, pages_for(tokens_that_fit));
   if (device.backend != Backend::kCuda) {
     budget.kv_pages = std::min(budget.kv_pages, std::max(request_pages, pages_for(kHostCacheTokens)));
   }

@@ -23,11 +23,21 @@ ActivationRequest parse_activations(std::string_view name) {
   return ActivationRequest::kFp4;
 }
 
+std::optional<KvFormat> parse_kv_format(std::string_view name) {
+  if (name == "auto") return std::nullopt;
+  if (name == "bfloat16") return KvFormat::kBFloat16;  // as SGLang and vLLM also spell it
+  if (name == "fp8") return KvFormat::kFp8E4m3;        // as in vLLM
+  const auto name_of_format = [](KvFormat format) { return name_of(format); };
+  const auto* found = std::ranges::find(kKvFormats, name, name_of_format);
+  require(found != kKvFormats.end(), "kv_cache_dtype must be one of auto, ",
+          comma_separated(kKvFormats, name_of_format), ", not '", name, "'");
+  return *found;
+}
+
 }  // namespace
 
 void check_options(const EngineOptions& options, int64_t max_positions) {
-  require(options.kv_cache_dtype == "auto" || options.kv_cache_dtype == "bf16",
-          "kv_cache_dtype must be auto or bf16, not '", options.kv_cache_dtype, "'");
+  parse_kv_format(options.kv_cache_dtype);
   parse_activations(options.activations);
   if (const auto length = options.max_model_len) {
     require(*length >= 1 && *length <= max_positions, "max_model_len must be from 1 to ", max_positions,
@@ -37,6 +47,8 @@ void check_options(const EngineOptions& options, int64_t max_positions) {
     require(*tokens >= 1 && *tokens <= kMostBatchedTokens, "max_num_batched_tokens must be from 1 to ",
             kMostBatchedTokens, ", not ", *tokens);
   }
+  const int64_t pages = options.num_gpu_blocks_override.value_or(1);
+  require(pages >= 1, "num_gpu_blocks_override must be at least 1, not ", pages);
   require(options.max_num_seqs >= 1, "max_num_seqs must be at least 1, not ", options.max_num_seqs);
   require(options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1,
           "gpu_memory_utilization must be above 0 and at most 1, not ", options.gpu_memory_utilization);
@@ -60,7 +72,8 @@ DecoderOptions decoder_options(const EngineOptions& options, const DeviceDescrip
   return {.plan = {limits.tokens, options.kernels},
           .max_logit_rows = std::clamp(kFewestLogitRows, limits.sequences, limits.tokens),
           .activations = parse_activations(options.activations),
-          .fuse = options.fuse};
+          .fuse = options.fuse,
+          .kv_format = parse_kv_format(options.kv_cache_dtype)};
 }
 
 DecoderPlan plan_decoder(const Model& model, const EngineOptions& options, const DeviceDescription& device) {

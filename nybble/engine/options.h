@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "nybble/engine/runner.h"
 #include "nybble/models/decoder.h"
 
 namespace nybble {
@@ -10,9 +11,9 @@ namespace nybble {
 // Where vLLM has an option for the same thing, the name is vLLM's.
 struct EngineOptions {
   std::string device = "auto";
-  std::string kv_cache_dtype = "auto";
-  std::string activations = "auto";  // "bf16"; or "fp8", for the MoE layers
-  bool fuse = true;                  // see DecoderOptions
+  std::string kv_cache_dtype = "auto";  // or the name of one of kKvFormats
+  std::string activations = "auto";     // "bf16"; or "fp8", for the MoE layers
+  bool fuse = true;                     // see DecoderOptions
   // The most tokens of one request. By default the model's limit, or less if memory cannot hold that.
   std::optional<int64_t> max_model_len = {};
   std::optional<int64_t> max_num_batched_tokens = {};  // in one step; the default depends on the device
@@ -20,12 +21,9 @@ struct EngineOptions {
   double gpu_memory_utilization = 0.9;                 // the share of free memory that the engine may take
   decltype(PlanOptions::kernels) kernels = {};
   bool enforce_eager = false;  // launch decode steps one kernel at a time, as a profiler may need
-};
-
-// The most that one step holds.
-struct StepLimits {
-  int64_t tokens = 0;
-  int64_t sequences = 0;  // never more than tokens
+  // Reuse the keys and values of earlier requests. A repeated request may then differ by rounding.
+  bool enable_prefix_caching = false;
+  std::optional<int64_t> num_gpu_blocks_override = {};  // KV pages, in place of as many as fit
 };
 
 // Refuses any value that is out of range, naming the option.

@@ -35,6 +35,8 @@ void add_warnings(const EngineOptions& options, PlanReport& report) {
 PlanReport plan_outlined(const Outline& outline, const EngineOptions& options, const AssumedBuild& assumed) {
   require(!options.max_model_len, "max_model_len is for the engine, which cannot run ", outline.architecture);
   check_options(options, 0);
+  require(options.kv_cache_dtype == "auto", "kv_cache_dtype is for the engine, which cannot run ",
+          outline.architecture);
   PlanReport report{.architecture = outline.architecture, .runs = false};
   const auto plan_for = [&](const DeviceDescription& device) {
     return plan_outline(outline, device, decoder_options(options, device));

@@ -13,6 +13,8 @@ namespace {
 // keep no token at all.
 constexpr double kLeastTemperature = 1e-5;
 constexpr double kLeastTopP = 1e-6;
+// Every step sends a request's biases to the device, and all requests wait for that.
+constexpr size_t kMostBiases = 1024;
 
 std::vector<int32_t> check_token_ids(std::span<const int64_t> token_ids, int64_t vocabulary,
                                      std::string_view what) {
@@ -32,12 +34,32 @@ uint64_t fresh_seed() {
 }
 
 SamplingRow sampling_row(const SamplingParameters& parameters, int64_t vocabulary) {
-  if (parameters.temperature < kLeastTemperature || parameters.top_p < kLeastTopP) return {};
+  const auto top_logprobs = static_cast<int32_t>(parameters.logprobs.value_or(-1));
+  if (parameters.temperature < kLeastTemperature || parameters.top_p < kLeastTopP) {
+    return {.top_logprobs = top_logprobs};
+  }
   const bool keeps_all = parameters.top_k < 0 || parameters.top_k >= vocabulary;
   return {.temperature = static_cast<float>(parameters.temperature),
           .top_k = keeps_all ? 0 : static_cast<int32_t>(parameters.top_k),
           .top_p = static_cast<float>(parameters.top_p),
-          .seed = parameters.seed ? *parameters.seed : fresh_seed()};
+          .seed = parameters.seed ? *parameters.seed : fresh_seed(),
+          .min_p = static_cast<float>(parameters.min_p),
+          .top_logprobs = top_logprobs};
+}
+
+std::vector<AdjustedToken> check_biases(const std::map<int64_t, double>& logit_bias, int64_t vocabulary) {
+  std::vector<AdjustedToken> biases;
+  for (const auto& [token, bias] : logit_bias) {
+    require(token >= 0 && token < vocabulary, "logit_bias has token id ", token,
+            ", which is out of range: the vocabulary has ", vocabulary, " ids, from 0 to ", vocabulary - 1);
+    biases.push_back({.token = static_cast<int32_t>(token), .bias = static_cast<float>(bias)});
+  }
+  return biases;
+}
+
+template <class Number>
+void require_between(std::string_view name, Number value, double least, double most) {
+  require(value >= least && value <= most, name, " must be from ", least, " to ", most, ", not ", value);
 }
 
 }  // namespace
@@ -51,17 +73,17 @@ void check_sampling(const SamplingParameters& parameters) {
           parameters.top_k);
   require(parameters.top_p > 0 && parameters.top_p <= 1, "top_p must be above 0 and at most 1, not ",
           parameters.top_p);
-}
-
-std::string_view name_of(FinishReason reason) {
-  if (reason == FinishReason::kError) return "error";
-  return reason == FinishReason::kStop ? "stop" : "length";
-}
-
-std::optional<std::string_view> TokenEvent::error() const {
-  if (finish_reason != FinishReason::kError) return std::nullopt;
-  return "the model's logits are not finite (NaN or infinity), so no token can be drawn; "
-         "the checkpoint's weights may be corrupt";
+  require_between("min_p", parameters.min_p, 0, 1);
+  require_between("repetition_penalty", parameters.repetition_penalty, 0.001, 1000);
+  // These ranges are those of OpenAI's API.
+  require_between("presence_penalty", parameters.presence_penalty, -2, 2);
+  require_between("frequency_penalty", parameters.frequency_penalty, -2, 2);
+  require(parameters.logit_bias.size() <= kMostBiases, "logit_bias may have at most ", kMostBiases,
+          " tokens, not ", parameters.logit_bias.size());
+  for (const auto& [token, bias] : parameters.logit_bias)
+    require_between("logit_bias values", bias, -100, 100);
+  require_between("logprobs", parameters.logprobs.value_or(0), 0, kMostTopLogprobs);
+  require_between("prompt_logprobs", parameters.prompt_logprobs.value_or(0), 0, kMostTopLogprobs);
 }
 
 std::vector<int32_t> RequestRules::check_prompt(std::span<const int64_t> token_ids) const {
@@ -74,9 +96,14 @@ std::vector<int32_t> RequestRules::check_prompt(std::span<const int64_t> token_i
 Request RequestRules::make_request(std::span<const int64_t> token_ids,
                                    const SamplingParameters& parameters) const {
   check_sampling(parameters);
-  Request request{.tokens = check_prompt(token_ids),
+  Request request{.prompt = check_prompt(token_ids),
                   .sampling = sampling_row(parameters, vocabulary),
-                  .stop_tokens = check_token_ids(parameters.stop_token_ids, vocabulary, "stop_token_ids")};
+                  .stop_tokens = check_token_ids(parameters.stop_token_ids, vocabulary, "stop_token_ids"),
+                  .penalties = {static_cast<float>(parameters.repetition_penalty),
+                                static_cast<float>(parameters.presence_penalty),
+                                static_cast<float>(parameters.frequency_penalty)},
+                  .biases = check_biases(parameters.logit_bias, vocabulary),
+                  .prompt_logprobs = parameters.prompt_logprobs};
   const int64_t room = max_model_len - std::ssize(token_ids);
   require(room > 0, "the prompt is too long: its ", token_ids.size(),
           " tokens leave no room for output within max_model_len, ", max_model_len);

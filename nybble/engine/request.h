@@ -1,16 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
-#include <string_view>
 #include <vector>
 
 #include "nybble/ops/sample.h"
 
 namespace nybble {
-
-using RequestId = int64_t;
 
 // As the caller gives them: the types are wide so that a bad value is refused instead of wrapping round.
 struct SamplingParameters {
@@ -18,38 +16,31 @@ struct SamplingParameters {
   double temperature = 1;                  // 0 is greedy
   int64_t top_k = 0;                       // 0 or -1 keeps all
   double top_p = 1;
+  double min_p = 0;
+  double repetition_penalty = 1;
+  double presence_penalty = 0;
+  double frequency_penalty = 0;
+  std::map<int64_t, double> logit_bias = {};
   std::optional<uint64_t> seed = {};  // empty draws a fresh one
   std::vector<int64_t> stop_token_ids = {};
   bool ignore_eos = false;  // run past the model's end tokens; stop_token_ids still stop
+  // Report each token's log-probability, and those of this many likeliest tokens.
+  std::optional<int64_t> logprobs = {};
+  std::optional<int64_t> prompt_logprobs = {};
 };
 
 // Refuses the settings that are wrong for any model, which can be done before one loads.
 void check_sampling(const SamplingParameters& parameters);
 
-enum class FinishReason : uint8_t {
-  kStop,    // the event's token is a stop token
-  kLength,  // max_tokens or max_model_len
-  kError,   // the logits were not finite, and the event's token is kNoToken
-};
-
-std::string_view name_of(FinishReason reason);
-
-struct TokenEvent {
-  RequestId request = 0;
-  int32_t token = kNoToken;
-  std::optional<FinishReason> finish_reason = {};
-
-  // The message for the user if the request failed.
-  [[nodiscard]] std::optional<std::string_view> error() const;
-  bool operator==(const TokenEvent&) const = default;
-};
-
 // A checked request.
 struct Request {
-  std::vector<int32_t> tokens;  // the prompt, and then the output so far
-  int64_t final_length = 0;     // of `tokens`, unless it stops sooner
-  SamplingRow sampling = {};    // with the seed of the whole request
+  std::vector<int32_t> prompt;
+  int64_t final_length = 0;   // of the prompt and the output, unless it stops sooner
+  SamplingRow sampling = {};  // with the seed of the whole request
   std::vector<int32_t> stop_tokens = {};
+  Penalties penalties = {};
+  std::vector<AdjustedToken> biases = {};
+  std::optional<int32_t> prompt_logprobs = {};
 };
 
 // What an engine accepts. Its functions refuse anything else, naming the value and the limit.

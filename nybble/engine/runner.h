@@ -8,23 +8,55 @@
 
 namespace nybble {
 
+// The most that one step holds.
+struct StepLimits {
+  int64_t tokens = 0;
+  int64_t sequences = 0;  // never more than tokens
+};
+
+// Tokens of a prompt whose log-probabilities are wanted.
+struct PromptScoring {
+  int64_t first_row = 0;                 // of the run
+  std::span<const int32_t> tokens = {};  // each follows one row
+  int32_t top_logprobs = 0;
+};
+
 // One sequence's share of a step: tokens at consecutive positions.
 struct SequenceRun {
+  // The last may be negative. It then stands for draws[~token] of the step before, which is still running.
   std::span<const int32_t> tokens;
   int64_t first_position = 0;
   std::span<const int32_t> pages;            // the sequence's KV pages, at least as far as the run's end
   std::optional<SamplingRow> sampling = {};  // how to draw the next token; empty in the middle of a prompt
+  Penalties penalties = {};
+  std::span<const AdjustedToken> adjusted_tokens = {};  // without the token that is still being drawn
+  PromptScoring scoring = {};
 
   [[nodiscard]] int64_t end_position() const { return first_position + std::ssize(tokens); }
 };
 
-// All that the scheduler knows of a model and its device.
+struct SampledTokens {
+  std::span<const int32_t> tokens;         // kNoToken where the logits were not finite
+  std::span<const LogprobReport> reports;  // one for each token, or none if no row asked
+};
+
+// In the order of the runs. It is valid until the next launch.
+struct StepResult {
+  SampledTokens draws;
+  SampledTokens scored;
+};
+
+// All that the scheduler knows of a model and its device. Steps take effect in the order of their launches.
 class Runner {
  public:
   virtual ~Runner() = default;
 
-  // Writes the drawn token of runs[i] to next_tokens[i], if that run asks for one.
-  virtual void run(std::span<const SequenceRun> runs, std::span<int32_t> next_tokens) = 0;
+  // Whether it pays to launch a second step before waiting for the first. Never are more than two open.
+  [[nodiscard]] virtual bool overlaps() const = 0;
+  // Copies what it needs of `runs`, in which those of one token come first.
+  virtual void launch(std::span<const SequenceRun> runs) = 0;
+  // For the oldest open step.
+  virtual StepResult wait() = 0;
 };
 
 }  // namespace nybble

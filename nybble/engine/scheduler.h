@@ -1,54 +1,99 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <vector>
 
-#include "nybble/engine/options.h"
-#include "nybble/engine/page_pool.h"
-#include "nybble/engine/request.h"
-#include "nybble/engine/runner.h"
+#include "nybble/engine/sequence.h"
 
 namespace nybble {
 
-// Decides what each step holds. Requests start in the order that they came. One starts only when the pool
-// has every page that it could need, so once started it never waits.
+struct SchedulerOptions {
+  StepLimits limits;
+  int64_t vocabulary = 0;
+  bool caches_prefixes = false;
+};
+
+struct EngineStatistics {
+  int64_t running = 0;
+  int64_t waiting = 0;
+  int64_t kv_pages = 0;
+  int64_t kv_pages_in_use = 0;  // those that only the prefix cache holds count as free
+  // Totals since the start.
+  int64_t steps = 0;
+  int64_t prompt_tokens = 0;
+  int64_t cached_prompt_tokens = 0;
+  int64_t output_tokens = 0;
+  int64_t preemptions = 0;
+};
+
+// Decides what each step holds. Requests start in the order of their ids, and take pages as they grow. When
+// pages run out, the newest gives its own back and waits, so the oldest always advances.
+//
+// Pages may go back while a step that uses them is open, because whoever gets them next runs after it.
 class Scheduler {
  public:
   // `pool` must outlive the scheduler.
-  Scheduler(StepLimits limits, PagePool& pool) : limits_(limits), pool_(&pool) {}
+  Scheduler(const SchedulerOptions& options, PagePool& pool) : options_(options), pool_(&pool) {}
 
-  RequestId add(Request request);
+  // Ids must ascend, and all but the last of the request's tokens must fit the pool.
+  void add(RequestId id, Request request);
   // An unknown or finished request is ignored.
   void cancel(RequestId id);
-  [[nodiscard]] bool has_requests() const { return !waiting_.empty() || !running_.empty(); }
+  // Cancels everything and forgets the open steps, as is due once the runner has thrown.
+  void clear();
 
-  // If the runner throws, no request has advanced and the step can be taken again.
-  std::vector<TokenEvent> step(Runner& runner);
+  // Returns false if there is nothing to run. At most one step may be open before the call.
+  bool launch_step(Runner& runner);
+  // Waits for the oldest open step. A request has at most one output, and none while its prompt is being
+  // read.
+  std::vector<RequestOutput> finish_step(Runner& runner);
+
+  // Pre-empts requests until the pool has `pages` available. No step may be open.
+  void make_room(int64_t pages);
+
+  [[nodiscard]] int64_t open_steps() const { return std::ssize(open_steps_); }
+  [[nodiscard]] bool is_idle() const { return sequences_.empty() && open_steps_.empty(); }
+  [[nodiscard]] EngineStatistics statistics() const;
 
  private:
-  struct Sequence {
-    RequestId id = 0;
-    Request request;
-    int64_t cached = 0;  // tokens whose keys and values are in `pages`
-    std::vector<int32_t> pages = {};
+  using Queue = std::map<RequestId, Sequence*>;
 
-    [[nodiscard]] int64_t pending() const { return std::ssize(request.tokens) - cached; }
-    [[nodiscard]] SequenceRun next_run(int64_t most_tokens) const;
-    TokenEvent append(int32_t token);
+  struct ScheduledRun {
+    Sequence* sequence;
+    SequenceRun run;
   };
 
-  void admit();
-  void fill_runs();
-  void retire(RequestId id);
+  // What an open step owes one request.
+  struct Claim {
+    RequestId request;
+    int64_t scored_tokens;
+    bool draws;
+  };
 
-  StepLimits limits_;
+  // Returns whether it had to pre-empt.
+  bool grow_running();
+  void preempt_newest();
+  bool start_oldest();
+  void schedule(Sequence& sequence);
+  void launch_scheduled(Runner& runner);
+  void stop_running(Sequence& sequence);
+  std::optional<RequestOutput> receive(Sequence& sequence, const SampledTokens& scored,
+                                       const SampledTokens& draw);
+
+  SchedulerOptions options_;
   PagePool* pool_;
-  RequestId next_id_ = 0;
-  std::deque<Sequence> waiting_;
-  std::vector<Sequence> running_;  // oldest first; only the last can be in the middle of its prompt
-  // One entry for each of running_, kept between steps to save allocations.
+  // A sequence that only awaits its last token is in neither queue.
+  std::map<RequestId, Sequence> sequences_;
+  Queue waiting_;
+  Queue running_;  // only the newest can be in the middle of its prompt
+  std::deque<std::vector<Claim>> open_steps_;
+  EngineStatistics totals_;
+
+  // The step being built.
+  int64_t spare_tokens_ = 0;
+  std::vector<ScheduledRun> scheduled_;
   std::vector<SequenceRun> runs_;
-  std::vector<int32_t> next_tokens_;
 };
 
 }  // namespace nybble

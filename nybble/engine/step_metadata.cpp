@@ -1,106 +1,119 @@
 #include "nybble/engine/step_metadata.h"
 
 #include <algorithm>
-#include <bit>
-#include <numeric>
 
 #include "nybble/engine/page_pool.h"
 
 namespace nybble {
 namespace {
 
-// A table as wide as max_model_len would be most of the upload. Its stride grows by doubling instead, so a
-// long request needs only a few graphs.
-int64_t page_table_stride(int64_t longest_context) {
-  constexpr uint64_t kLeastStride = 256;
-  return static_cast<int64_t>(std::bit_ceil(std::max<uint64_t>(pages_for(longest_context), kLeastStride)));
+constexpr int64_t kPageEntryBytes = sizeof(int32_t);
+
+// A token has an entry in five arrays of int32 at most, and is sampled at most once.
+int64_t most_array_bytes(StepLimits limits) {
+  constexpr int64_t kArrays = 8;
+  return (limits.tokens + 1) * int64_t{5 * sizeof(int32_t) + sizeof(SamplingRow)} +
+         kArrays * Upload::kAlignment;
 }
 
-// Byte offsets of the arrays, each on a 16-byte boundary.
-struct Layout {
-  Layout(int64_t tokens, int64_t sequences, int64_t stride)
-      : sampling(append<SamplingRow>(sequences)),
-        run_starts(append<int32_t>(sequences + 1)),
-        token_ids(append<int32_t>(tokens)),
-        token_sequences(append<int32_t>(tokens)),
-        positions(append<int32_t>(tokens)),
-        logit_rows(append<int32_t>(tokens)),
-        page_table(append<int32_t>(sequences * stride)) {}
-
-  template <class Element>
-  int64_t append(int64_t count) {
-    return std::exchange(bytes, bytes + round_up(count * int64_t{sizeof(Element)}, 16));
-  }
-
-  int64_t bytes = 0;
-  int64_t sampling;
-  int64_t run_starts;
-  int64_t token_ids;
-  int64_t token_sequences;
-  int64_t positions;
-  int64_t logit_rows;
-  int64_t page_table;
-};
-
-// The counts of a step, without its addresses.
-DecoderInput measure(std::span<const SequenceRun> runs) {
-  DecoderInput input{.batch = {.sequences = static_cast<int32_t>(runs.size())}};
-  int64_t longest_context = 0;
-  for (const SequenceRun& run : runs) {
-    input.tokens += std::ssize(run.tokens);
-    input.batch.longest_run = std::max(input.batch.longest_run, static_cast<int32_t>(run.tokens.size()));
-    longest_context = std::max(longest_context, run.end_position());
-  }
-  input.batch.page_table_stride = static_cast<int32_t>(page_table_stride(longest_context));
-  return input;
-}
+bool is_adjusted(const SequenceRun& run) { return run.penalties.any() || !run.adjusted_tokens.empty(); }
 
 }  // namespace
 
+void StepMetadata::Rows::add(int32_t row, const SamplingRow& settings) {
+  rows.push_back(row);
+  sampling.push_back(settings);
+}
+
+LogitRows StepMetadata::Rows::on_device(const int32_t* device_rows,
+                                        const SamplingRow* device_sampling) const {
+  return {std::ssize(rows), device_rows, device_sampling,
+          std::ranges::any_of(sampling, [](const SamplingRow& row) { return row.top_logprobs >= 0; })};
+}
+
 StepMetadata::StepMetadata(Device& device, StepLimits limits, int64_t max_model_len)
     : device_(&device),
-      capacity_(Layout(limits.tokens, limits.sequences, page_table_stride(max_model_len)).bytes),
-      buffer_(device.allocate(capacity_, "step metadata")) {}
+      arrays_(device, most_array_bytes(limits)),
+      page_table_stride_(pages_for(max_model_len)),
+      page_table_(device.allocate(limits.sequences * page_table_stride_ * kPageEntryBytes, "the page table")),
+      page_staging_(device),
+      adjustment_arrays_(device, 0) {}
 
-StepView StepMetadata::upload(std::span<const SequenceRun> runs, LogitRows wanted) {
-  StepView step{.input = measure(runs)};
+StepView StepMetadata::upload(std::span<const SequenceRun> runs) {
+  StepView step;
   RaggedBatch& batch = step.input.batch;
-  const Layout layout(step.input.tokens, batch.sequences, batch.page_table_stride);
-  require(layout.bytes <= capacity_, "a step is larger than the engine's limits");
-  staging_.assign(layout.bytes, std::byte{});
-
-  auto* logit_rows = on_host<int32_t>(layout.logit_rows);
-  int32_t start = 0;
-  for (int32_t sequence = 0; sequence < batch.sequences; ++sequence) {
-    const SequenceRun& run = runs[sequence];
-    const auto end = static_cast<int32_t>(start + run.tokens.size());
-    std::ranges::copy(run.tokens, on_host<int32_t>(layout.token_ids) + start);
-    std::fill_n(on_host<int32_t>(layout.token_sequences) + start, end - start, sequence);
-    auto* positions = on_host<int32_t>(layout.positions);
-    std::iota(positions + start, positions + end, static_cast<int32_t>(run.first_position));
-    std::ranges::copy(run.pages.first(pages_for(run.end_position())),
-                      on_host<int32_t>(layout.page_table) + int64_t{sequence} * batch.page_table_stride);
-    if (run.sampling || step.is_decode()) {
-      on_host<SamplingRow>(layout.sampling)[step.logit_count] = run.sampling.value_or(SamplingRow{});
-      logit_rows[step.logit_count++] = end - 1;
-    }
-    on_host<int32_t>(layout.run_starts)[sequence + 1] = end;
-    start = end;
-  }
-  if (wanted == LogitRows::kAll) {
-    step.logit_count = step.input.tokens;
-    std::iota(logit_rows, logit_rows + step.logit_count, 0);
-  }
-  device_->upload(buffer_.get(), staging_.data(), layout.bytes);
-
-  step.input.token_ids = on_device<int32_t>(layout.token_ids);
-  batch.run_starts = on_device<int32_t>(layout.run_starts);
-  batch.token_sequences = on_device<int32_t>(layout.token_sequences);
-  batch.positions = on_device<int32_t>(layout.positions);
-  batch.page_table = on_device<int32_t>(layout.page_table);
-  step.logit_rows = on_device<int32_t>(layout.logit_rows);
-  step.sampling = on_device<SamplingRow>(layout.sampling);
+  gather(runs, batch);
+  const auto [run_starts, token_ids, token_sequences, positions, draw_rows, draw_sampling, scored_rows,
+              scored_sampling] = arrays_.send(run_starts_, token_ids_, token_sequences_, positions_,
+                                              draws_.rows, draws_.sampling, scored_.rows, scored_.sampling);
+  step.input.tokens = std::ssize(token_ids_);
+  step.input.token_ids = token_ids;
+  batch.run_starts = run_starts;
+  batch.token_sequences = token_sequences;
+  batch.positions = positions;
+  step.draws = draws_.on_device(draw_rows, draw_sampling);
+  step.scored = scored_.on_device(scored_rows, scored_sampling);
+  upload_page_table(runs, batch);
+  if (std::ranges::any_of(runs, is_adjusted)) upload_adjustments(runs, step);
   return step;
+}
+
+void StepMetadata::gather(std::span<const SequenceRun> runs, RaggedBatch& batch) {
+  for (auto* array : {&token_ids_, &token_sequences_, &positions_, &draws_.rows, &scored_.rows})
+    array->clear();
+  draws_.sampling.clear();
+  scored_.sampling.clear();
+  run_starts_ = {0};
+  for (const SequenceRun& run : runs) {
+    const int32_t start = run_starts_.back();
+    const auto length = static_cast<int32_t>(run.tokens.size());
+    token_ids_.insert(token_ids_.end(), run.tokens.begin(), run.tokens.end());
+    token_sequences_.insert(token_sequences_.end(), length, batch.sequences);
+    for (int32_t index = 0; index < length; ++index) {
+      positions_.push_back(static_cast<int32_t>(run.first_position) + index);
+    }
+    for (auto row = static_cast<int32_t>(start + run.scoring.first_row);
+         const int32_t token : run.scoring.tokens) {
+      scored_.add(row++, {.top_logprobs = run.scoring.top_logprobs, .given_token = token});
+    }
+    if (run.sampling) draws_.add(start + length - 1, *run.sampling);
+    run_starts_.push_back(start + length);
+
+    if (length == 1 && batch.single_runs == batch.sequences) ++batch.single_runs;
+    batch.longest_run = std::max(batch.longest_run, length);
+    ++batch.sequences;
+  }
+}
+
+// The table is as wide as max_model_len, and only the columns in use are sent.
+void StepMetadata::upload_page_table(std::span<const SequenceRun> runs, RaggedBatch& batch) {
+  const int64_t width = pages_for(std::ranges::max(runs, {}, &SequenceRun::end_position).end_position());
+  const int64_t row_bytes = width * kPageEntryBytes;
+  std::byte* source = page_staging_.next(std::ssize(runs) * row_bytes);
+  for (auto* row = reinterpret_cast<int32_t*>(source); const SequenceRun& run : runs) {
+    std::ranges::copy(run.pages.first(pages_for(run.end_position())), std::exchange(row, row + width));
+  }
+  device_->queue_copy({page_table_.get(), source, row_bytes, std::ssize(runs),
+                       page_table_stride_ * kPageEntryBytes, row_bytes});
+  batch.page_table = reinterpret_cast<const int32_t*>(page_table_.get());
+  batch.page_table_stride = static_cast<int32_t>(page_table_stride_);
+}
+
+void StepMetadata::upload_adjustments(std::span<const SequenceRun> runs, StepView& step) {
+  adjustments_.clear();
+  adjusted_tokens_.clear();
+  for (const SequenceRun& run : runs) {
+    if (!run.sampling) continue;
+    AdjustmentRow row{.penalties = run.penalties, .first = static_cast<int32_t>(adjusted_tokens_.size())};
+    adjusted_tokens_.insert(adjusted_tokens_.end(), run.adjusted_tokens.begin(), run.adjusted_tokens.end());
+    if (run.penalties.any() && run.tokens.back() < 0) {
+      row.latest_draw = ~run.tokens.back();
+      adjusted_tokens_.emplace_back();
+    }
+    row.count = static_cast<int32_t>(adjusted_tokens_.size()) - row.first;
+    adjustments_.push_back(row);
+  }
+  std::tie(step.adjustments, step.adjusted_tokens) = adjustment_arrays_.send(adjustments_, adjusted_tokens_);
 }
 
 }  // namespace nybble

@@ -1,43 +1,84 @@
 #pragma once
 
+#include <deque>
 #include <map>
-#include <utility>
 #include <vector>
 
-#include "nybble/engine/runner.h"
 #include "nybble/engine/step_metadata.h"
 
 namespace nybble {
 
-// Runs steps on a device: one upload, the launches, and one download of the sampled ids. A step in which
-// every sequence has one token replays a graph, captured when its batch size first occurs.
+// For measurements. They are called on whichever thread runs the step.
+struct StepObservers {
+  RoutingObserver routing = {};  // sees every router's logits, which rules out graphs
+  std::function<void()> finished = {};
+};
+
+struct RunnerOptions {
+  StepLimits limits;
+  int64_t max_model_len = 0;
+  int32_t scratch_page = 0;  // of the KV cache, and no sequence's
+  bool use_graphs = true;
+};
+
+// Runs steps on a device: uploads, launches, and a download of the sampled ids, none of which waits. A step
+// in which every sequence decodes is padded to one of a few sizes, and replays that size's graph.
 class StepRunner final : public Runner {
  public:
-  // `device` and the loaded `decoder` must outlive the runner.
-  StepRunner(Device& device, const Decoder& decoder, StepLimits limits, int64_t max_model_len,
-             bool use_graphs);
+  // `device` and `decoder` must outlive the runner, and the decoder be loaded before the first step.
+  StepRunner(Device& device, const Decoder& decoder, const RunnerOptions& options);
 
-  void run(std::span<const SequenceRun> runs, std::span<int32_t> next_tokens) override;
+  [[nodiscard]] bool overlaps() const override { return acts_as_gpu_; }
+  void launch(std::span<const SequenceRun> runs) override;
+  StepResult wait() override;
 
+  // These three need that no step is open.
   // Writes [run.tokens, vocabulary] logits to host memory.
-  void run_for_logits(const SequenceRun& run, float* logits);
-
-  // While there is an observer, steps run without graphs.
-  void observe_routing(RoutingObserver observer) { observer_ = std::move(observer); }
+  void run_for_logits(SequenceRun run, float* logits);
+  // Captures every graph, and launches every planned kernel, which makes the driver load it.
+  void warm_up();
+  void observe(StepObservers observers) { observers_ = std::move(observers); }
 
  private:
-  void queue(const StepView& step);
-  void launch(const StepView& step);
+  // Where the sampler writes, and the way back to the host.
+  struct SamplerOutput {
+    SamplerOutput(Device& device, int64_t rows);
+    SampledTokens download(const LogitRows& rows);
+
+    Buffer token_buffer;
+    Buffer report_buffer;
+    int32_t* tokens;
+    LogprobReport* reports;
+    Staging token_staging;
+    Staging report_staging;
+  };
+
+  struct OpenStep {
+    StepResult result;
+    Fence fence;
+  };
+
+  [[nodiscard]] std::optional<int64_t> graph_size(std::span<const SequenceRun> runs) const;
+  // Queues everything up to the logits of the rows that draw.
+  StepView queue_model(std::span<const SequenceRun> runs);
+  StepView queue_graph(std::span<const SequenceRun> runs, int64_t size);
+  StepView upload(std::span<const SequenceRun> runs);
+  // Calls visit(first row, logits) for as many of the scored rows at a time as the head takes.
+  void for_scored_logits(const StepView& step, const std::function<void(int64_t, const MatrixView&)>& visit);
   void download_rows(const MatrixView& logits, float* target);
+  void run_on_scratch_page(int64_t tokens, int64_t longest_run);
 
   Device* device_;
   const Decoder* decoder_;
-  bool use_graphs_;
-  RoutingObserver observer_;
+  RunnerOptions options_;
+  bool acts_as_gpu_;
+  StepObservers observers_;
   StepMetadata metadata_;
-  Buffer sampled_;                                       // int32 [sequences]
-  std::vector<int32_t> host_sampled_;                    // the same, downloaded
-  std::map<std::pair<int32_t, int32_t>, Graph> graphs_;  // by batch size and page table stride
+  SamplerOutput draws_;
+  SamplerOutput scored_;
+  std::vector<SequenceRun> padded_runs_;
+  std::map<int64_t, Graph> graphs_;  // by size
+  std::deque<OpenStep> open_steps_;
 };
 
 }  // namespace nybble

@@ -87,6 +87,15 @@ nb::dict bench_moe(const nb::dict& shape, const std::vector<Integer>& tokens, co
   return result;
 }
 
+nb::object to_object(const std::optional<bench::RoutingHealth>& routing) {
+  return routing ? nb::object(to_dict(*routing)) : nb::object(nb::none());
+}
+
+nb::object measure_routing(Engine& engine, Integer streams, Integer context_tokens, Integer decode_steps) {
+  const bench::Streams load{streams.value, context_tokens.value, decode_steps.value, check_signals};
+  return to_object(without_gil([&] { return bench::measure_routing(engine, load); }));
+}
+
 nb::dict bench_decode(const Model& model, const EngineOptions& engine, Integer context_tokens,
                       std::optional<Integer> output_tokens, nb::handle progress) {
   const bench::DecodeOptions options{engine, context_tokens.value, unwrap(output_tokens)};
@@ -108,7 +117,7 @@ nb::dict bench_decode(const Model& model, const EngineOptions& engine, Integer c
   result["limit_tokens_per_second"] = measured.limit_tokens_per_second;
   result["weight_bytes"] = measured.weight_bytes;
   result["checkpoint_bytes"] = measured.checkpoint_bytes;
-  result["routing"] = measured.routing ? nb::object(to_dict(*measured.routing)) : nb::object(nb::none());
+  result["routing"] = to_object(measured.routing);
   result["warnings"] = to_texts(measured.warnings);
   return result;
 }
@@ -160,6 +169,8 @@ void bind_benchmarks(nb::module_& module) {
       .def(nb::init<int64_t, std::vector<int64_t>, std::string, decltype(bench::FusionOptions::kernels)>());
   module.def("bench_mhc", bench_mhc, "options"_a, "progress"_a = nb::none());
   module.def("bench_quantize", bench_quantize, "options"_a, "experts"_a, "progress"_a = nb::none());
+  module.def("measure_routing", measure_routing, "engine"_a, "streams"_a, "context_tokens"_a,
+             "decode_steps"_a);
   module.def("bench_decode", bench_decode, "model"_a, "options"_a, nb::kw_only(),
              "context_tokens"_a = bench::DecodeOptions{}.context_tokens, "output_tokens"_a = nb::none(),
              "progress"_a = nb::none());

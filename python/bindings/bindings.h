@@ -12,7 +12,7 @@
 #include <string_view>
 #include <vector>
 
-#include "nybble/models/decoder.h"
+#include "nybble/engine/plan_report.h"
 
 namespace nybble::python {
 
@@ -33,6 +33,7 @@ nb::str to_text(std::string_view text);
 nb::list to_texts(const std::vector<std::string>& texts);
 
 nb::dict to_dict(const DeviceDescription& device);
+nb::dict to_dict(const PlanReport& report);
 ModelOptions to_model_options(const OptionalText& quantize, const OptionalText& quantize_head);
 
 // Throws a pending KeyboardInterrupt. Call it without the GIL.
@@ -50,6 +51,7 @@ void bind_engine(nb::module_& module);
 void bind_layers(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_plan(nb::module_& module);
+void bind_requests(nb::module_& module);
 void bind_selftest(nb::module_& module);
 void bind_benchmarks(nb::module_& module);
 

@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 
 #include "python/bindings/bindings.h"
 
@@ -36,7 +37,9 @@ void construct_options(EngineOptions* self, const OptionalText& device, const Op
                        const OptionalText& activations, std::optional<bool> fuse,
                        std::optional<Integer> max_model_len, std::optional<Integer> max_num_batched_tokens,
                        std::optional<Integer> max_num_seqs, std::optional<double> gpu_memory_utilization,
-                       const std::optional<decltype(EngineOptions::kernels)>& kernels) {
+                       const std::optional<decltype(EngineOptions::kernels)>& kernels,
+                       std::optional<bool> enforce_eager, std::optional<bool> enable_prefix_caching,
+                       std::optional<Integer> num_gpu_blocks_override) {
   const EngineOptions defaults;
   new (self) EngineOptions{
       .device = device.value_or(defaults.device),
@@ -47,7 +50,10 @@ void construct_options(EngineOptions* self, const OptionalText& device, const Op
       .max_num_batched_tokens = unwrap(max_num_batched_tokens),
       .max_num_seqs = unwrap(max_num_seqs).value_or(defaults.max_num_seqs),
       .gpu_memory_utilization = gpu_memory_utilization.value_or(defaults.gpu_memory_utilization),
-      .kernels = kernels.value_or(defaults.kernels)};
+      .kernels = kernels.value_or(defaults.kernels),
+      .enforce_eager = enforce_eager.value_or(defaults.enforce_eager),
+      .enable_prefix_caching = enable_prefix_caching.value_or(defaults.enable_prefix_caching),
+      .num_gpu_blocks_override = unwrap(num_gpu_blocks_override)};
 }
 
 void bind_options(nb::module_& module) {
@@ -55,41 +61,49 @@ void bind_options(nb::module_& module) {
       .def("__init__", construct_options, nb::kw_only(), "device"_a = nb::none(),
            "kv_cache_dtype"_a = nb::none(), "activations"_a = nb::none(), "fuse"_a = nb::none(),
            "max_model_len"_a = nb::none(), "max_num_batched_tokens"_a = nb::none(),
-           "max_num_seqs"_a = nb::none(), "gpu_memory_utilization"_a = nb::none(), "kernels"_a = nb::none());
-}
-
-void bind_event(nb::module_& module) {
-  nb::class_<TokenEvent>(module, "TokenEvent")
-      .def_ro("request", &TokenEvent::request)
-      .def_ro("token", &TokenEvent::token)
-      .def_prop_ro("finish_reason",
-                   [](const TokenEvent& event) {
-                     return event.finish_reason ? std::optional(name_of(*event.finish_reason)) : std::nullopt;
-                   })
-      .def_prop_ro("error", &TokenEvent::error);
+           "max_num_seqs"_a = nb::none(), "gpu_memory_utilization"_a = nb::none(), "kernels"_a = nb::none(),
+           "enforce_eager"_a = nb::none(), "enable_prefix_caching"_a = nb::none(),
+           "num_gpu_blocks_override"_a = nb::none());
 }
 
 void construct_engine(Engine* self, const Model& model, const EngineOptions& options, nb::handle progress) {
   without_gil([&] { new (self) Engine(model, options, to_progress(progress)); });
 }
 
-std::optional<uint64_t> to_seed(nb::handle seed) {
-  if (seed.is_none()) return std::nullopt;
-  const uint64_t bits = PyLong_AsUnsignedLongLongMask(seed.ptr());
-  if (PyErr_Occurred() != nullptr) throw nb::python_error();
-  return bits;
+std::vector<RequestId> add_requests(
+    Engine& engine, const std::vector<std::pair<std::vector<Integer>, SamplingParameters>>& requests) {
+  std::vector<Prompt> prompts;
+  prompts.reserve(requests.size());
+  for (const auto& [token_ids, parameters] : requests) prompts.push_back({unwrap(token_ids), parameters});
+  return engine.add_requests(prompts);
 }
 
-RequestId add_request(Engine& engine, const std::vector<Integer>& token_ids,
-                      std::optional<Integer> max_tokens, double temperature, Integer top_k, double top_p,
-                      nb::handle seed, const std::vector<Integer>& stop_token_ids, bool ignore_eos) {
-  const SamplingParameters parameters{unwrap(max_tokens),     temperature, top_k.value, top_p, to_seed(seed),
-                                      unwrap(stop_token_ids), ignore_eos};
-  return without_gil([&] { return engine.add_request(unwrap(token_ids), parameters); });
+std::vector<RequestOutput> take_outputs(const Engine& engine, double timeout) {
+  return engine.loop().take_outputs(std::chrono::duration<double>(timeout));
 }
 
-void check_settings(std::optional<Integer> max_tokens, double temperature, Integer top_k, double top_p) {
-  check_sampling({unwrap(max_tokens), temperature, top_k.value, top_p});
+std::optional<RequestOutput> take_output(const Engine& engine, RequestId request, double timeout) {
+  return engine.loop().take_output(request, std::chrono::duration<double>(timeout));
+}
+
+nb::object failure(const Engine& engine) {
+  const OptionalText reason = engine.loop().failure();
+  return reason ? nb::object(to_text(*reason)) : nb::object(nb::none());
+}
+
+nb::dict statistics(const Engine& engine) {
+  const EngineStatistics statistics = engine.loop().statistics();
+  nb::dict result;
+  result["running"] = statistics.running;
+  result["waiting"] = statistics.waiting;
+  result["kv_pages"] = statistics.kv_pages;
+  result["kv_pages_in_use"] = statistics.kv_pages_in_use;
+  result["steps"] = statistics.steps;
+  result["prompt_tokens"] = statistics.prompt_tokens;
+  result["cached_prompt_tokens"] = statistics.cached_prompt_tokens;
+  result["output_tokens"] = statistics.output_tokens;
+  result["preemptions"] = statistics.preemptions;
+  return result;
 }
 
 nb::ndarray<nb::numpy, float, nb::ndim<2>> logits(Engine& engine, const std::vector<Integer>& token_ids) {
@@ -111,26 +125,28 @@ ModelOptions to_model_options(const OptionalText& quantize, const OptionalText& 
   return options;
 }
 
-// Every call that takes the engine's lock lets go of the GIL first, because the lock's holder may need it.
+// Every call that can wait for the engine's thread lets go of the GIL, which a paused caller may need.
 void bind_engine(nb::module_& module) {
   bind_model(module);
   bind_options(module);
-  bind_event(module);
-  const SamplingParameters defaults;
-  module.def("check_sampling", check_settings, nb::kw_only(), "max_tokens"_a = nb::none(),
-             "temperature"_a = defaults.temperature, "top_k"_a = defaults.top_k, "top_p"_a = defaults.top_p);
+  bind_requests(module);
   nb::class_<Engine>(module, "Engine")
       .def("__init__", construct_engine, "model"_a, "options"_a, "progress"_a = nb::none())
       .def_prop_ro("device", [](const Engine& engine) { return to_dict(engine.device().description()); })
       .def_prop_ro("max_model_len", &Engine::max_model_len)
       .def_prop_ro("weight_bytes", [](const Engine& engine) { return engine.decoder().plan().weight_bytes; })
       .def_prop_ro("warnings", [](const Engine& engine) { return to_texts(engine.warnings()); })
-      .def("add_request", add_request, "token_ids"_a, nb::kw_only(), "max_tokens"_a = nb::none(),
-           "temperature"_a = defaults.temperature, "top_k"_a = defaults.top_k, "top_p"_a = defaults.top_p,
-           "seed"_a = nb::none(), "stop_token_ids"_a = nb::tuple(), "ignore_eos"_a = defaults.ignore_eos)
-      .def("has_requests", &Engine::has_requests, ReleaseGil())
-      .def("step", &Engine::step, ReleaseGil())
-      .def("cancel", &Engine::cancel, "request"_a, ReleaseGil())
+      .def_prop_ro("failure", failure)
+      .def("warm_up", &Engine::warm_up, ReleaseGil())
+      .def("add_requests", add_requests, "requests"_a)
+      .def("cancel", &Engine::cancel, "request"_a)
+      .def("take_outputs", take_outputs, "timeout"_a = 0.0, ReleaseGil())
+      .def("take_output", take_output, "request"_a, "timeout"_a, ReleaseGil())
+      .def("fileno", [](const Engine& engine) { return engine.loop().descriptor(); })
+      .def("statistics", statistics)
+      .def("reset_prefix_cache", &Engine::reset_prefix_cache, ReleaseGil())
+      .def("stop", &Engine::stop, ReleaseGil())
+      .def("plan", [](const Engine& engine) { return to_dict(engine.plan()); })
       .def("logits", logits, "token_ids"_a);
 }
 

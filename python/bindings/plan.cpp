@@ -54,10 +54,20 @@ nb::list unplanned_parts(const std::vector<UnplannedPart>& parts) {
 nb::dict plan(const std::filesystem::path& location, const EngineOptions& options,
               const OptionalText& quantize, const OptionalText& quantize_head, const OptionalText& cuda,
               const OptionalText& built_for) {
-  const PlanReport report = without_gil([&] {
+  return to_dict(without_gil([&] {
     return plan_from_configs(location.string(), to_model_options(quantize, quantize_head), options,
                              {cuda, built_for});
-  });
+  }));
+}
+
+nb::object why_not(const std::string& device) {
+  const OptionalText reason = without_gil([&] { return why_unavailable(device); });
+  return reason ? nb::object(to_text(*reason)) : nb::object(nb::none());
+}
+
+}  // namespace
+
+nb::dict to_dict(const PlanReport& report) {
   const auto if_it_runs = [&](int64_t value) { return report.runs ? std::optional(value) : std::nullopt; };
   nb::list operations;
   for (const RolePlan& operation : report.decoder.operations) {
@@ -75,6 +85,7 @@ nb::dict plan(const std::filesystem::path& location, const EngineOptions& option
   result["weight_bytes"] = report.decoder.weight_bytes;
   result["checkpoint_bytes"] = if_it_runs(report.checkpoint_bytes);
   result["activation_bytes"] = if_it_runs(report.decoder.activation_bytes);
+  result["kv_cache_dtype"] = report.runs ? std::optional(name_of(report.decoder.kv_format)) : std::nullopt;
   result["kv_bytes_per_token"] = if_it_runs(report.decoder.kv_bytes_per_token);
   result["bytes_per_decoded_token"] = report.decoder.bytes_per_decoded_token;
   result["fits"] = report.fits;
@@ -84,13 +95,6 @@ nb::dict plan(const std::filesystem::path& location, const EngineOptions& option
   result["warnings"] = to_texts(report.warnings);
   return result;
 }
-
-nb::object why_not(const std::string& device) {
-  const OptionalText reason = without_gil([&] { return why_unavailable(device); });
-  return reason ? nb::object(to_text(*reason)) : nb::object(nb::none());
-}
-
-}  // namespace
 
 nb::dict to_dict(const DeviceDescription& device) {
   const auto names = [](const std::set<Feature>& features) {

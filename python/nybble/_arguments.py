@@ -93,6 +93,9 @@ def engine_options(*, only_to_plan: bool = False, **options: Any) -> EngineOptio
         "max_num_seqs": integer,
         "gpu_memory_utilization": number,
         "kernels": kernel_choices,
+        "enforce_eager": flag,
+        "enable_prefix_caching": flag,
+        "num_gpu_blocks_override": integer,
     }
     given = {name: checks[name](name, value) for name, value in options.items() if value is not None}
     # The engine would say the same, but only after the weights have been downloaded.

@@ -52,7 +52,7 @@ class Configs:
             if revision is not None:
                 raise Error(f"a revision needs a Hugging Face id, and {self.name} is local")
             return None
-        if not (may_be_on_hub and _HUB_ID.fullmatch(self.name)) or "--" in self.name or ".." in self.name:
+        if not (may_be_on_hub and _is_hub_id(self.name)):
             raise Error(
                 f"'{self.name}' is not a folder, a Hugging Face id (OWNER/NAME) or a built-in config "
                 f"({', '.join(_core.built_in_models())})"
@@ -81,9 +81,12 @@ class Checkpoint(Configs):
         # The config of a remote model is enough to refuse its architecture or quantisation.
         self.model = self._open(generate_weights=self.is_dummy or self._repository is not None)
 
-    def open_text(self) -> codec.TextCodec:
-        self._fetch_present(codec.FILES)
-        return codec.TextCodec(self.folder, self.model.max_positions)
+    def open_text(self, tokenizer: str | None = None, chat_template: str | None = None) -> codec.TextCodec:
+        """`tokenizer` is a folder or a Hugging Face id, whose text files replace the checkpoint's."""
+        if tokenizer is None:
+            self._fetch_present(codec.FILES)
+        folder = self.folder if tokenizer is None else _tokenizer_folder(tokenizer)
+        return codec.TextCodec(folder, self.model.max_positions, chat_template)
 
     def open_weights(self, options: _core.EngineOptions) -> _core.Model:
         """Downloads the weights if need be, and gives the model's warnings."""
@@ -119,6 +122,23 @@ class Checkpoint(Configs):
         plan = self.plan(options)
         if not plan["fits"]:
             raise Error(plan["memory_note"])
+
+
+def _is_hub_id(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) and "--" not in name and ".." not in name
+
+
+def _tokenizer_folder(name: str) -> Path:
+    path = os.path.expanduser(name)
+    if os.path.isfile(os.path.join(path, "tokenizer.json")):
+        return Path(path)
+    if os.path.exists(path) or not _is_hub_id(name):
+        raise Error(f"the tokenizer '{name}' is not a folder with a tokenizer.json, or a Hugging Face id")
+    from nybble._hub import Repository
+
+    repository = Repository(name, None, first_file="tokenizer.json")
+    repository.fetch(file for file in codec.FILES if file in repository.files)
+    return repository.folder
 
 
 def is_built_in(name: str) -> bool:

@@ -102,7 +102,7 @@ class EngineOptions:
         self,
         *,
         device: str | None = None,  # "auto" (default), "cuda", "cpu", "reference"; or a preset for `plan`
-        kv_cache_dtype: str | None = None,  # "auto" (default) or "bf16"
+        kv_cache_dtype: str | None = None,  # "auto" (default), or a type such as "fp8_e4m3"
         activations: str | None = None,  # "auto" (default), "bf16", "fp8" or "fp4"
         fuse: bool | None = None,  # default: True
         max_model_len: int | None = None,  # default: the model's limit, or less if memory is short
@@ -110,6 +110,9 @@ class EngineOptions:
         max_num_seqs: int | None = None,  # default: 32; never more than max_num_batched_tokens
         gpu_memory_utilization: float | None = None,  # of the device's free memory; default 0.9
         kernels: Mapping[str, str] | None = None,  # operation name -> kernel name
+        enforce_eager: bool | None = None,  # default: False, which replays CUDA graphs
+        enable_prefix_caching: bool | None = None,  # default: False
+        num_gpu_blocks_override: int | None = None,  # KV pages of 16 tokens; default: as many as fit
     ) -> None: ...
 
 # Planning
@@ -153,6 +156,7 @@ class Plan(TypedDict):
     weight_bytes: int  # on the device
     checkpoint_bytes: int | None
     activation_bytes: int | None
+    kv_cache_dtype: str | None  # never "auto"
     kv_bytes_per_token: int | None
     bytes_per_decoded_token: int  # weights read for one token; the KV cache comes on top
     fits: bool | None  # with all of the device's memory free
@@ -174,17 +178,71 @@ def plan(
 
 # Generating
 
-def check_sampling(
-    *, max_tokens: int | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0
-) -> None:
-    """Raises as `Engine.add_request` would, without a model."""
+MOST_TOP_LOGPROBS: int
+
+class SamplingParameters:
+    """Raises an `Error` that starts with the name of a setting that is wrong for any model."""
+
+    def __init__(
+        self,
+        *,
+        max_tokens: int | None = None,  # None, or more than fits: until max_model_len
+        temperature: float = 1.0,  # 0 is greedy
+        top_k: int = 0,  # 0 or -1 keeps all
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Sequence[tuple[int, float]] = (),
+        seed: int | None = None,  # taken modulo 2**64; None draws a fresh one for each request
+        stop_token_ids: Sequence[int] = (),
+        ignore_eos: bool = False,  # whether to run past Model.end_tokens; stop_token_ids still stop
+        logprobs: int | None = None,  # report each output token's, and those of this many likeliest tokens
+        prompt_logprobs: int | None = None,  # the same for the prompt
+    ) -> None: ...
+
+# A token's log-probability, then the likeliest tokens with theirs, best first.
+_Logprobs: TypeAlias = tuple[float, list[tuple[int, float]]]
+
+class RequestOutput:
+    """All that one request has produced since its last output was taken."""
+
+    @property
+    def request(self) -> int: ...
+    @property
+    def tokens(self) -> list[int]:
+        """Empty only with "error". With "stop", the last is the stop token."""
+    @property
+    def logprobs(self) -> list[_Logprobs]:
+        """One for each of `tokens`, if they were asked for."""
+    @property
+    def prompt_logprobs(self) -> list[_Logprobs]:
+        """In a request's first output, if asked for: one for each token of the prompt but the first."""
+    @property
+    def cached_tokens(self) -> int:
+        """Of the prompt, found in the prefix cache."""
+    @property
+    def finish_reason(self) -> Literal["stop", "length", "error"] | None: ...
+    @property
+    def error(self) -> str | None:
+        """The message, when finish_reason is "error"."""
+
+@type_check_only
+class EngineStatistics(TypedDict):
+    running: int
+    waiting: int
+    kv_pages: int
+    kv_pages_in_use: int  # those that only the prefix cache holds count as free
+    # Totals since the engine started.
+    steps: int
+    prompt_tokens: int
+    cached_prompt_tokens: int
+    output_tokens: int
+    preemptions: int
 
 class Engine:
-    """A loaded model that runs several requests at once. It stays usable after an `Error`.
-
-    Any thread may call it, and calls take turns. `step` returns the events of every request, whoever added
-    it, so callers that share an engine need a lock of their own around a whole generation.
-    """
+    """A loaded model with a thread that runs its requests. Any thread may call it."""
 
     def __init__(self, model: Model, options: EngineOptions, progress: _Progress | None = None) -> None:
         """Checks memory, then loads the weights. `progress` counts bytes."""
@@ -198,38 +256,30 @@ class Engine:
     @property
     def warnings(self) -> list[str]:
         """The engine's own, such as a reduced max_model_len. The model has its own list."""
-    def add_request(
-        self,
-        token_ids: Sequence[int],
-        *,
-        max_tokens: int | None = None,  # None, or more than fits: until max_model_len
-        temperature: float = 1.0,  # 0 is greedy
-        top_k: int = 0,  # 0 or -1 keeps all
-        top_p: float = 1.0,
-        seed: int | None = None,  # taken modulo 2**64; None draws a fresh one
-        stop_token_ids: Sequence[int] = (),
-        ignore_eos: bool = False,  # whether to run past Model.end_tokens; stop_token_ids still stop
-    ) -> int:
-        """Queues a request and returns its id."""
-    def has_requests(self) -> bool: ...
-    def step(self) -> list[TokenEvent]:
-        """Runs one batch. A request has at most one event, and none while its prompt is still being read."""
+    @property
+    def failure(self) -> str | None:
+        """Set for good once the device has failed. Open requests then end in errors, and new ones raise."""
+    def warm_up(self) -> None:
+        """Captures every graph and loads the kernels now, instead of on first use."""
+    def add_requests(self, requests: Sequence[tuple[Sequence[int], SamplingParameters]]) -> list[int]:
+        """Queues all the prompts and returns their ids, or raises and queues none. It never waits."""
     def cancel(self, request: int) -> None:
-        """The request gets no more events. An unknown or finished id is ignored."""
+        """The request gives no more outputs. An unknown or finished id is ignored."""
+    def take_outputs(self, timeout: float = 0.0) -> list[RequestOutput]:
+        """At most one for each request, whoever added it. Waits up to `timeout` seconds for the first."""
+    def take_output(self, request: int, timeout: float) -> RequestOutput | None:
+        """The same for one request."""
+    def fileno(self) -> int:
+        """A descriptor that is readable while there are outputs to take. Do not read or close it."""
+    def statistics(self) -> EngineStatistics:
+        """As of the last step, with the requests added since counted as waiting."""
+    def reset_prefix_cache(self) -> None: ...
+    def stop(self) -> None:
+        """Ends the engine's thread, as a failure would."""
+    def plan(self) -> Plan:
+        """What this engine launches."""
     def logits(self, token_ids: Sequence[int]) -> npt.NDArray[np.float32]:
         """[tokens, vocabulary]. With max_num_batched_tokens=1 it takes the path that decoding takes."""
-
-class TokenEvent:
-    @property
-    def request(self) -> int: ...
-    @property
-    def token(self) -> int:
-        """With "stop", the stop token itself. With "error", -1."""
-    @property
-    def finish_reason(self) -> Literal["stop", "length", "error"] | None: ...
-    @property
-    def error(self) -> str | None:
-        """The message to raise when finish_reason is "error". Other requests carry on."""
 
 # Benchmarks
 
@@ -318,6 +368,9 @@ class DecodeBenchmark(TypedDict):
     warnings: list[str]  # the engine's
     routing: RoutingReport | None  # None for a dense model
 
+def measure_routing(
+    engine: Engine, streams: int, context_tokens: int, decode_steps: int
+) -> RoutingReport | None: ...  # None for a dense model
 def bench_decode(
     model: Model,
     options: EngineOptions,

@@ -25,9 +25,16 @@ class _SamplingKeywords(TypedDict, total=False):
     temperature: float | None
     top_k: int | None
     top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
     seed: int | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool
+    logprobs: int | None
+    prompt_logprobs: int | None
 
 
 class LLM:
@@ -37,7 +44,7 @@ class LLM:
         model: A folder, a Hugging Face id or, with `load_format="dummy"`, the name of a built-in config.
         device: "auto" (the GPU if there is one), "cuda", "cpu", or "reference" (slow and exact).
         quantize: "nvfp4", "mxfp4" or "fp8", to quantise plain experts and projections as they load.
-        kv_cache_dtype: "auto" or "bf16".
+        kv_cache_dtype: "auto", "bf16", "fp8_e4m3", "fp8_e5m2", "mxfp8", "nvfp4" or "fp4_mx_block16".
         quantize_head: The same as `quantize`, for the output head.
         activations: "bf16" insists on what a GPU uses by default. "fp8" lets MXFP4 MoE layers round
             activations to FP8, on a Hopper GPU.
@@ -48,6 +55,9 @@ class LLM:
         max_num_seqs: The most prompts that run at once. Others wait.
         gpu_memory_utilization: The share of the device's free memory that may be used.
         kernels: Forces a kernel for an operation, by the names that `nybble plan` shows.
+        enable_prefix_caching: Reuse the KV pages of prompts that start alike. A repeated prompt's logits may
+            then differ by rounding.
+        enforce_eager: Use no CUDA graphs.
         revision: A branch, tag or commit of a Hugging Face model.
     """
 
@@ -67,6 +77,8 @@ class LLM:
         max_num_seqs: int | None = None,
         gpu_memory_utilization: float | None = None,
         kernels: Mapping[str, str] | None = None,
+        enable_prefix_caching: bool = False,
+        enforce_eager: bool = False,
         revision: str | None = None,
     ) -> None:
         options = _arguments.engine_options(
@@ -79,6 +91,8 @@ class LLM:
             max_num_seqs=max_num_seqs,
             gpu_memory_utilization=gpu_memory_utilization,
             kernels=kernels,
+            enable_prefix_caching=enable_prefix_caching,
+            enforce_eager=enforce_eager,
         )
         checkpoint = Checkpoint(
             model, revision=revision, load_format=load_format, quantize=quantize, quantize_head=quantize_head
@@ -102,9 +116,16 @@ class LLM:
             temperature: 0 is greedy. By default the checkpoint's, or 0 if it does not sample.
             top_k: 0 keeps every token. By default the checkpoint's.
             top_p: 1 keeps every token. By default the checkpoint's.
+            min_p: Drops tokens below this share of the best's probability. By default the checkpoint's.
+            repetition_penalty: Above 1 discourages tokens seen so far. By default the checkpoint's.
+            presence_penalty: Subtracted from the logits of tokens in the output. From -2 to 2.
+            frequency_penalty: The same, for each time that they occur.
+            logit_bias: Added to the logits, by token id. From -100 to 100.
             seed: Makes sampling repeatable.
             stop_token_ids: Tokens that end the output, besides the model's own end tokens.
             ignore_eos: Whether to carry on past the model's own end tokens.
+            logprobs: Report each output token's log-probability, and this many likeliest tokens, up to 20.
+            prompt_logprobs: The same for the prompt.
         """
         items = [prompts] if isinstance(prompts, str) else _arguments.as_list("prompts", prompts)
         is_token_ids = bool(items) and _is_scalar(items[0])

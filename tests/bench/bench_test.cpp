@@ -148,6 +148,13 @@ TEST_P(BenchTest, DecodeCountsBytesAndNoticesCollapsedRouting) {
   EXPECT_FALSE(benchmark_decode(model, options).routing);
 }
 
+TEST_P(BenchTest, RoutingIsCountedOverAllTheStreamsOfAStep) {
+  Engine engine(tiny_model(), {.device = device(), .max_num_batched_tokens = 16});
+  const RoutingHealth health = measure_routing(engine, {4, 10, 40}).value();
+  EXPECT_DOUBLE_EQ(health.uniform_experts_per_step, 8 * (1 - std::pow(0.75, 4)));
+  EXPECT_NEAR(health.experts_per_step / health.uniform_experts_per_step, 1, 0.2);
+}
+
 NYBBLE_ON_EVERY_BACKEND(BenchTest);
 
 }  // namespace

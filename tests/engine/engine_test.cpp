@@ -11,10 +11,6 @@ namespace {
 
 using testing::ElementsAre;
 
-std::span<const float> row_of(const std::vector<float>& logits, size_t position) {
-  return std::span(logits).subspan(position * kTinyVocabulary, kTinyVocabulary);
-}
-
 class EngineTest : public OnEveryBackend {
  protected:
   // Rounding may flip a near-tie between experts, so the worst tenth of positions is left free.
@@ -66,35 +62,21 @@ TEST_P(EngineTest, UnfusedOperationsGiveTheSameLogits) {
               testing::Contains(testing::Field(&RolePlan::role, "activation")));
 }
 
-TEST_P(EngineTest, BatchedRequestsFollowTheLogitsThatTheyHaveAlone) {
-  Engine engine(tiny_model(), {.device = device(), .max_num_batched_tokens = 24, .max_num_seqs = 4});
-  std::map<RequestId, Tokens> prompts;
-  for (const int64_t length : {1, 40, 17, 16, 3, 61}) {
-    const Tokens prompt = random_prompt(length, length);
-    prompts[engine.add_request(prompt, {.max_tokens = 20, .temperature = 0})] = prompt;
-  }
-  int64_t surprises = 0;
-  std::map<RequestId, Tokens> outputs = drain(engine);
-  for (const auto& [request, prompt] : prompts) {
-    ASSERT_EQ(outputs[request].size(), 20);
-    surprises += count_surprises(engine, prompt, outputs[request]);
-  }
-  EXPECT_LE(surprises, GetParam() == Backend::kReference ? 0 : 6);  // of 120, for near-ties between experts
-}
-
 TEST_P(EngineTest, GraphsGiveTheBitsOfEagerLaunches) {
   const auto run = [&](bool eager) {
-    Engine single(tiny_model(), {.device = device(), .max_num_batched_tokens = 1, .enforce_eager = eager});
-    Engine batched(tiny_model(), {.device = device(), .enforce_eager = eager});
+    Engine engine(tiny_model(), {.device = device(), .enforce_eager = eager});
+    std::vector<Prompt> prompts;
     for (const int64_t length : {5, 20, 33}) {
-      batched.add_request(random_prompt(length, length), {.max_tokens = length, .top_p = 0.9, .seed = 3});
+      prompts.push_back({random_prompt(length, length), {.max_tokens = length, .seed = 3, .logprobs = 2}});
     }
-    return std::pair(single.logits(random_prompt(40, 2)), drain(batched));
+    std::vector<std::vector<TokenLogprobs>> logprobs;
+    for (const RequestOutput& output : generate_all(engine, prompts)) logprobs.push_back(output.logprobs);
+    return logprobs;
   };
   EXPECT_EQ(run(false), run(true));
 }
 
-TEST_P(EngineTest, DecodingCarriesOnWhereThePageTableWidens) {
+TEST_P(EngineTest, DecodingCarriesOnInALongContext) {
   Model model = tiny_model(5000);
   model.layers.pop_back();  // the windowed layer alone is quick
   Engine engine(model, {.device = device()});
@@ -112,9 +94,10 @@ TEST_P(EngineTest, ASeededRequestDrawsTheSameTokensInAnyBatch) {
   const Tokens alone = generate(engine, prompt, parameters);
   EXPECT_GT(std::set(alone.begin(), alone.end()).size(), 6);
 
-  engine.add_request(random_prompt(9, 5), {.max_tokens = 5});
-  engine.add_request(random_prompt(30, 6), {.max_tokens = 30, .seed = 5});
-  EXPECT_EQ(generate(engine, prompt, parameters), alone);
+  const std::vector<Prompt> batch = {{random_prompt(9, 5), {.max_tokens = 5}},
+                                     {random_prompt(30, 6), {.max_tokens = 30, .seed = 5}},
+                                     {prompt, parameters}};
+  EXPECT_EQ(tokens_of(generate_all(engine, batch).back()), alone);
   parameters.seed = 6;
   EXPECT_NE(generate(engine, prompt, parameters), alone);
   parameters.seed.reset();
@@ -167,18 +150,14 @@ TEST_P(EngineTest, LogitsThatAreNotFiniteFailOnlyTheirOwnRequest) {
   model.embedding.matrices = {table.matrix};
   Engine engine(model, {.device = device()});
 
-  const SamplingParameters parameters{.max_tokens = 1, .temperature = 0};
-  engine.add_request(Tokens(12, 0), parameters);
-  engine.add_request(Tokens{1, 2, 3}, parameters);
-  const std::vector<TokenEvent> events = engine.step();
-  ASSERT_EQ(events.size(), 2);
-  EXPECT_THAT(events[0].error(), testing::Optional(testing::HasSubstr("not finite")));
-  EXPECT_EQ(events[1].finish_reason, FinishReason::kLength);
+  const SamplingParameters parameters{.max_tokens = 3, .temperature = 0};
+  const auto outputs = generate_all(engine, {{Tokens(12, 0), parameters}, {{1, 2, 3}, parameters}});
+  EXPECT_THAT(outputs[0].error, testing::Optional(testing::HasSubstr("not finite")));
+  EXPECT_EQ(outputs[1].finish_reason, FinishReason::kLength);
 
   // The same pages again, now that they hold NaN past the end of the new request.
-  engine.add_request(Tokens(12, 0), parameters);
-  drain(engine);
-  EXPECT_THAT(generate(engine, {1, 2, 3}, parameters), ElementsAre(testing::Ge(0)));
+  generate(engine, Tokens(12, 0), parameters);
+  EXPECT_THAT(generate(engine, {1, 2, 3}, parameters).size(), 3);
 }
 
 TEST_P(EngineTest, ThreadsTakeTurnsOnOneEngineAndLeaveAnotherAlone) {

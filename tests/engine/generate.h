@@ -1,25 +1,26 @@
 #pragma once
 
-#include <map>
-
 #include "nybble/engine/engine.h"
 
 namespace nybble::test {
 
 using Tokens = std::vector<int64_t>;
 
-// Steps until every request has finished.
-inline std::map<RequestId, Tokens> drain(Engine& engine) {
-  std::map<RequestId, Tokens> outputs;
-  while (engine.has_requests()) {
-    for (const TokenEvent& event : engine.step()) outputs[event.request].push_back(event.token);
+// Runs the prompts together, and gives each one's whole output.
+inline std::vector<RequestOutput> generate_all(Engine& engine, const std::vector<Prompt>& prompts) {
+  constexpr std::chrono::minutes kPatience{5};  // only a hang reaches it
+  std::vector<RequestOutput> outputs;
+  for (const RequestId request : engine.add_requests(prompts)) {
+    RequestOutput& whole = outputs.emplace_back(engine.loop().take_output(request, kPatience).value());
+    while (!whole.finish_reason) whole.append(engine.loop().take_output(request, kPatience).value());
   }
   return outputs;
 }
 
+inline Tokens tokens_of(const RequestOutput& output) { return {output.tokens.begin(), output.tokens.end()}; }
+
 inline Tokens generate(Engine& engine, const Tokens& prompt, const SamplingParameters& parameters) {
-  const RequestId request = engine.add_request(prompt, parameters);
-  return drain(engine)[request];
+  return tokens_of(generate_all(engine, {{prompt, parameters}}).front());
 }
 
 }  // namespace nybble::test

@@ -11,7 +11,7 @@ using testing::HasSubstr;
 TEST(Refusal, ABadRequestNamesItsCauseAndLeavesTheEngineUsable) {
   Engine engine(tiny_model(32), {.device = "reference"});
   const auto refuses = [&](const Tokens& prompt, const SamplingParameters& parameters, const char* text) {
-    EXPECT_THAT([&] { engine.add_request(prompt, parameters); }, refuses_with(text));
+    EXPECT_THAT([&] { generate_all(engine, {{{1}}, {prompt, parameters}}); }, refuses_with(text));
   };
   refuses({}, {}, "empty");
   refuses(Tokens(33), {}, "max_model_len is 32");
@@ -22,13 +22,24 @@ TEST(Refusal, ABadRequestNamesItsCauseAndLeavesTheEngineUsable) {
   refuses({1}, {.stop_token_ids = {301}}, "stop_token_ids");
   refuses({1}, {.max_tokens = 0}, "max_tokens");
   refuses({1}, {.top_k = -2}, "top_k");
+  refuses({1}, {.min_p = 1.5}, "min_p");
+  refuses({1}, {.repetition_penalty = 0}, "repetition_penalty");
+  refuses({1}, {.presence_penalty = NAN}, "presence_penalty");
+  refuses({1}, {.frequency_penalty = 3}, "frequency_penalty");
+  refuses({1}, {.logit_bias = {{301, 1}}}, "logit_bias has token id 301");
+  refuses({1}, {.logit_bias = {{3, 101}}}, "logit_bias");
+  SamplingParameters many_biases;
+  for (int64_t token = 0; token < 1025; ++token) many_biases.logit_bias[token] = 1;
+  refuses({1}, many_biases, "at most 1024 tokens, not 1025");
+  refuses({1}, {.logprobs = 21}, "logprobs");
+  refuses({1}, {.prompt_logprobs = -1}, "prompt_logprobs");
   for (const double temperature : {-1.0, double{NAN}, 1e300}) {
     refuses({1}, {.temperature = temperature}, "temperature");
   }
   for (const double top_p : {0.0, 1.5, double{NAN}}) refuses({1}, {.top_p = top_p}, "top_p");
   EXPECT_THAT([&] { engine.logits(Tokens(33)); }, refuses_with("max_model_len is 32"));
 
-  EXPECT_FALSE(engine.has_requests());
+  EXPECT_EQ(engine.loop().statistics().waiting + engine.loop().statistics().prompt_tokens, 0);
   EXPECT_EQ(engine.logits(Tokens(32)).size(), 32 * kTinyVocabulary);
   EXPECT_EQ(generate(engine, Tokens(31), {}).size(), 1);
 }
@@ -40,13 +51,15 @@ TEST(Refusal, BadOptionsAreRefusedBeforeAnyWeightsAreRead) {
     EXPECT_THAT([&] { Engine(tiny_model(), options, progress); }, refuses_with(text));
   };
   refuses({.device = "tpu"}, "'tpu'");
-  refuses({.kv_cache_dtype = "fp8"}, "auto or bf16");
+  refuses({.kv_cache_dtype = "int8"}, "one of auto, bf16, fp8_e4m3");
   refuses({.activations = "fp16"}, "auto, bf16, fp8 or fp4");
   refuses({.max_model_len = 513}, "from 1 to 512");
   refuses({.max_num_batched_tokens = 0}, "max_num_batched_tokens");
   refuses({.max_num_seqs = 0}, "max_num_seqs");
   refuses({.gpu_memory_utilization = NAN}, "gpu_memory_utilization");
   refuses({.gpu_memory_utilization = 1e-9}, "not enough memory");
+  refuses({.num_gpu_blocks_override = 0}, "num_gpu_blocks_override");
+  refuses({.max_model_len = 33, .num_gpu_blocks_override = 2}, "a KV cache of 32 tokens");
   refuses({.kernels = {{"matmul", "any"}}}, "no operation named 'matmul'");
   refuses({.kernels = {{"moe", "fastest"}}}, "no moe kernel named 'fastest'");
 }
@@ -135,6 +148,10 @@ TEST_F(BudgetTest, AnExplicitLengthIsHonouredOrRefused) {
   EXPECT_THAT([] { budget(8, 1025); }, refuses_with("max_model_len can be at most 1024"));
 }
 
+TEST_F(BudgetTest, SomeMemoryIsLeftHoweverMuchMayBeUsed) {
+  EXPECT_EQ(usable_bytes({.gpu_memory_utilization = 1}, int64_t{8192} << 20), int64_t{7680} << 20);
+}
+
 TEST_F(BudgetTest, TooLittleMemoryNamesTheSizes) {
   EXPECT_THAT([] { budget(5); }, refuses_with("the weights need 2.0 MiB, activations 1.0 MiB"));
   EXPECT_THAT([] { budget(5); }, refuses_with("only 2.5 MiB may be used"));
@@ -145,8 +162,10 @@ TEST(Plan, ListsEachDistinctOperationOnceWithoutLoading) {
       plan_model(open_model("gpt-oss-20b", {.generate_weights = true}), {.device = "reference"});
   std::multimap<std::string_view, int64_t> calls;
   for (const RolePlan& operation : report.decoder.operations) calls.emplace(operation.role, operation.calls);
-  EXPECT_THAT(calls, testing::IsSupersetOf<decltype(calls)::value_type>(
-                         {{"attention", 12}, {"attention", 12}, {"experts", 24}, {"norm", 48}, {"head", 1}}));
+  EXPECT_THAT(
+      calls,
+      testing::IsSupersetOf<decltype(calls)::value_type>(
+          {{"decode_attention", 12}, {"decode_attention", 12}, {"experts", 24}, {"norm", 48}, {"head", 1}}));
   // 24 layers of bf16 attention and router with 4 MXFP4 experts, and the bf16 head.
   EXPECT_EQ(report.decoder.bytes_per_decoded_token,
             int64_t{2880} * (24 * (2 * (5120 + 4096 + 32) + 4 * 3 * 1530) + 2 * 201088));

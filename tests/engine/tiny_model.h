@@ -15,6 +15,10 @@ Model tiny_model(int64_t max_positions = 512);
 
 std::vector<int64_t> random_prompt(int64_t length, uint64_t seed);
 
+inline std::span<const float> row_of(const std::vector<float>& logits, size_t position) {
+  return std::span(logits).subspan(position * kTinyVocabulary, kTinyVocabulary);
+}
+
 // Runs a test on each back end, or skips it with the reason.
 class OnEveryBackend : public testing::TestWithParam<Backend> {
  protected:

@@ -22,7 +22,7 @@ def llm(chat_model):
 def test_the_public_names():
     names = {name for name in dir(nybble) if not name.startswith("_")}
     submodules = {"torch", "transformers"}  # they show once they are imported
-    assert names - submodules == {"Completion", "Error", "LLM", "plan"}
+    assert names - submodules == {"Completion", "Error", "LLM", "TokenLogprobs", "plan"}
     methods = [name for name in dir(nybble.LLM) if not name.startswith("_")]
     assert methods == ["chat", "generate", "logits", "stream", "stream_chat"]
 
@@ -93,7 +93,28 @@ def test_dropped_streams_and_refused_batches_leave_no_request_behind(llm):
     next(llm.stream("read once", **FIXED_LENGTH))
     with pytest.raises(nybble.Error):
         llm.generate([[1], [10**6]])
-    assert not llm._generator.engine.has_requests()
+    llm.logits([1])  # The engine takes cancellations before it pauses for this.
+    statistics = llm._generator.engine.statistics()
+    assert statistics["running"] == statistics["waiting"] == statistics["kv_pages_in_use"] == 0
+
+
+def test_log_probabilities_follow_the_logits(llm):
+    prompt = [5, 9, 2, 7]
+    completion = llm.generate(prompt, logprobs=3, prompt_logprobs=0, **FIXED_LENGTH)
+    tokens = prompt + completion.token_ids
+    expected = torch.from_numpy(llm.logits(tokens)).log_softmax(-1).numpy()
+    reported = [entry.logprob for entry in completion.prompt_logprobs + completion.logprobs]
+    assert reported == pytest.approx([expected[row, token] for row, token in enumerate(tokens[1:])], abs=0.1)
+    assert [len(entry.top) for entry in completion.logprobs] == [3] * len(completion.token_ids)
+
+
+def test_bias_penalties_and_min_p(llm):
+    def generate(**sampling):
+        return llm.generate([5], max_tokens=3, ignore_eos=True, **sampling).token_ids
+
+    assert generate(logit_bias={7: 100}) == [7, 7, 7]
+    assert sorted(generate(logit_bias=dict.fromkeys([5, 6, 7, 8], 100), repetition_penalty=100)) == [6, 7, 8]
+    assert generate(temperature=2, min_p=1) == generate(temperature=0)
 
 
 def test_seeds(chat_model, device):
@@ -138,9 +159,9 @@ def test_generation_defaults(llm, chat_model, config, given, meant):
 
 def test_defaults_that_are_not_applied_warn_once(chat_model):
     write_json(
-        chat_model / "generation_config.json", {"repetition_penalty": 1.1, "min_p": 0.1, "num_beams": 1}
+        chat_model / "generation_config.json", {"repetition_penalty": 1.1, "typical_p": 0.5, "num_beams": 1}
     )
-    with pytest.warns(UserWarning, match="sets min_p=0.1, repetition_penalty=1.1, which") as caught:
+    with pytest.warns(UserWarning, match="sets typical_p=0.5, which") as caught:
         nybble.LLM(chat_model, device="cpu").generate(["a", "b"], max_tokens=1)
     assert len(caught) == 1
 

@@ -1,0 +1,105 @@
+#include "nybble/engine/sequence.h"
+
+#include <algorithm>
+
+namespace nybble {
+namespace {
+
+TokenLogprobs to_logprobs(const LogprobReport& report, int64_t places) {
+  TokenLogprobs logprobs{report.logprob};
+  for (int64_t place = 0; place < places; ++place) {
+    logprobs.likeliest.emplace_back(report.top_tokens[place], report.top_logprobs[place]);
+  }
+  return logprobs;
+}
+
+}  // namespace
+
+Sequence::Sequence(RequestId id, Request request)
+    : id_(id),
+      request_(std::move(request)),
+      prompt_length_(std::ssize(request_.prompt)),
+      tokens_(std::move(request_.prompt)),
+      known_(prompt_length_) {}
+
+std::span<const int32_t> Sequence::reusable_tokens() const {
+  return std::span(tokens_).first(unscored_tokens() > 0 ? scored_ : known_ - 1);
+}
+
+void Sequence::start(CachedPrefix prefix, PagePool& pool) {
+  pool.share(prefix.pages);
+  pages_ = std::move(prefix.pages);
+  published_pages_ = std::ssize(pages_);
+  published_prefix_ = prefix.id;
+  scheduled_ = published_pages_ * kPageTokens;
+  take_missing_pages(pool);
+  if (has_started()) return;
+
+  cached_prompt_tokens_ = scheduled_;
+  // Not sooner, so that a long queue takes little memory.
+  for (const AdjustedToken& bias : std::exchange(request_.biases, {})) adjustment_of(bias.token) = bias;
+  if (request_.penalties.repetition == 1) return;
+  for (const int32_t token : tokens_) adjustment_of(token).outputs = 0;
+}
+
+void Sequence::publish_pages(PagePool& pool) {
+  for (; (published_pages_ + 1) * kPageTokens <= std::min(scheduled_, known_); ++published_pages_) {
+    const auto tokens = std::span(tokens_).subspan(published_pages_ * kPageTokens).first<kPageTokens>();
+    published_prefix_ = pool.publish(pages_[published_pages_], published_prefix_, tokens);
+  }
+}
+
+SequenceRun Sequence::schedule(int64_t most_tokens) {
+  const int64_t count = std::min(std::ssize(tokens_) - scheduled_, most_tokens);
+  SequenceRun run{std::span(tokens_).subspan(scheduled_, count), scheduled_, pages_};
+  scheduled_ += count;
+  if (const int64_t rows = std::min(unscored_tokens(), scheduled_ - scored_); rows > 0) {
+    run.scoring = {scored_ - run.first_position, std::span(tokens_).subspan(scored_ + 1, rows),
+                   request_.prompt_logprobs.value_or(0)};
+    scored_ += rows;
+  }
+  if (scheduled_ < std::ssize(tokens_)) return run;
+
+  // A draw depends on the request's seed and the position alone, never on the rest of the batch.
+  run.sampling = request_.sampling;
+  run.sampling->seed = random_bits(request_.sampling.seed, tokens_.size());
+  run.penalties = request_.penalties;
+  run.adjusted_tokens = adjusted_tokens_;
+  return run;
+}
+
+void Sequence::receive_score(const LogprobReport& report, int64_t vocabulary) {
+  prompt_logprobs_.push_back(
+      to_logprobs(report, std::min<int64_t>(request_.prompt_logprobs.value_or(0), vocabulary)));
+}
+
+RequestOutput Sequence::receive_draw(int32_t token, const LogprobReport* report, int64_t vocabulary) {
+  tokens_[known_++] = token;
+  if (request_.penalties.any()) adjustment_of(token).count_output();
+
+  RequestOutput output{.request = id_,
+                       .tokens = {token},
+                       .prompt_logprobs = std::exchange(prompt_logprobs_, {}),
+                       .cached_tokens = cached_prompt_tokens_.value_or(0)};
+  if (const int64_t places = request_.sampling.top_logprobs; places >= 0) {
+    output.logprobs = {to_logprobs(*report, std::min(places, vocabulary))};
+  }
+  if (std::ranges::find(request_.stop_tokens, token) != request_.stop_tokens.end()) {
+    output.finish_reason = FinishReason::kStop;
+  } else if (known_ == request_.final_length) {
+    output.finish_reason = FinishReason::kLength;
+  }
+  return output;
+}
+
+int64_t Sequence::unscored_tokens() const {
+  return request_.prompt_logprobs ? prompt_length_ - 1 - scored_ : 0;
+}
+
+AdjustedToken& Sequence::adjustment_of(int32_t token) {
+  const auto [entry, is_new] = adjustment_index_.try_emplace(token, adjusted_tokens_.size());
+  if (is_new) adjusted_tokens_.push_back({token});
+  return adjusted_tokens_[entry->second];
+}
+
+}  // namespace nybble

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "nybble/engine/page_pool.h"
+#include "nybble/engine/request.h"
+#include "nybble/engine/request_output.h"
+#include "nybble/engine/runner.h"
+
+namespace nybble {
+
+// A request's progress. It advances twice for each step: when its run is scheduled, and when the result
+// comes. In between, a placeholder stands for the token being drawn, so the next step can be scheduled
+// already.
+class Sequence {
+ public:
+  Sequence(RequestId id, Request request);
+
+  [[nodiscard]] RequestId id() const { return id_; }
+  [[nodiscard]] int64_t prompt_length() const { return prompt_length_; }
+  [[nodiscard]] bool has_started() const { return cached_prompt_tokens_.has_value(); }
+  // To run all the tokens that it has now.
+  [[nodiscard]] int64_t missing_pages() const { return pages_for(std::ssize(tokens_)) - std::ssize(pages_); }
+  // Whether the draw of its last token has been scheduled.
+  [[nodiscard]] bool is_full() const { return std::ssize(tokens_) == request_.final_length; }
+
+  // The tokens that it may take from the prefix cache: those whose logits it does not need.
+  [[nodiscard]] std::span<const int32_t> reusable_tokens() const;
+  void start(CachedPrefix prefix, PagePool& pool);
+  void take_missing_pages(PagePool& pool) { pool.extend(pages_, pages_for(std::ssize(tokens_))); }
+  // Offers its full pages to the prefix cache. A page that is only scheduled counts: it is written before any
+  // run of the same step or a later one reads it.
+  void publish_pages(PagePool& pool);
+  // If it starts again, it computes what the prefix cache no longer has.
+  void give_back_pages(PagePool& pool) { pool.give_back(pages_); }
+
+  // The run is valid until the sequence next changes its tokens or pages.
+  SequenceRun schedule(int64_t most_tokens);
+  // Follows a run that samples. `index` is its place among its step's draws.
+  void await_draw(int32_t index) { tokens_.push_back(~index); }
+
+  // These take results in the order that they were scheduled. A report may be null if none was asked for.
+  void receive_score(const LogprobReport& report, int64_t vocabulary);
+  RequestOutput receive_draw(int32_t token, const LogprobReport* report, int64_t vocabulary);
+
+ private:
+  [[nodiscard]] int64_t unscored_tokens() const;
+  AdjustedToken& adjustment_of(int32_t token);
+
+  RequestId id_;
+  Request request_;  // its prompt and biases are moved to the members below
+  int64_t prompt_length_;
+  std::vector<int32_t> tokens_;  // the prompt, the output, and up to two placeholders
+  int64_t known_;                // of tokens_, before the placeholders
+
+  std::vector<int32_t> pages_;
+  int64_t scheduled_ = 0;  // tokens whose keys and values are in pages_, or are on their way
+  int64_t published_pages_ = 0;
+  PrefixId published_prefix_ = kEmptyPrefix;
+  std::optional<int64_t> cached_prompt_tokens_;
+
+  std::vector<AdjustedToken> adjusted_tokens_;
+  std::unordered_map<int32_t, size_t> adjustment_index_;  // by token
+
+  int64_t scored_ = 0;  // rows of the prompt whose scoring has been scheduled
+  std::vector<TokenLogprobs> prompt_logprobs_;
+};
+
+}  // namespace nybble

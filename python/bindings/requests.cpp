@@ -1,0 +1,79 @@
+// What goes into the engine and what comes out.
+#include <nanobind/stl/pair.h>
+
+#include "nybble/engine/request.h"
+#include "nybble/engine/request_output.h"
+#include "python/bindings/bindings.h"
+
+namespace nybble::python {
+namespace {
+
+using namespace nb::literals;
+
+std::optional<uint64_t> to_seed(nb::handle seed) {
+  if (seed.is_none()) return std::nullopt;
+  const uint64_t bits = PyLong_AsUnsignedLongLongMask(seed.ptr());
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  return bits;
+}
+
+void construct_parameters(SamplingParameters* self, std::optional<Integer> max_tokens, double temperature,
+                          Integer top_k, double top_p, double min_p, double repetition_penalty,
+                          double presence_penalty, double frequency_penalty,
+                          const std::vector<std::pair<Integer, double>>& logit_bias, nb::handle seed,
+                          const std::vector<Integer>& stop_token_ids, bool ignore_eos,
+                          std::optional<Integer> logprobs, std::optional<Integer> prompt_logprobs) {
+  SamplingParameters parameters{.max_tokens = unwrap(max_tokens),
+                                .temperature = temperature,
+                                .top_k = top_k.value,
+                                .top_p = top_p,
+                                .min_p = min_p,
+                                .repetition_penalty = repetition_penalty,
+                                .presence_penalty = presence_penalty,
+                                .frequency_penalty = frequency_penalty,
+                                .seed = to_seed(seed),
+                                .stop_token_ids = unwrap(stop_token_ids),
+                                .ignore_eos = ignore_eos,
+                                .logprobs = unwrap(logprobs),
+                                .prompt_logprobs = unwrap(prompt_logprobs)};
+  for (const auto& [token, bias] : logit_bias) parameters.logit_bias[token.value] = bias;
+  check_sampling(parameters);
+  new (self) SamplingParameters(std::move(parameters));
+}
+
+nb::list to_tuples(const std::vector<TokenLogprobs>& entries) {
+  nb::list tuples;
+  for (const TokenLogprobs& entry : entries) tuples.append(nb::make_tuple(entry.logprob, entry.likeliest));
+  return tuples;
+}
+
+}  // namespace
+
+void bind_requests(nb::module_& module) {
+  module.attr("MOST_TOP_LOGPROBS") = kMostTopLogprobs;
+  const SamplingParameters defaults;
+  nb::class_<SamplingParameters>(module, "SamplingParameters")
+      .def("__init__", construct_parameters, nb::kw_only(), "max_tokens"_a = nb::none(),
+           "temperature"_a = defaults.temperature, "top_k"_a = defaults.top_k, "top_p"_a = defaults.top_p,
+           "min_p"_a = defaults.min_p, "repetition_penalty"_a = defaults.repetition_penalty,
+           "presence_penalty"_a = defaults.presence_penalty,
+           "frequency_penalty"_a = defaults.frequency_penalty, "logit_bias"_a = nb::tuple(),
+           "seed"_a = nb::none(), "stop_token_ids"_a = nb::tuple(), "ignore_eos"_a = defaults.ignore_eos,
+           "logprobs"_a = nb::none(), "prompt_logprobs"_a = nb::none());
+
+  nb::class_<RequestOutput>(module, "RequestOutput")
+      .def_ro("request", &RequestOutput::request)
+      .def_ro("tokens", &RequestOutput::tokens)
+      .def_prop_ro("logprobs", [](const RequestOutput& output) { return to_tuples(output.logprobs); })
+      .def_prop_ro("prompt_logprobs",
+                   [](const RequestOutput& output) { return to_tuples(output.prompt_logprobs); })
+      .def_ro("cached_tokens", &RequestOutput::cached_tokens)
+      .def_prop_ro("finish_reason",
+                   [](const RequestOutput& output) {
+                     return output.finish_reason ? std::optional(name_of(*output.finish_reason))
+                                                 : std::nullopt;
+                   })
+      .def_ro("error", &RequestOutput::error);
+}
+
+}  // namespace nybble::python

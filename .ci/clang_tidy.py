@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-OWN_FOLDERS = [ROOT / name for name in ("nybble", "python", "tests")]
+OWN_FOLDERS = [ROOT / name for name in ("benchmarks", "nybble", "python", "tests")]
 PASSED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nybble" / "clang-tidy"
 
 

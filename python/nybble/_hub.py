@@ -12,9 +12,9 @@ _TIMEOUT_SECONDS = 10
 
 
 class Repository:
-    """One commit of a model repository. `folder` holds config.json, and whatever `fetch` adds."""
+    """One commit of a model repository. `folder` holds `first_file`, and whatever `fetch` adds."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, first_file: str = "config.json") -> None:
         self._name = name
         self._revision = revision
         self._offline_reason: str | None = None
@@ -23,12 +23,12 @@ class Repository:
             info = huggingface_hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
         except Exception as error:  # The Hub client's major versions raise different HTTP libraries' errors.
             self._offline_reason = self._explain(error)
-            self.folder = self._cached_folder()
+            self.folder = self._cached_folder(first_file)
             self.files = {path.name for path in self.folder.iterdir() if path.exists()}
             return
         self.files = {file.rfilename for file in info.siblings or []}
         # Asking by the revision's name makes the cache remember its commit, for use offline.
-        self.folder = self._download("config.json", revision).parent
+        self.folder = self._download(first_file, revision).parent
 
     def fetch(self, names: Iterable[str]) -> None:
         for name in names:
@@ -38,11 +38,11 @@ class Repository:
                 raise Error(f"{name} has not been downloaded, and {self._offline_reason}")
             self._download(name, revision=self.folder.name)
 
-    def _cached_folder(self) -> Path:
-        config = huggingface_hub.try_to_load_from_cache(self._name, "config.json", revision=self._revision)
-        if not isinstance(config, str):
+    def _cached_folder(self, name: str) -> Path:
+        path = huggingface_hub.try_to_load_from_cache(self._name, name, revision=self._revision)
+        if not isinstance(path, str):
             raise Error(self._offline_reason)
-        return Path(config).parent
+        return Path(path).parent
 
     def _download(self, name: str, revision: str | None) -> Path:
         if name not in self.files:

@@ -237,3 +237,13 @@ def test_the_mhc_swap_saves_launches(device):
     output = python("-m", "benchmarks.accelerate", "--device", device, *sizes)
     before, after = (int(output.split(f"| {name} | ")[1].split()[0]) for name in ("before", "after"))
     assert 0 < after < before - 200
+
+
+def test_the_serving_command_times_a_load_and_checks_its_routing(chat_model, tmp_path):
+    printed = python(
+        "-m", "benchmarks.serving", chat_model, "3:8:4", "--device", "cpu", "--tokenizers", tmp_path
+    )
+    ready, load, routing = map(json.loads, printed.splitlines())
+    assert ready["ready_seconds"] >= 0
+    assert (load["completed"], load["total_output_tokens"]) == (3, 12)
+    assert routing["routing"]["experts_per_step"] > 1

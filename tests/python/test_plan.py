@@ -45,12 +45,13 @@ def assert_sound(plan):
 
 
 def choices(model, gpu):
-    """A line for each product: every kernel, with the last token count that it serves."""
-    for (role, _), ranges in ranges_by_problem(nybble.plan(model, gpu)):
-        rows = [row for row in ranges if row["op"] in ("linear", "moe")]
+    """A line for each product and attention: every kernel, with the last token count that it serves."""
+    for (role, problem), ranges in ranges_by_problem(nybble.plan(model, gpu)):
+        rows = [row for row in ranges if row["op"] in ("linear", "moe", "attention")]
         if rows:
+            name = f"windowed {role}" if "window" in problem else role
             kernels = (f"{row['kernel'].split('_', 2)[2]} {row['tokens'][1]}" for row in rows)
-            yield f"{model} {gpu} {role}: {', '.join(kernels)}\n"
+            yield f"{model} {gpu} {name}: {', '.join(kernels)}\n"
 
 
 def test_the_main_models_keep_their_plans():

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import nybble
-from nybble._cli import bench, bench_fusions, plan, run, selftest
+from nybble._cli import bench, bench_fusions, bench_serve, plan, run, selftest, serve
 from nybble._terminal import note
 
 # Plain help and usage errors: rich would read them as markup, and is slow to import.
@@ -16,6 +16,7 @@ _app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 _app.command()(run.run)
+_app.command()(serve.serve)
 _app.command()(plan.plan)
 _app.command()(selftest.selftest)
 
@@ -24,6 +25,7 @@ _bench.command()(bench.moe)
 _bench.command()(bench_fusions.mhc)
 _bench.command()(bench_fusions.quantize)
 _bench.command()(bench.decode)
+_bench.command()(bench_serve.serve)
 _app.add_typer(_bench, name="bench", help="Time kernels and models beside the limits of the hardware.")
 
 

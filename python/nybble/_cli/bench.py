@@ -94,6 +94,13 @@ def decode(
     quantize: options.Quantize = None,
     quantize_head: options.QuantizeHead = None,
     activations: options.Activations = "auto",
+    kv_cache_dtype: Annotated[
+        str,
+        typer.Option(
+            metavar="auto|bf16|fp8_e4m3|fp8_e5m2|mxfp8|nvfp4|fp4_mx_block16",
+            help="How the KV cache stores keys and values.",
+        ),
+    ] = "auto",
     no_fuse: options.NoFuse = False,
     load_format: options.LoadFormat = "auto",
     gpu_memory_utilization: options.GpuMemoryUtilization = None,
@@ -105,6 +112,7 @@ def decode(
     engine_options = _arguments.engine_options(
         device=device,
         activations=activations,
+        kv_cache_dtype=kv_cache_dtype,
         fuse=not no_fuse,
         gpu_memory_utilization=gpu_memory_utilization,
         kernels=options.parse_kernels(kernels),

@@ -30,6 +30,14 @@ Activations = Annotated[
         help="What a GPU may round activations to. auto follows the checkpoint, where that is faster.",
     ),
 ]
+KvCacheDtype = Annotated[
+    str,
+    typer.Option(
+        metavar="TYPE",
+        help="bf16, fp8_e4m3, fp8_e5m2, mxfp8, nvfp4 or fp4_mx_block16. "
+        "auto is fp8_e4m3 if the checkpoint asks for FP8, and otherwise bf16.",
+    ),
+]
 NoFuse = Annotated[
     bool, typer.Option("--no-fuse", help="Run q, k and v, and a dense MLP's activation, apart.")
 ]

@@ -33,6 +33,7 @@ def plan(
     quantize: options.Quantize = None,
     quantize_head: options.QuantizeHead = None,
     activations: options.Activations = "auto",
+    kv_cache_dtype: options.KvCacheDtype = "auto",
     no_fuse: options.NoFuse = False,
     max_model_len: options.MaxModelLen = None,
     gpu_memory_utilization: options.GpuMemoryUtilization = None,
@@ -52,6 +53,7 @@ def plan(
         quantize=quantize,
         quantize_head=quantize_head,
         activations=activations,
+        kv_cache_dtype=kv_cache_dtype,
         fuse=not no_fuse,
         max_model_len=max_model_len,
         gpu_memory_utilization=gpu_memory_utilization,
@@ -92,7 +94,7 @@ def _memory_facts(report: _core.Plan) -> dict[str, str]:
     room = f"requests of up to {longest} tokens ({byte_size(longest * token_bytes)} of KV cache)"
     return {
         "Activations": byte_size(activations),
-        "KV cache": f"{byte_size(token_bytes)} a token",
+        "KV cache": f"{report['kv_cache_dtype']}, {byte_size(token_bytes)} a token",
         "Fits": f"yes, with {room}" if report["fits"] else "no",
     }
 

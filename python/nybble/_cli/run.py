@@ -52,6 +52,7 @@ def run(
     quantize: options.Quantize = None,
     quantize_head: options.QuantizeHead = None,
     activations: options.Activations = "auto",
+    kv_cache_dtype: options.KvCacheDtype = "auto",
     no_fuse: options.NoFuse = False,
     load_format: options.LoadFormat = "auto",
     max_model_len: options.MaxModelLen = None,
@@ -66,10 +67,11 @@ def run(
     """
     variables = _parse_variables(chat_template_kwargs)
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-    sampling.checked_numbers()
+    sampling.check()
     engine_options = _arguments.engine_options(
         device=device,
         activations=activations,
+        kv_cache_dtype=kv_cache_dtype,
         fuse=not no_fuse,
         max_model_len=max_model_len,
         max_num_seqs=1,

@@ -1,6 +1,7 @@
 """Chat templates, rendered in a sandbox to the same text as transformers gives."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -17,7 +18,8 @@ from nybble._text.tokenizer import Tokenizer
 
 
 class ChatTemplate:
-    def __init__(self, source: str, origin: Path, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, origin: Path | str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
         self._origin = origin
         self._special_tokens = special_tokens
         try:
@@ -35,6 +37,13 @@ class ChatTemplate:
         if not text:
             raise Error(f"the chat template in {self._origin} makes an empty prompt of the messages")
         return text
+
+
+def given_chat_template(file_or_source: str, tokenizer: Tokenizer) -> ChatTemplate:
+    if "{" in file_or_source and not os.path.isfile(file_or_source):
+        return ChatTemplate(file_or_source, "--chat-template", tokenizer.special_tokens)
+    path = Path(os.path.expanduser(file_or_source))
+    return ChatTemplate(read_text(path), path, tokenizer.special_tokens)
 
 
 def load_chat_template(folder: Path, tokenizer: Tokenizer) -> ChatTemplate | None:

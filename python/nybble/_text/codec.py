@@ -8,8 +8,8 @@ from typing import Any
 
 from nybble._core import Error
 from nybble._text import harmony
-from nybble._text.chat_template import ChatTemplate, load_chat_template
-from nybble._text.detokenizer import Detokenizer, TextStream
+from nybble._text.chat_template import ChatTemplate, given_chat_template, load_chat_template
+from nybble._text.detokenizer import TextStream, open_stream
 from nybble._text.tokenizer import Tokenizer
 
 FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
@@ -27,58 +27,65 @@ class Prompt:
 class TextCodec:
     """Files are read when first needed, so that work on token ids alone needs none of them."""
 
-    def __init__(self, folder: Path, max_tokens: int) -> None:
+    def __init__(self, folder: Path, max_tokens: int, chat_template: str | None = None) -> None:
+        """`chat_template`, a file or the template itself, replaces the folder's."""
+        self._given_template = chat_template
         self._folder = folder
         self._max_tokens = max_tokens
         self.has_tokenizer = (folder / "tokenizer.json").exists()
 
     @property
     def has_chat_template(self) -> bool:
-        return self.has_tokenizer and self._template is not None
+        return self.has_tokenizer and self.template is not None
 
     def encode(self, text: str) -> Prompt:
-        return Prompt(self._encode(text, add_special_tokens=True))
+        return Prompt(self.token_ids(text, add_special_tokens=True))
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> Prompt:
-        if self._template is None:
+        if self.template is None:
             raise Error(f"{self._folder} has no chat template, so the model can only complete plain text")
-        if harmony.uses_harmony(self._tokenizer):
+        if harmony.uses_harmony(self.tokenizer):
             messages = [harmony.separate_reasoning(message) for message in messages]
         # The template writes the special tokens itself.
-        text = self._template.render(messages, variables)
-        return Prompt(self._encode(text, add_special_tokens=False), is_chat=True)
+        text = self.template.render(messages, variables)
+        return Prompt(self.token_ids(text, add_special_tokens=False), is_chat=True)
 
     def end_of_turn(self) -> list[int]:
         """The tokenizer's end token, which the configs of fine-tuned chat models often lack."""
-        token = self._tokenizer.special_tokens.get("eos_token")
-        token_id = self._tokenizer.token_id(token) if token else None
+        token = self.tokenizer.special_tokens.get("eos_token")
+        token_id = self.tokenizer.token_id(token) if token else None
         return [] if token_id is None else [token_id]
 
     def stream_after(self, prompt: Prompt) -> TextStream:
+        if not prompt.is_chat:
+            return self.continuation(prompt.token_ids)
+        if harmony.uses_harmony(self.tokenizer):
+            return harmony.HarmonyStream(self.tokenizer)
+        return self.continuation(())
+
+    def continuation(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> TextStream:
         if not self.has_tokenizer:
             return _NoText()
-        if not prompt.is_chat:
-            return Detokenizer(self._tokenizer, [token for token in prompt.token_ids if token >= 0])
-        if harmony.uses_harmony(self._tokenizer):
-            return harmony.HarmonyStream(self._tokenizer)
-        return Detokenizer(self._tokenizer)
+        return open_stream(self.tokenizer, token_ids, skip_special_tokens=skip_special_tokens)
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def token_ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
         if len(text) > self._max_tokens * _MAX_CHARACTERS_PER_TOKEN:
             raise Error(
                 f"the prompt has {len(text)} characters, too many for the model's {self._max_tokens} tokens"
             )
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     @cached_property
-    def _tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> Tokenizer:
         if not self.has_tokenizer:
             raise Error(f"{self._folder} has no tokenizer.json, so the model takes token ids and not text")
         return Tokenizer(self._folder)
 
     @cached_property
-    def _template(self) -> ChatTemplate | None:
-        return load_chat_template(self._folder, self._tokenizer)
+    def template(self) -> ChatTemplate | None:
+        if self._given_template is not None:
+            return given_chat_template(self._given_template, self.tokenizer)
+        return load_chat_template(self._folder, self.tokenizer)
 
 
 class _NoText:

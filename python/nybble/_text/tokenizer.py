@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer files."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,17 @@ import tokenizers
 
 from nybble._core import Error
 from nybble._files import read_optional_json, read_text
+
+# From here on the library's batch calls are used, which release the GIL but also start its threads.
+LONG_TEXT_CHARACTERS = 2048
+LONG_TOKEN_COUNT = 2048
+
+# A byte-level vocabulary writes a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
+}
+_FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 
 class Tokenizer:
@@ -24,21 +36,46 @@ class Tokenizer:
         self.config = read_optional_json(folder / "tokenizer_config.json")
         # Such as {"eos_token": "<|im_end|>"}.
         self.special_tokens = _special_tokens(folder, self.config)
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        # If so, a text is just its tokens' bytes, one after another.
+        self.is_byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
+        self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise Error(f"the prompt is not valid UTF-8 text, at character {error.start}") from error
-        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        if len(text) < LONG_TEXT_CHARACTERS:
+            return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        """Special tokens, and ids in the padding of the model's vocabulary, give no text."""
-        return str(self._backend.decode(token_ids, skip_special_tokens=True))
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        """Ids in the padding of the model's vocabulary give no text."""
+        if len(token_ids) < LONG_TOKEN_COUNT:
+            return str(self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
+        return str(self._backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0])
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """One token, which may be part of a character. Empty for an id that the tokenizer lacks."""
+        data = self._bytes.get(token_id)
+        if data is None:
+            data = self._bytes[token_id] = self._spell(self._backend.id_to_token(token_id) or "")
+        return data
 
     def token_id(self, token: str) -> int | None:
         token_id: int | None = self._backend.token_to_id(token)
         return token_id
+
+    def _spell(self, token: str) -> bytes:
+        if self.is_byte_level:
+            try:
+                return bytes(map(_BYTE_OF.__getitem__, token))
+            except KeyError:  # An added token is plain text.
+                return token.encode()
+        fallback = _FALLBACK_BYTE.fullmatch(token)
+        return bytes.fromhex(fallback[1]) if fallback else token.replace("\u2581", " ").encode()
 
 
 def _special_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:

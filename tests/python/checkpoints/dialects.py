@@ -79,7 +79,7 @@ def _as_modelopt(checkpoint, within, excluded):
     _quantize(checkpoint, checkpoint.store_modelopt, nvfp4, within)
     settings = {
         "quant_algo": "NVFP4",
-        "kv_cache_quant_algo": "FP8",
+        "kv_cache_quant_algo": None,
         "group_size": 16,
         "exclude_modules": excluded,
     }

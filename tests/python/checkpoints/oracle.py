@@ -27,9 +27,10 @@ def build_oracle(config, weights):
 
 
 @one_thread()
-def run_oracle(model):
+def run_oracle(model, cache=None):
     with torch.no_grad():
-        return model(torch.tensor([TOKENS]), use_cache=False).logits[0].float().numpy()
+        output = model(torch.tensor([TOKENS]), past_key_values=cache, use_cache=cache is not None)
+    return output.logits[0].float().numpy()
 
 
 def position_errors(actual, expected):

@@ -1,0 +1,175 @@
+"""`nybble serve`."""
+
+import math
+import time
+import warnings
+from typing import Annotated
+
+import typer
+
+from nybble import _arguments, _core
+from nybble._checkpoint import Checkpoint
+from nybble._cli import options
+from nybble._core import Error
+from nybble._sampling import GenerationDefaults
+from nybble._terminal import byte_size, note, progress_bar
+from nybble._text.codec import TextCodec
+
+_LARGE_GPU_BYTES = 70 << 30
+
+
+def serve(
+    model: options.Model,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="0.0.0.0 serves other machines.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8000,
+    api_key: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KEY",
+            envvar=["NYBBLE_API_KEY", "VLLM_API_KEY"],
+            help="Require this bearer token on every route but /health.",
+        ),
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="The name in the API, instead of MODEL. May be repeated."),
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="FOLDER|ID", help="Take the tokenizer and its template from here.")
+    ] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(metavar="FILE|TEXT", help="Replaces the tokenizer's chat template.")
+    ] = None,
+    revision: options.Revision = None,
+    device: options.Device = "auto",
+    quantize: options.Quantize = None,
+    quantize_head: options.QuantizeHead = None,
+    activations: options.Activations = "auto",
+    kernels: options.Kernels = None,
+    no_fuse: options.NoFuse = False,
+    load_format: options.LoadFormat = "auto",
+    kv_cache_dtype: Annotated[
+        str, typer.Option(metavar="TYPE", help="auto|bf16|fp8_e4m3|fp8_e5m2|mxfp8|nvfp4|fp4_mx_block16")
+    ] = "auto",
+    max_model_len: options.MaxModelLen = None,
+    max_num_seqs: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The most sequences in a step. On a GPU 1024, or 256 under 70 GiB."),
+    ] = None,
+    max_num_batched_tokens: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The most tokens in a step. On a GPU 8192, or 2048 under 70 GiB."),
+    ] = None,
+    gpu_memory_utilization: options.GpuMemoryUtilization = None,
+    enable_prefix_caching: Annotated[
+        bool, typer.Option(help="Reuse the KV pages of prompts that start alike.")
+    ] = True,
+    num_gpu_blocks_override: Annotated[
+        int | None, typer.Option(metavar="N", help="KV pages of 16 tokens, instead of as many as fit.")
+    ] = None,
+    enforce_eager: Annotated[bool, typer.Option("--enforce-eager", help="Use no CUDA graphs.")] = False,
+    max_queued_requests: Annotated[
+        int,
+        typer.Option(metavar="N", min=1, help="Sequences, waiting or running, past which requests get 429."),
+    ] = 16384,
+    shutdown_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0, help="How long SIGTERM waits for open requests.")
+    ] = 300,
+) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    # aiohttp is slow to import, and no other command needs it.
+    from nybble._server.listener import Listener
+    from nybble._server.server import Server
+    from nybble._server.service import ServedModel, Service
+
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise Error("--api-key must not be empty, or start or end with a space")
+    if not math.isfinite(shutdown_timeout):
+        raise Error("--shutdown-timeout must be a finite number of seconds")
+    max_num_seqs, max_num_batched_tokens = _batch_limits(device, max_num_seqs, max_num_batched_tokens)
+    engine_options = _arguments.engine_options(
+        device=device,
+        kv_cache_dtype=kv_cache_dtype,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        max_model_len=max_model_len,
+        gpu_memory_utilization=gpu_memory_utilization,
+        num_gpu_blocks_override=num_gpu_blocks_override,
+        enable_prefix_caching=enable_prefix_caching,
+        enforce_eager=enforce_eager,
+        activations=activations,
+        kernels=options.parse_kernels(kernels),
+        fuse=not no_fuse,
+    )
+    listener = Listener(host, port)
+    checkpoint = Checkpoint(
+        model, load_format=load_format, revision=revision, quantize=quantize, quantize_head=quantize_head
+    )
+    served = ServedModel(
+        names=[_arguments.text("--served-model-name", name) for name in served_model_name or [model]],
+        location=model,
+        tokenizer_location=_arguments.text("--tokenizer", tokenizer or model),
+        vocabulary=checkpoint.model.vocabulary,
+        codec=_open_text(checkpoint, tokenizer, chat_template),
+        defaults=GenerationDefaults(checkpoint.folder, always_sample=True),
+    )
+    if api_key is None and not listener.is_local:
+        warnings.warn(f"anyone who can reach {listener.url} may use it: consider --api-key", stacklevel=1)
+
+    engine, loaded_at = _load(checkpoint, engine_options)
+    engine.warm_up()
+    service = Service(served, engine, max_queued_requests)
+
+    def announce() -> None:
+        note(f"Ready on {listener.url} ({time.perf_counter() - loaded_at:.1f} s after the weights loaded)")
+
+    Server(service, listener, api_key=api_key, drain_seconds=shutdown_timeout).run_as_process(announce)
+
+
+def _batch_limits(device: str, sequences: int | None, tokens: int | None) -> tuple[int | None, int | None]:
+    """The engine's own defaults suit one user, which is also about what a CPU can serve."""
+    if _core.why_unavailable(_arguments.text("device", device)):
+        return sequences, tokens
+    report = _core.list_kernels(device)["device"]
+    if report["backend"] != "cuda":
+        return sequences, tokens
+    usual_sequences, usual_tokens = (
+        (1024, 8192) if report["memory_bytes"] >= _LARGE_GPU_BYTES else (256, 2048)
+    )
+    sequences = usual_sequences if sequences is None else sequences
+    return sequences, max(usual_tokens, sequences) if tokens is None else tokens
+
+
+def _open_text(checkpoint: Checkpoint, tokenizer: str | None, chat_template: str | None) -> TextCodec:
+    """Reads the files now, so that a bad one is refused before the weights load."""
+    codec = checkpoint.open_text(tokenizer, chat_template)
+    if not codec.has_tokenizer:
+        if chat_template is not None or not checkpoint.is_dummy:
+            raise Error(f"{checkpoint.name} has no tokenizer.json: name a tokenizer with --tokenizer")
+        note("There is no tokenizer, so prompts must be token ids and replies have no text. See --tokenizer.")
+    elif not codec.has_chat_template:
+        note("There is no chat template, so only plain text can be completed. See --chat-template.")
+    return codec
+
+
+def _load(checkpoint: Checkpoint, engine_options: _core.EngineOptions) -> tuple[_core.Engine, float]:
+    """The engine, and the time at which its last weights had loaded."""
+    model = checkpoint.open_weights(engine_options)
+    started_at = loaded_at = time.perf_counter()
+    with progress_bar("Loading") as show:
+
+        def progress(done: int, total: int) -> None:
+            nonlocal loaded_at
+            loaded_at = time.perf_counter()
+            show(done, total)
+
+        engine = _core.Engine(model, engine_options, progress)
+    for message in engine.warnings:
+        warnings.warn(message, stacklevel=1)
+    note(
+        f"Loaded {byte_size(engine.weight_bytes)} on {engine.device['name']} "
+        f"in {loaded_at - started_at:.1f} s; a request may have {engine.max_model_len} tokens"
+    )
+    return engine, loaded_at

@@ -1,0 +1,115 @@
+"""One sequence of a request: the engine's tokens in, parts of a reply out."""
+
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+from nybble import _core
+from nybble._text.reply import Part, ReplyParser, merge, parts_of
+from nybble._text.scanner import Scanner
+
+Logprobs: TypeAlias = tuple[float, list[tuple[int, float]]]
+
+
+class Choice:
+    """Gathers output until a writer takes it, so a slow reader costs memory only for its own tokens."""
+
+    def __init__(
+        self,
+        index: int,
+        prompt: list[int],
+        parameters: _core.SamplingParameters,
+        parser: ReplyParser,
+        *,
+        stop_strings: Sequence[str] = (),
+        keeps_stop_string: bool = False,
+        single_call: bool = False,
+        prompt_only: bool = False,
+    ) -> None:
+        """`prompt_only` drops the token that the engine must produce in order to read a prompt."""
+        self.index = index
+        self.prompt = prompt
+        self.parameters = parameters
+        self.parser = parser
+        self.tokens: list[int] = []
+        self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] = []
+        self.cached_tokens = 0
+        self.calls = 0
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self.stopped_by: str | int | None = None  # A stop string or a token id.
+        self.first_output_at = 0.0
+        self._stops = Scanner(stop_strings) if stop_strings else None
+        self._keeps_stop_string = keeps_stop_string
+        self._single_call = single_call
+        self._prompt_only = prompt_only
+        self._wants_logprobs = True
+        self._parts: list[Part] = []
+        self._taken_tokens = 0
+
+    def begin(self, output: _core.RequestOutput, now: float) -> None:
+        """Takes what only the first output holds."""
+        self.first_output_at = now
+        self.cached_tokens = output.cached_tokens
+        self.prompt_logprobs = output.prompt_logprobs
+        self._wants_logprobs = bool(output.logprobs)
+
+    def feed(self, output: _core.RequestOutput, reason: Literal["stop", "length"] | None) -> None:
+        if self._prompt_only:
+            self.finish_reason = "length"
+            return
+        tokens = output.tokens
+        for token in tokens[:-1] if reason == "stop" else tokens:
+            self.tokens.append(token)
+            self._add(self.parser.push(token))
+            if self.finish_reason:
+                break
+        else:
+            if reason == "stop":
+                self.tokens.append(tokens[-1])
+                self.stopped_by = tokens[-1]
+            if reason:
+                self._finish(reason)
+        if self._wants_logprobs:
+            self.logprobs += output.logprobs[: len(self.tokens) - len(self.logprobs)]
+
+    def take(self) -> tuple[list[Part], slice]:
+        """What is new since the last call: the parts, and where their tokens and logprobs are."""
+        parts, self._parts = self._parts, []
+        start, self._taken_tokens = self._taken_tokens, len(self.tokens)
+        return merge(parts), slice(start, self._taken_tokens)
+
+    def _add(self, parts: list[Part]) -> None:
+        for part in parts:
+            if self.finish_reason:
+                return
+            if part[0] != "answer":
+                self._add_other(part)
+            elif self._stops:
+                self._scan_answer(self._stops, part[1])
+            else:
+                self._parts.append(part)
+
+    def _add_other(self, part: Part) -> None:
+        self._release_answer()
+        if part[0] == "call":
+            if self.calls and self._single_call:
+                self.finish_reason = "stop"
+                return
+            self.calls += 1
+        self._parts.append(part)
+
+    def _scan_answer(self, stops: Scanner, text: str) -> None:
+        text, stop, _ = stops.push(text)
+        self._parts += parts_of("answer", text + stop if self._keeps_stop_string else text)
+        if stop:
+            self.finish_reason, self.stopped_by = "stop", stop
+
+    def _release_answer(self) -> None:
+        """Text that was held as the possible start of a stop string has turned out not to be one."""
+        if self._stops:
+            self._parts += parts_of("answer", self._stops.flush())
+
+    def _finish(self, reason: Literal["stop", "length"]) -> None:
+        self._add(self.parser.finish())
+        self._release_answer()
+        self.finish_reason = self.finish_reason or reason

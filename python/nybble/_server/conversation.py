@@ -1,0 +1,187 @@
+"""From OpenAI's messages and tools to a prompt, and to the parser for its reply."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, Literal, TypeAlias
+
+import msgspec
+from aiohttp import web
+
+from nybble._sampling import Sampling
+from nybble._server import limits
+from nybble._server.bodies import convert, off_loop_if
+from nybble._server.choice import Choice
+from nybble._server.errors import ApiError, unsupported
+from nybble._server.fields import OpenAiFields
+from nybble._server.service import Service
+from nybble._text import harmony, harmony_prompt
+from nybble._text.reply import ReplyParser
+from nybble._text.tags import TagParser
+from nybble._text.tokenizer import LONG_TEXT_CHARACTERS
+from nybble._text.tool_calls import json_or_text
+
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text")
+
+
+class ContentPart(msgspec.Struct):
+    type: str
+    text: str | None = None
+
+
+Content: TypeAlias = str | list[ContentPart] | None
+
+
+class FunctionCall(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(msgspec.Struct):
+    function: FunctionCall
+    id: str | None = None
+
+
+class Message(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = None
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+Messages: TypeAlias = Annotated[list[Message], msgspec.Meta(min_length=1, max_length=limits.MESSAGES)]
+
+
+class _Function(msgspec.Struct):
+    name: Annotated[str, msgspec.Meta(min_length=1)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class ConversationFields(OpenAiFields, kw_only=True):
+    # Tools stay dicts, because a template prints them with their keys in the client's order.
+    tools: Annotated[list[dict[str, Any]], msgspec.Meta(max_length=limits.TOOLS)] = msgspec.field(
+        default_factory=list
+    )
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    add_generation_prompt: bool = True
+
+
+class Conversation:
+    def __init__(
+        self, service: Service, fields: ConversationFields, messages: Sequence[Message], effort: Effort | None
+    ) -> None:
+        service.check_name(fields.model)
+        if not service.codec.has_tokenizer or service.codec.template is None:
+            raise ApiError(
+                "the model has no chat template: use /v1/completions, or serve with --chat-template"
+            )
+        if fields.tool_choice not in ("auto", "none"):
+            raise unsupported("tool_choice", "only auto and none are, since output cannot be constrained")
+        self._service = service
+        self._fields = fields
+        self._messages = messages
+        self._template_source = service.codec.template.source
+        self._tools = _function_tools(fields.tools) if fields.tool_choice == "auto" else []
+        if self._tools and "tools" not in self._template_source:
+            raise unsupported("tools", "this model's chat template has no place for them")
+        self._variables = {
+            "add_generation_prompt": fields.add_generation_prompt,
+            **self._effort_variables(effort),
+            **fields.chat_template_kwargs,
+        }
+
+    async def encode(self, request: web.Request) -> list[int]:
+        return await off_loop_if(request.content.total_bytes >= LONG_TEXT_CHARACTERS, self._encode)
+
+    def choices(self, prompt: list[int], sampling: Sampling) -> list[Choice]:
+        return self._service.choices(
+            [prompt],
+            self._fields,
+            sampling,
+            chat_parser=partial(self._parser, prompt),
+            single_call=not self._fields.parallel_tool_calls,
+        )
+
+    def _encode(self) -> list[int]:
+        messages, tools = [self._for_template(message) for message in self._messages], self._tools
+        if self._service.uses_harmony:
+            messages, tools = harmony_prompt.arrange(messages), harmony_prompt.describe(tools)
+        variables = {**self._variables, "tools": tools} if tools else self._variables
+        return self._service.codec.encode_chat(messages, variables).token_ids
+
+    def _parser(self, prompt: list[int]) -> ReplyParser:
+        codec = self._service.codec
+        if self._service.uses_harmony:
+            return harmony.HarmonyParser(codec.tokenizer, reads_calls=bool(self._tools))
+        functions = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in self._tools}
+        text = codec.continuation((), skip_special_tokens=self._fields.skip_special_tokens)
+        return TagParser(codec.tokenizer, text, prompt, functions)
+
+    def _effort_variables(self, effort: Effort | None) -> dict[str, Any]:
+        if effort is None:
+            return {}
+        if self._service.uses_harmony and effort not in ("low", "medium", "high"):
+            raise ApiError("reasoning_effort must be low, medium or high for this model", "reasoning_effort")
+        return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+
+    def _for_template(self, message: Message) -> dict[str, Any]:
+        """Templates test whether a key is present, so one without a value is left out."""
+        if message.content is None and message.role != "assistant":
+            raise ApiError(f"messages has a {message.role} message without content", "messages")
+        # A template drops a role that it does not know, without a word.
+        is_system = message.role == "developer" and "developer" not in self._template_source
+        reasoning = message.reasoning or message.reasoning_content
+        optional = {
+            "name": message.name,
+            "reasoning_content": reasoning,  # Qwen3's name
+            "thinking": reasoning,  # gpt-oss's
+            "tool_calls": [_call_for_template(call) for call in message.tool_calls or ()],
+            "tool_call_id": message.tool_call_id,
+        }
+        return {
+            "role": "system" if is_system else message.role,
+            "content": content_text(message.content),
+            **{key: value for key, value in optional.items() if value},
+        }
+
+
+def content_text(content: Content) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    for part in content:
+        if part.type not in _TEXT_TYPES:
+            raise unsupported("content", f"only text can be read, and a part has the type '{part.type}'")
+        if part.text is None:
+            raise ApiError("a text part of content has no text", "content")
+    return "\n".join(part.text or "" for part in content)
+
+
+def _call_for_template(call: ToolCall) -> dict[str, Any]:
+    """OpenAI gives arguments as JSON text, and templates want the object."""
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, str):
+        arguments = json_or_text(arguments)
+    return {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.function.name, "arguments": arguments},
+    }
+
+
+def _function_tools(tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """In the form of chat. The Responses API puts a function's fields beside `type`."""
+    result = []
+    for index, tool in enumerate(tools):
+        if tool.get("type", "function") != "function":
+            raise unsupported(f"tools[{index}].type", "only function tools are")
+        function = tool.get("function", tool)
+        convert(function, _Function, f"tools[{index}].function" if "function" in tool else f"tools[{index}]")
+        kept = {key: value for key, value in function.items() if key in _Function.__struct_fields__ and value}
+        result.append({"type": "function", "function": kept})
+    return result

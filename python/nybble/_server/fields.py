@@ -1,0 +1,60 @@
+"""The fields that the generating routes share. The engine checks the ranges of those that it takes."""
+
+from typing import Annotated, Any, TypeAlias
+
+import msgspec
+from msgspec import Meta
+
+from nybble._sampling import Sampling
+from nybble._server import limits
+from nybble._server.errors import unsupported
+
+TokenId: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
+Count: TypeAlias = Annotated[int, Meta(ge=0)]
+PositiveCount: TypeAlias = Annotated[int, Meta(ge=1)]
+_StopString: TypeAlias = Annotated[str, Meta(max_length=limits.STOP_STRING_CHARACTERS)]
+
+
+class SamplingFields(msgspec.Struct, kw_only=True):
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    stop_token_ids: list[TokenId] | None = None
+    ignore_eos: bool = False
+    n: Annotated[int, Meta(ge=1, le=limits.N)] = 1
+    stop: _StopString | Annotated[list[_StopString], Meta(max_length=limits.STOP_STRINGS)] = ""
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    def sampling(self, **lengths_and_logprobs: Any) -> Sampling:
+        """Every route has its own names for the rest."""
+        return Sampling(**{name: getattr(self, name) for name in _SHARED}, **lengths_and_logprobs)
+
+    def stop_strings(self) -> list[str]:
+        return [text for text in ([self.stop] if isinstance(self.stop, str) else self.stop) if text]
+
+
+_SHARED = [name for name in SamplingFields.__struct_fields__ if name in Sampling.__dataclass_fields__]
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class OpenAiFields(SamplingFields, kw_only=True):
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    best_of: int = 1
+    return_token_ids: bool = False
+
+    def __post_init__(self) -> None:
+        if self.best_of not in (1, self.n):
+            raise unsupported("best_of", "it must be 1, or equal to n")

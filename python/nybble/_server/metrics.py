@@ -1,0 +1,87 @@
+"""Prometheus metrics, under vLLM's names where they mean the same. Nothing here is touched for each token."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from nybble import _core
+from nybble._server.choice import Choice
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+
+
+class Metrics:
+    def __init__(self, engine: _core.Engine, model_name: str) -> None:
+        self._registry = CollectorRegistry()
+        self._registry.register(_EngineCollector(engine, model_name))
+        ProcessCollector(registry=self._registry)
+
+        def histogram(name: str, description: str, buckets: Sequence[float]) -> Histogram:
+            family = Histogram(name, description, ["model_name"], buckets=buckets, registry=self._registry)
+            return family.labels(model_name)
+
+        self._first_token = histogram("vllm:time_to_first_token_seconds", "From arrival.", _SECONDS)
+        self._latency = histogram("vllm:e2e_request_latency_seconds", "To the last token.", _SECONDS)
+        self._token_time = histogram(
+            "vllm:request_time_per_output_token_seconds", "A request's mean, after the first.", _SECONDS
+        )
+        self._prompt_tokens = histogram("vllm:request_prompt_tokens", "Lengths of prompts.", _TOKENS)
+        self._output_tokens = histogram("vllm:request_generation_tokens", "Lengths of outputs.", _TOKENS)
+        labels = ["model_name", "finished_reason"]
+        ended = Counter("vllm:request_success", "Sequences that ended.", labels, registry=self._registry)
+        self._ended = {why: ended.labels(model_name, why) for why in ("stop", "length", "abort", "error")}
+        self._refused = Counter("nybble:http_errors", "Error replies.", ["status"], registry=self._registry)
+
+    def count_finished(self, choice: Choice, arrived_at: float) -> None:
+        now = time.monotonic()
+        self._first_token.observe(choice.first_output_at - arrived_at)
+        self._latency.observe(now - arrived_at)
+        if len(choice.tokens) > 1:
+            self._token_time.observe((now - choice.first_output_at) / (len(choice.tokens) - 1))
+        self._prompt_tokens.observe(len(choice.prompt))
+        self._output_tokens.observe(len(choice.tokens))
+        self.count_ended(str(choice.finish_reason))
+
+    def count_ended(self, reason: str) -> None:
+        self._ended[reason].inc()
+
+    def count_error(self, status: int) -> None:
+        self._refused.labels(status).inc()
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+class _EngineCollector(Collector):
+    def __init__(self, engine: _core.Engine, model_name: str) -> None:
+        self._engine = engine
+        self._model_name = model_name
+
+    def collect(self) -> Iterator[Metric]:
+        now = self._engine.statistics()
+        gauges = [
+            ("vllm:num_requests_running", "Sequences in the batch.", now["running"]),
+            ("vllm:num_requests_waiting", "Sequences in the queue.", now["waiting"]),
+            ("vllm:kv_cache_usage_perc", "From 0 to 1.", now["kv_pages_in_use"] / max(now["kv_pages"], 1)),
+            ("nybble:kv_pages", "Pages in the KV cache.", now["kv_pages"]),
+            ("nybble:kv_pages_in_use", "Pages that requests hold.", now["kv_pages_in_use"]),
+        ]
+        counters = [
+            ("vllm:prompt_tokens", "Tokens of prompts.", now["prompt_tokens"]),
+            ("vllm:generation_tokens", "Tokens generated.", now["output_tokens"]),
+            ("vllm:prefix_cache_queries", "Tokens of prompts, cached or not.", now["prompt_tokens"]),
+            ("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", now["cached_prompt_tokens"]),
+            ("vllm:num_preemptions", "Times that a sequence gave up its pages.", now["preemptions"]),
+            ("nybble:steps", "Steps of the engine.", now["steps"]),
+        ]
+        for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+            for name, description, value in values:
+                family = kind(name, description, labels=["model_name"])
+                family.add_metric([self._model_name], value)
+                yield family

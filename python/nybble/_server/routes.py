@@ -1,0 +1,51 @@
+"""Which function answers which request."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from nybble._server import chat, completions, generate, responses, status, tokenizing
+from nybble._server.service import Service
+
+_Route: TypeAlias = Callable[[Service, web.Request], Awaitable[web.StreamResponse]]
+
+_GENERATING: dict[str, _Route] = {
+    "/v1/completions": completions.complete,
+    "/v1/chat/completions": chat.chat,
+    "/v1/responses": responses.create_response,
+    "/generate": generate.generate,
+}
+_OTHER_POSTS: dict[str, _Route] = {
+    "/tokenize": tokenizing.tokenize,
+    "/detokenize": tokenizing.detokenize,
+    "/reset_prefix_cache": status.reset_prefix_cache,
+    "/flush_cache": status.reset_prefix_cache,
+}
+_GETS: dict[str, _Route] = {
+    "/health": status.health,
+    "/metrics": status.metrics,
+    "/plan": status.plan,
+    "/v1/models": status.models,
+    "/v1/models/{name:.+}": status.model,
+    "/model_info": status.model_info,
+    "/get_model_info": status.model_info,
+    "/tokenizer_info": tokenizing.tokenizer_info,
+}
+
+
+def routes(service: Service) -> list[web.RouteDef]:
+    def bind(route: _Route, *, generates: bool = False) -> Handler:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            if generates:
+                service.dispatcher.check_room()  # Before any work is spent on the body.
+            return await route(service, request)
+
+        return handle
+
+    return [
+        *(web.post(path, bind(route, generates=True)) for path, route in _GENERATING.items()),
+        *(web.post(path, bind(route)) for path, route in _OTHER_POSTS.items()),
+        *(web.get(path, bind(route)) for path, route in _GETS.items()),
+    ]

@@ -1,0 +1,95 @@
+"""The server's life, from listening to the end of the drain."""
+
+import asyncio
+import gc
+import logging
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+
+import uvloop
+from aiohttp import web
+
+from nybble._server import limits
+from nybble._server.gate import Gate
+from nybble._server.listener import Listener
+from nybble._server.routes import routes
+from nybble._server.service import Service
+from nybble._terminal import note
+
+# For the last bytes of replies, once no request is running.
+_CLOSE_SECONDS = 2.0
+# Python's default makes the collector walk every open request many times a second.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
+
+
+class Server:
+    def __init__(
+        self, service: Service, listener: Listener, *, api_key: str | None, drain_seconds: float
+    ) -> None:
+        self._service = service
+        self._listener = listener
+        self._drain_seconds = drain_seconds
+        self._gate = Gate(api_key, service.metrics)
+        self._stopping = asyncio.Event()
+
+    def run_as_process(self, on_ready: Callable[[], None]) -> None:
+        """Serves until SIGTERM or SIGINT, with the process's collector tuned for it."""
+
+        async def main() -> None:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, self.stop)
+            await self.serve(on_ready)
+
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+        uvloop.run(main())
+
+    def stop(self) -> None:
+        """The first call starts the drain, and a second cuts it short."""
+        if self._stopping.is_set():
+            self._gate.drained.set()
+        self._stopping.set()
+
+    async def serve(self, on_ready: Callable[[], None]) -> None:
+        application = web.Application(middlewares=[self._gate.admit], client_max_size=limits.BODY_BYTES)
+        application.add_routes(routes(self._service))
+        runner = web.AppRunner(
+            application,
+            handler_cancellation=True,
+            access_log=None,
+            logger=_silent_logger(),
+            auto_decompress=False,
+            shutdown_timeout=_CLOSE_SECONDS,
+        )
+        await runner.setup()
+        assert runner.server is not None
+        loop, descriptor = asyncio.get_running_loop(), self._service.engine.fileno()
+        loop.add_reader(descriptor, self._service.dispatcher.dispatch)
+        try:
+            self._listener.start(runner.server)
+            on_ready()
+            await self._stopping.wait()
+            await self._drain()
+        finally:
+            await runner.cleanup()
+            loop.remove_reader(descriptor)
+
+    async def _drain(self) -> None:
+        self._listener.close()
+        self._gate.close()
+        if not self._gate.drained.is_set():
+            note(
+                f"Finishing the open requests, for up to {self._drain_seconds:g} s. Signal again to end them."
+            )
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._gate.drained.wait(), self._drain_seconds)
+        self._service.dispatcher.fail_all("the server shut down before the request finished")
+
+
+def _silent_logger() -> logging.Logger:
+    """aiohttp would print a traceback for each client that does not speak HTTP. The gate reports bugs."""
+    logger = logging.Logger(__name__)
+    logger.addHandler(logging.NullHandler())
+    return logger

@@ -1,0 +1,56 @@
+"""A reply as parts of different kinds, whatever format the model writes it in."""
+
+from collections.abc import Iterable
+from typing import Literal, Protocol, TypeAlias
+
+from nybble._text.detokenizer import TextStream
+
+# A "call" holds a function's name and starts a tool call. The "arguments" after it add up to its JSON.
+Kind: TypeAlias = Literal["answer", "reasoning", "call", "arguments"]
+Part: TypeAlias = tuple[Kind, str]
+
+
+class ReplyParser(Protocol):
+    """Takes one token at a time, so the result cannot depend on how tokens were grouped on their way."""
+
+    reasoning_tokens: int
+
+    def push(self, token_id: int) -> list[Part]:
+        """The parts that this token completes."""
+
+    def finish(self) -> list[Part]:
+        """Whatever was held back."""
+
+
+class PlainParser:
+    reasoning_tokens = 0
+
+    def __init__(self, text: TextStream) -> None:
+        self._text = text
+
+    def push(self, token_id: int) -> list[Part]:
+        return parts_of("answer", self._text.push(token_id))
+
+    def finish(self) -> list[Part]:
+        return parts_of("answer", self._text.finish())
+
+
+def parts_of(kind: Kind, text: str) -> list[Part]:
+    return [(kind, text)] if text else []
+
+
+def text_of(parts: Iterable[Part]) -> str:
+    return "".join([text for _, text in parts])
+
+
+def merge(parts: list[Part]) -> list[Part]:
+    """Joins neighbours of the same kind, except calls."""
+    if len(parts) < 2:
+        return parts
+    runs: list[tuple[Kind, list[str]]] = []
+    for kind, text in parts:
+        if runs and runs[-1][0] == kind != "call":
+            runs[-1][1].append(text)
+        else:
+            runs.append((kind, [text]))
+    return [(kind, "".join(texts)) for kind, texts in runs]

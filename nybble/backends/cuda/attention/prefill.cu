@@ -106,8 +106,15 @@ __device__ void attend_in_rounds(const AttentionParameters& parameters, int sequ
   }
 }
 
+// Turing would spill to fit a third block. 0 leaves the choice to the compiler.
+#if __CUDA_ARCH__ >= 800
+constexpr int kLeastBlocks = 0;
+#else
+constexpr int kLeastBlocks = 1;
+#endif
+
 template <int kHead, bool kQuantized>
-__global__ void __launch_bounds__(kAttentionWarps * 32)
+__global__ void __launch_bounds__(kAttentionWarps * 32, kLeastBlocks)
     prefill_attention_kernel(const __grid_constant__ AttentionParameters parameters, const int end_tile) {
   const AttentionOp& op = parameters.op;
   const RaggedBatch& batch = parameters.arguments.batch;

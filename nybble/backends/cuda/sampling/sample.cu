@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kChunkThreads)
   if (threadIdx.x == 0) summaries[blockIdx.x * gridDim.y + blockIdx.y] = summary;
 }
 
-__global__ void __launch_bounds__(kCutoffThreads)
+__global__ void __launch_bounds__(kCutoffThreads, 1)
     finish_row_kernel(const SampleOp::Arguments arguments, const ChunkSummary* summaries, int chunks) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();

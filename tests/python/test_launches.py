@@ -48,8 +48,9 @@ def function_of(traced):
 
 
 def planned_functions(plan, tokens):
-    """Logits come as many rows at a time as the head was planned for. A decode step samples too."""
-    rows = [row for row in plan["operations"] if row["op"] != "sample" or tokens == 1]
+    """Logits come as many rows at a time as the head was planned for. Only a decode step samples."""
+    idle = {"prompt_attention"} if tokens == 1 else {"decode_attention", "sample"}
+    rows = [row for row in plan["operations"] if row["role"] not in idle]
     most = {row["role"]: row["tokens"][1] for row in rows}
     functions = collections.Counter()
     for row in rows:
@@ -79,7 +80,8 @@ def test_the_kernels_launched_are_the_kernels_planned(device, model, options):
         pytest.skip(plan["memory_note"])
     llm = nybble.LLM(model, device=device, load_format="dummy", **OPTIONS, **options)
     for tokens in (1, 2, 8, 9, 33, 200, 1100):
-        traced = gpu_launches(functools.partial(llm.logits, list(range(tokens))))
+        run = functools.partial(llm.generate, max_tokens=1) if tokens == 1 else llm.logits  # One is a graph.
+        traced = gpu_launches(functools.partial(run, list(range(tokens))))
         launched = [function_of(name) for name in traced if not name.startswith("Mem")]
         counts = collections.Counter(name for name in launched if name not in HELPERS)
         assert counts == planned_functions(plan, tokens), f"at {tokens} tokens"

@@ -60,6 +60,7 @@ Engine::Engine(Model model, const EngineOptions& options, const Progress& progre
   if (budget_.warning) warnings_.push_back(*budget_.warning);
   rules_.max_model_len = budget_.max_model_len;
   decoder_.load(*device_, budget_.kv_pages + 1, progress);
+  scheduler_.use_drafter(make_drafter(options));
   loop_ = std::make_unique<EngineLoop>(scheduler_, runner_);
 }
 
@@ -123,6 +124,11 @@ void Engine::reset_prefix_cache() {
 
 void Engine::observe(StepObservers observers) {
   loop().between_steps([&] { runner_.observe(std::move(observers)); });
+}
+
+void Engine::use_drafter(std::shared_ptr<Drafter> drafter) {
+  require(!drafter || limits_.draft_tokens > 0, "a drafter needs an engine with a speculative_config");
+  loop().between_steps([&] { scheduler_.use_drafter(std::move(drafter)); });
 }
 
 PlanReport Engine::plan() const {

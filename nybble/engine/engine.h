@@ -45,6 +45,9 @@ class Engine {
   void warm_up();
   void reset_prefix_cache();
   void observe(StepObservers observers);
+  // Replaces prompt lookup, in an engine with a speculative_config. Null turns drafting off. The drafter is
+  // called on the engine's thread.
+  void use_drafter(std::shared_ptr<Drafter> drafter);
 
   // Only for use while no request is open.
   [[nodiscard]] Device& device() const { return *device_; }

@@ -119,7 +119,8 @@ std::optional<EngineLoop::Orders> EngineLoop::wait_for_orders() {
 void EngineLoop::take_turn(Orders orders) {
   for (auto& [id, request] : orders.added) scheduler_->add(id, std::move(request));
   for (const RequestId id : orders.cancelled) scheduler_->cancel(id);
-  const bool leaves_one_open = scheduler_->launch_step(*runner_) && runner_->overlaps() && !orders.pause;
+  const bool leaves_one_open =
+      scheduler_->launch_step(*runner_) && runner_->overlaps() && !scheduler_->is_drafting() && !orders.pause;
   publish({});
   while (scheduler_->open_steps() > (leaves_one_open ? 1 : 0)) publish(scheduler_->finish_step(*runner_));
   if (orders.pause) pause();

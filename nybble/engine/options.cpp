@@ -3,11 +3,17 @@
 #include <algorithm>
 
 #include "nybble/core/comma_separated.h"
+#include "nybble/engine/prompt_lookup.h"
 
 namespace nybble {
 namespace {
 
 constexpr int64_t kMostBatchedTokens = 1 << 17;
+// A wrong draft wakes experts for nothing, so a short match is not worth following.
+constexpr int64_t kUsualShortestMatch = 3;
+constexpr int64_t kUsualLongestMatch = 5;
+// Bounds the time that a scan of repetitive text takes.
+constexpr int64_t kLongestMatch = 64;
 
 void check_operation_name(std::string_view name) {
   const std::vector<std::string_view> known = DecoderKernelLists<>::operation_names();
@@ -34,6 +40,30 @@ std::optional<KvFormat> parse_kv_format(std::string_view name) {
   return *found;
 }
 
+std::pair<int64_t, int64_t> match_lengths(const SpeculationOptions& options) {
+  const int64_t longest =
+      options.prompt_lookup_max.value_or(std::max(kUsualLongestMatch, options.prompt_lookup_min.value_or(1)));
+  return {options.prompt_lookup_min.value_or(std::min(kUsualShortestMatch, longest)), longest};
+}
+
+void check_speculation(const SpeculationOptions& options, std::optional<int64_t> step_tokens) {
+  const int64_t tokens = options.num_speculative_tokens;
+  require(tokens >= 1 && tokens < kLargestGraph, "num_speculative_tokens must be from 1 to ",
+          kLargestGraph - 1, ", not ", tokens);
+  if (step_tokens) {
+    require(tokens < *step_tokens, "num_speculative_tokens, ", tokens,
+            ", must be less than max_num_batched_tokens, ", *step_tokens);
+  }
+  for (const auto& [name, length] : {std::pair{"prompt_lookup_min", options.prompt_lookup_min.value_or(1)},
+                                     {"prompt_lookup_max", options.prompt_lookup_max.value_or(1)}}) {
+    require(length >= 1 && length <= kLongestMatch, name, " must be from 1 to ", kLongestMatch, ", not ",
+            length);
+  }
+  const auto [shortest, longest] = match_lengths(options);
+  require(shortest <= longest, "prompt_lookup_min, ", shortest, ", must be at most prompt_lookup_max, ",
+          longest);
+}
+
 }  // namespace
 
 void check_options(const EngineOptions& options, int64_t max_positions) {
@@ -53,13 +83,24 @@ void check_options(const EngineOptions& options, int64_t max_positions) {
   require(options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1,
           "gpu_memory_utilization must be above 0 and at most 1, not ", options.gpu_memory_utilization);
   for (const auto& [operation, kernel] : options.kernels) check_operation_name(operation);
+  if (options.speculative_config)
+    check_speculation(*options.speculative_config, options.max_num_batched_tokens);
 }
 
 StepLimits step_limits(const EngineOptions& options, const DeviceDescription& device) {
   // A step cannot be interrupted, so the CPU takes short ones.
   const int64_t tokens =
       options.max_num_batched_tokens.value_or(device.backend == Backend::kCuda ? 2048 : 256);
-  return {.tokens = tokens, .sequences = std::min(options.max_num_seqs, tokens)};
+  return {
+      .tokens = tokens,
+      .sequences = std::min(options.max_num_seqs, tokens),
+      .draft_tokens = options.speculative_config ? options.speculative_config->num_speculative_tokens : 0};
+}
+
+std::shared_ptr<Drafter> make_drafter(const EngineOptions& options) {
+  if (!options.speculative_config) return nullptr;
+  const auto [shortest, longest] = match_lengths(*options.speculative_config);
+  return std::make_shared<PromptLookup>(shortest, longest);
 }
 
 DecoderOptions decoder_options(const EngineOptions& options, const DeviceDescription& device) {
@@ -70,7 +111,7 @@ DecoderOptions decoder_options(const EngineOptions& options, const DeviceDescrip
   constexpr int64_t kFewestLogitRows = 32;
   const StepLimits limits = step_limits(options, device);
   return {.plan = {limits.tokens, options.kernels},
-          .max_logit_rows = std::clamp(kFewestLogitRows, limits.sequences, limits.tokens),
+          .max_logit_rows = std::clamp(kFewestLogitRows, limits.runs(), limits.tokens),
           .activations = parse_activations(options.activations),
           .fuse = options.fuse,
           .kv_format = parse_kv_format(options.kv_cache_dtype)};

@@ -1,12 +1,22 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 
+#include "nybble/engine/drafter.h"
 #include "nybble/engine/runner.h"
 #include "nybble/models/decoder.h"
 
 namespace nybble {
+
+// Speculative decoding, by prompt lookup.
+struct SpeculationOptions {
+  int64_t num_speculative_tokens = 0;  // the longest draft
+  // The lengths of match that are looked for. A default gives way to the other, if only that is given.
+  std::optional<int64_t> prompt_lookup_min = {};
+  std::optional<int64_t> prompt_lookup_max = {};
+};
 
 // Where vLLM has an option for the same thing, the name is vLLM's.
 struct EngineOptions {
@@ -24,12 +34,15 @@ struct EngineOptions {
   // Reuse the keys and values of earlier requests. A repeated request may then differ by rounding.
   bool enable_prefix_caching = false;
   std::optional<int64_t> num_gpu_blocks_override = {};  // KV pages, in place of as many as fit
+  std::optional<SpeculationOptions> speculative_config = {};
 };
 
 // Refuses any value that is out of range, naming the option.
 void check_options(const EngineOptions& options, int64_t max_positions);
 
 StepLimits step_limits(const EngineOptions& options, const DeviceDescription& device);
+// Null without speculation.
+std::shared_ptr<Drafter> make_drafter(const EngineOptions& options);
 // Refuses activations that the device does not compute in.
 DecoderOptions decoder_options(const EngineOptions& options, const DeviceDescription& device);
 DecoderPlan plan_decoder(const Model& model, const EngineOptions& options, const DeviceDescription& device);

@@ -16,8 +16,8 @@ void PagePool::extend(std::vector<int32_t>& pages, int64_t count) {
 }
 
 // The last first: a page cannot be found without those before it, so it should be evicted before them.
-void PagePool::give_back(std::vector<int32_t>& pages) {
-  for (; !pages.empty(); pages.pop_back()) {
+void PagePool::give_back(std::vector<int32_t>& pages, int64_t kept) {
+  for (; std::ssize(pages) > kept; pages.pop_back()) {
     Page& page = pages_[pages.back()];
     if (--page.holders > 0) continue;
     --held_;

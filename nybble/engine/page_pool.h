@@ -34,8 +34,8 @@ class PagePool {
 
   // Appends pages for the caller alone, until there are `count`.
   void extend(std::vector<int32_t>& pages, int64_t count);
-  // Empties `pages`.
-  void give_back(std::vector<int32_t>& pages);
+  // Removes all of `pages` but the first `kept`.
+  void give_back(std::vector<int32_t>& pages, int64_t kept = 0);
 
   // Offers a held page that is full of `tokens`, which follow `parent`. Returns the longer prefix.
   PrefixId publish(int32_t page, PrefixId parent, std::span<const int32_t, kPageTokens> tokens);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -8,10 +9,23 @@
 
 namespace nybble {
 
+// In runs. A larger step takes longer than launching its kernels one by one, which is then hidden behind the
+// step before.
+constexpr int64_t kLargestGraph = 256;
+
 // The most that one step holds.
 struct StepLimits {
   int64_t tokens = 0;
-  int64_t sequences = 0;  // never more than tokens
+  int64_t sequences = 0;     // never more than tokens
+  int64_t draft_tokens = 0;  // of each sequence
+
+  // With more sequences than this, whole drafts would not fit a graph, and none are made.
+  [[nodiscard]] int64_t drafting_sequences() const {
+    return std::min(sequences, std::min(tokens, kLargestGraph) / (1 + draft_tokens));
+  }
+  [[nodiscard]] int64_t runs() const {
+    return std::max(sequences, drafting_sequences() * (1 + draft_tokens));
+  }
 };
 
 // Tokens of a prompt whose log-probabilities are wanted.
@@ -21,7 +35,8 @@ struct PromptScoring {
   int32_t top_logprobs = 0;
 };
 
-// One sequence's share of a step: tokens at consecutive positions.
+// One sequence's share of a step: tokens at consecutive positions. Each drafted token is a further run, on
+// the same pages, and attends to what the runs before it write in that step.
 struct SequenceRun {
   // The last may be negative. It then stands for draws[~token] of the step before, which is still running.
   std::span<const int32_t> tokens;
@@ -31,6 +46,7 @@ struct SequenceRun {
   Penalties penalties = {};
   std::span<const AdjustedToken> adjusted_tokens = {};  // without the token that is still being drawn
   PromptScoring scoring = {};
+  std::span<const int32_t> drafted = {};  // up to the run's own token; penalties count them as outputs
 
   [[nodiscard]] int64_t end_position() const { return first_position + std::ssize(tokens); }
 };

@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <map>
+#include <memory>
 #include <vector>
 
 #include "nybble/engine/sequence.h"
@@ -25,16 +26,25 @@ struct EngineStatistics {
   int64_t cached_prompt_tokens = 0;
   int64_t output_tokens = 0;
   int64_t preemptions = 0;
+  int64_t drafts = 0;
+  int64_t draft_tokens = 0;
+  std::vector<int64_t> accepted_tokens = {};  // by their place in a draft; empty without speculation
 };
 
 // Decides what each step holds. Requests start in the order of their ids, and take pages as they grow. When
 // pages run out, the newest gives its own back and waits, so the oldest always advances.
 //
 // Pages may go back while a step that uses them is open, because whoever gets them next runs after it.
+//
+// With a drafter, a step also runs drafted tokens, and draws after each as plain decoding would. A draw
+// counts only if those before it equal the draft, so the output is that of plain decoding.
 class Scheduler {
  public:
   // `pool` must outlive the scheduler.
-  Scheduler(const SchedulerOptions& options, PagePool& pool) : options_(options), pool_(&pool) {}
+  Scheduler(const SchedulerOptions& options, PagePool& pool);
+
+  // Null turns drafting off. No step may be open.
+  void use_drafter(std::shared_ptr<Drafter> drafter) { drafter_ = std::move(drafter); }
 
   // Ids must ascend, and all but the last of the request's tokens must fit the pool.
   void add(RequestId id, Request request);
@@ -45,6 +55,11 @@ class Scheduler {
 
   // Returns false if there is nothing to run. At most one step may be open before the call.
   bool launch_step(Runner& runner);
+  // If so, every open step must be finished before the next launch: a draft follows the latest token, and
+  // how much of it is accepted decides where the next run starts.
+  [[nodiscard]] bool is_drafting() const {
+    return drafter_ && std::ssize(running_) <= options_.limits.drafting_sequences();
+  }
   // Waits for the oldest open step. A request has at most one output, and none while its prompt is being
   // read.
   std::vector<RequestOutput> finish_step(Runner& runner);
@@ -68,7 +83,7 @@ class Scheduler {
   struct Claim {
     RequestId request;
     int64_t scored_tokens;
-    bool draws;
+    int64_t draws;
   };
 
   // Returns whether it had to pre-empt.
@@ -76,13 +91,17 @@ class Scheduler {
   void preempt_newest();
   bool start_oldest();
   void schedule(Sequence& sequence);
+  void add_drafts();
   void launch_scheduled(Runner& runner);
   void stop_running(Sequence& sequence);
-  std::optional<RequestOutput> receive(Sequence& sequence, const SampledTokens& scored,
-                                       const SampledTokens& draw);
+  std::optional<RequestOutput> receive(Sequence& sequence, const SampledTokens& scored, SampledTokens draws);
+  RequestOutput receive_draw(Sequence& sequence, const SampledTokens& draw);
+  // Extends `output`, which holds the draw before the draft, with the draws after its accepted tokens.
+  void verify_draft(Sequence& sequence, SampledTokens draws, RequestOutput& output);
 
   SchedulerOptions options_;
   PagePool* pool_;
+  std::shared_ptr<Drafter> drafter_;
   // A sequence that only awaits its last token is in neither queue.
   std::map<RequestId, Sequence> sequences_;
   Queue waiting_;

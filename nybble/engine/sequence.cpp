@@ -60,9 +60,7 @@ SequenceRun Sequence::schedule(int64_t most_tokens) {
   }
   if (scheduled_ < std::ssize(tokens_)) return run;
 
-  // A draw depends on the request's seed and the position alone, never on the rest of the batch.
-  run.sampling = request_.sampling;
-  run.sampling->seed = random_bits(request_.sampling.seed, tokens_.size());
+  run.sampling = sampling_at(run.end_position());
   run.penalties = request_.penalties;
   run.adjusted_tokens = adjusted_tokens_;
   return run;
@@ -90,6 +88,43 @@ RequestOutput Sequence::receive_draw(int32_t token, const LogprobReport* report,
     output.finish_reason = FinishReason::kLength;
   }
   return output;
+}
+
+// A step gives one token more than it accepts.
+DraftRequest Sequence::draft_request(int64_t most_tokens) const {
+  return {id_, tokens_, std::min(most_tokens, request_.final_length - known_ - 1)};
+}
+
+void Sequence::take_draft(Draft draft, PagePool& pool, SequenceRun& run) {
+  const int64_t room = (std::ssize(pages_) + pool.available()) * kPageTokens - known_;
+  draft_ = std::move(draft);
+  draft_.resize(std::min(std::ssize(draft_), room));
+  pool.extend(pages_, pages_for(known_ + std::ssize(draft_)));
+  run.pages = pages_;
+}
+
+SequenceRun Sequence::draft_run(SequenceRun run, int64_t index) const {
+  run.drafted = std::span(draft_).first(index + 1);
+  run.tokens = run.drafted.last(1);
+  run.first_position += index + 1;
+  run.sampling = sampling_at(run.end_position());
+  return run;
+}
+
+void Sequence::accept_drafted_token() {
+  ++scheduled_;
+  tokens_.push_back(kNoToken);
+}
+
+void Sequence::drop_draft(PagePool& pool) {
+  draft_.clear();
+  pool.give_back(pages_, pages_for(scheduled_));
+}
+
+SamplingRow Sequence::sampling_at(int64_t position) const {
+  SamplingRow sampling = request_.sampling;
+  sampling.seed = random_bits(sampling.seed, position);
+  return sampling;
 }
 
 int64_t Sequence::unscored_tokens() const {

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "nybble/engine/drafter.h"
 #include "nybble/engine/page_pool.h"
 #include "nybble/engine/request.h"
 #include "nybble/engine/request_output.h"
@@ -45,7 +46,22 @@ class Sequence {
   void receive_score(const LogprobReport& report, int64_t vocabulary);
   RequestOutput receive_draw(int32_t token, const LogprobReport* report, int64_t vocabulary);
 
+  // A draft is apart from the tokens until it is accepted, so the prefix cache is never offered any of it.
+  // These two follow a run of one token that samples, and need that no draw is awaited.
+  [[nodiscard]] DraftRequest draft_request(int64_t most_tokens) const;
+  // Keeps as much of `draft` as there are free pages for. `run` is that run, which stays valid.
+  void take_draft(Draft draft, PagePool& pool, SequenceRun& run);
+  [[nodiscard]] const Draft& draft() const { return draft_; }
+  // The run of draft()[index], given the `run` that the draft follows.
+  [[nodiscard]] SequenceRun draft_run(SequenceRun run, int64_t index) const;
+  // The token last received is the one drafted. So it has been run, and the draw after it can be received.
+  void accept_drafted_token();
+  // Rolls the KV cache back. Rejected keys in the last page are written again before any run reads them.
+  void drop_draft(PagePool& pool);
+
  private:
+  // A draw depends on the request's seed and the position alone, never on the batch or on a draft.
+  [[nodiscard]] SamplingRow sampling_at(int64_t position) const;
   [[nodiscard]] int64_t unscored_tokens() const;
   AdjustedToken& adjustment_of(int32_t token);
 
@@ -54,6 +70,7 @@ class Sequence {
   int64_t prompt_length_;
   std::vector<int32_t> tokens_;  // the prompt, the output, and up to two placeholders
   int64_t known_;                // of tokens_, before the placeholders
+  Draft draft_;                  // while a step verifies it
 
   std::vector<int32_t> pages_;
   int64_t scheduled_ = 0;  // tokens whose keys and values are in pages_, or are on their way

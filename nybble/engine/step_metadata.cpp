@@ -18,6 +18,13 @@ int64_t most_array_bytes(StepLimits limits) {
 
 bool is_adjusted(const SequenceRun& run) { return run.penalties.any() || !run.adjusted_tokens.empty(); }
 
+// The row's entries are the last of `entries`.
+void count_output(int32_t token, const AdjustmentRow& row, std::vector<AdjustedToken>& entries) {
+  auto entry = std::ranges::find(entries.begin() + row.first, entries.end(), token, &AdjustedToken::token);
+  if (entry == entries.end()) entry = entries.insert(entry, {token});
+  entry->count_output();
+}
+
 }  // namespace
 
 void StepMetadata::Rows::add(int32_t row, const SamplingRow& settings) {
@@ -35,7 +42,7 @@ StepMetadata::StepMetadata(Device& device, StepLimits limits, int64_t max_model_
     : device_(&device),
       arrays_(device, most_array_bytes(limits)),
       page_table_stride_(pages_for(max_model_len)),
-      page_table_(device.allocate(limits.sequences * page_table_stride_ * kPageEntryBytes, "the page table")),
+      page_table_(device.allocate(limits.runs() * page_table_stride_ * kPageEntryBytes, "the page table")),
       page_staging_(device),
       adjustment_arrays_(device, 0) {}
 
@@ -106,6 +113,9 @@ void StepMetadata::upload_adjustments(std::span<const SequenceRun> runs, StepVie
     if (!run.sampling) continue;
     AdjustmentRow row{.penalties = run.penalties, .first = static_cast<int32_t>(adjusted_tokens_.size())};
     adjusted_tokens_.insert(adjusted_tokens_.end(), run.adjusted_tokens.begin(), run.adjusted_tokens.end());
+    if (run.penalties.any()) {
+      for (const int32_t token : run.drafted) count_output(token, row, adjusted_tokens_);
+    }
     if (run.penalties.any() && run.tokens.back() < 0) {
       row.latest_draw = ~run.tokens.back();
       adjusted_tokens_.emplace_back();

@@ -8,10 +8,6 @@
 namespace nybble {
 namespace {
 
-// A larger step takes longer than launching its kernels one by one, which is then hidden behind the step
-// before.
-constexpr int64_t kLargestGraph = 256;
-
 // Padding wakes experts of its own, which costs most in a small step.
 int64_t padded_size(int64_t sequences) { return sequences <= 16 ? sequences : round_up(sequences, 8); }
 
@@ -42,7 +38,7 @@ StepRunner::StepRunner(Device& device, const Decoder& decoder, const RunnerOptio
       options_(options),
       acts_as_gpu_(device.description().backend != Backend::kCpu),
       metadata_(device, options.limits, options.max_model_len),
-      draws_(device, options.limits.sequences),
+      draws_(device, options.limits.runs()),
       scored_(device, options.limits.tokens) {}
 
 void StepRunner::launch(std::span<const SequenceRun> runs) {
@@ -87,9 +83,9 @@ void StepRunner::warm_up() {
   for (const RolePlan& operation : decoder_->plan().operations) {
     for (const TokenRangePlan& range : operation.plan.ranges) range_starts.insert(range.first_tokens);
   }
-  std::set<int64_t> decode_sizes(range_starts.begin(), range_starts.upper_bound(options_.limits.sequences));
-  for (int64_t size = 1; size <= std::min(kLargestGraph, options_.limits.sequences); ++size) {
-    decode_sizes.insert(std::min(padded_size(size), options_.limits.sequences));
+  std::set<int64_t> decode_sizes(range_starts.begin(), range_starts.upper_bound(options_.limits.runs()));
+  for (int64_t size = 1; size <= std::min(kLargestGraph, options_.limits.runs()); ++size) {
+    decode_sizes.insert(std::min(padded_size(size), options_.limits.runs()));
   }
   for (const int64_t size : decode_sizes) run_on_scratch_page(size, 1);
   range_starts.insert(std::min<int64_t>(2, options_.limits.tokens));  // the shortest run that does not decode
@@ -101,7 +97,7 @@ std::optional<int64_t> StepRunner::graph_size(std::span<const SequenceRun> runs)
   const bool allowed = options_.use_graphs && acts_as_gpu_ && !observers_.routing;
   if (!allowed || std::ssize(runs) > kLargestGraph || !std::ranges::all_of(runs, decodes))
     return std::nullopt;
-  return std::min(padded_size(std::ssize(runs)), options_.limits.sequences);
+  return std::min(padded_size(std::ssize(runs)), options_.limits.runs());
 }
 
 StepView StepRunner::queue_model(std::span<const SequenceRun> runs) {
@@ -158,7 +154,7 @@ void StepRunner::run_on_scratch_page(int64_t tokens, int64_t longest_run) {
   const std::vector<int32_t> pages(pages_for(std::ssize(token_ids)), options_.scratch_page);
   const AdjustedToken bias{.token = 0};
   std::vector<SequenceRun> runs;
-  for (; tokens > 0 && std::ssize(runs) < options_.limits.sequences; tokens -= longest_run) {
+  for (; tokens > 0 && std::ssize(runs) < options_.limits.runs(); tokens -= longest_run) {
     runs.push_back({.tokens = std::span(token_ids).first(std::min(tokens, longest_run)),
                     .pages = pages,
                     .sampling = SamplingRow{.top_logprobs = 0},

@@ -22,7 +22,7 @@ struct RunnerOptions {
 };
 
 // Runs steps on a device: uploads, launches, and a download of the sampled ids, none of which waits. A step
-// in which every sequence decodes is padded to one of a few sizes, and replays that size's graph.
+// in which every run decodes or verifies is padded to one of a few sizes, and replays that size's graph.
 class StepRunner final : public Runner {
  public:
   // `device` and `decoder` must outlive the runner, and the decoder be loaded before the first step.

@@ -60,6 +60,11 @@ TEST(Refusal, BadOptionsAreRefusedBeforeAnyWeightsAreRead) {
   refuses({.gpu_memory_utilization = 1e-9}, "not enough memory");
   refuses({.num_gpu_blocks_override = 0}, "num_gpu_blocks_override");
   refuses({.max_model_len = 33, .num_gpu_blocks_override = 2}, "a KV cache of 32 tokens");
+  refuses({.speculative_config = SpeculationOptions{256}}, "num_speculative_tokens must be from 1 to 255");
+  refuses({.max_num_batched_tokens = 4, .speculative_config = SpeculationOptions{4}},
+          "less than max_num_batched_tokens");
+  refuses({.speculative_config = SpeculationOptions{4, 0}}, "prompt_lookup_min must be from 1 to 64");
+  refuses({.speculative_config = SpeculationOptions{4, 3, 2}}, "at most prompt_lookup_max, 2");
   refuses({.kernels = {{"matmul", "any"}}}, "no operation named 'matmul'");
   refuses({.kernels = {{"moe", "fastest"}}}, "no moe kernel named 'fastest'");
 }

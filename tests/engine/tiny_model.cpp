@@ -75,6 +75,12 @@ Model tiny_model(int64_t max_positions) {
   return model;
 }
 
+Model tiny_dense_model() {
+  Model model = tiny_model();
+  model.layers[1].mlp = model.layers[0].mlp;
+  return model;
+}
+
 std::vector<int64_t> random_prompt(int64_t length, uint64_t seed) {
   std::vector<int64_t> prompt(length);
   for (int64_t index = 0; index < length; ++index) {

@@ -12,6 +12,8 @@ constexpr int64_t kTinyVocabulary = 301;  // odd, so that rows of logits need pa
 // Two layers with generated weights that between them take every path of the decoder: a dense MLP and
 // experts, one qkv stack and two, a sliding window with sinks and full attention with head norms.
 Model tiny_model(int64_t max_positions = 512);
+// With no router there is no near-tie between experts, so every position can be bounded.
+Model tiny_dense_model();
 
 std::vector<int64_t> random_prompt(int64_t length, uint64_t seed);
 

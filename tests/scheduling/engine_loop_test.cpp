@@ -3,6 +3,7 @@
 #include <poll.h>
 
 #include "nybble/core/error.h"
+#include "nybble/engine/prompt_lookup.h"
 #include "tests/scheduling/fake_runner.h"
 
 namespace nybble::test {
@@ -29,7 +30,7 @@ class EngineLoopTest : public testing::TestWithParam<bool> {
   }
 
   PagePool pool{12};
-  Scheduler scheduler{{{.tokens = 24, .sequences = 4}, kFakeVocabulary, true}, pool};
+  Scheduler scheduler{{{.tokens = 24, .sequences = 4, .draft_tokens = 7}, kFakeVocabulary, true}, pool};
   FakeRunner runner{GetParam()};
   EngineLoop loop{scheduler, runner};
 };
@@ -53,6 +54,17 @@ TEST_P(EngineLoopTest, ThreadsAddReadCancelAndPauseAtOnce) {
   loop.between_steps([&] { EXPECT_TRUE(scheduler.is_idle()); });
   EXPECT_EQ(loop.statistics().kv_pages_in_use, 0);
   EXPECT_FALSE(is_readable());
+}
+
+// Three requests have room for drafts and four have not, so the loop goes in and out of overlapping.
+TEST_P(EngineLoopTest, DraftsAreVerifiedBeforeTheNextLaunch) {
+  loop.between_steps([&] { scheduler.use_drafter(std::make_shared<PromptLookup>(1, 2)); });
+  std::vector<Request> requests;
+  for (int64_t seed = 0; seed < 40; ++seed) requests.push_back(request_of(20, 10 + seed, seed));
+  for (size_t index = 0; const RequestId id : loop.add(requests)) {
+    expect_same_output(read_to_end(id), output_alone(requests[index++]));
+  }
+  EXPECT_GT(loop.statistics().accepted_tokens.front(), 0);
 }
 
 TEST_P(EngineLoopTest, TheDescriptorIsReadableWhileOutputsWait) {

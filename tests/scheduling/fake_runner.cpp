@@ -68,7 +68,11 @@ void FakeRunner::answer(const SequenceRun& run, Step& step) {
   Adjustments adjustments;
   for (const AdjustedToken& entry : run.adjusted_tokens) adjustments[entry.token] = entry;
   if (run.penalties.any() && run.tokens.back() < 0) adjustments[history.back()].count_output();
-  const int32_t token = forced_token.value_or(draw(history, run.sampling->seed, adjustments));
+  if (run.penalties.any()) {
+    for (const int32_t token : run.drafted) adjustments[token].count_output();
+  }
+  int32_t token = forced_token.value_or(draw(history, run.sampling->seed, adjustments));
+  if (first_bad_draw && std::ssize(step.draws.tokens) >= *first_bad_draw) token = kNoToken;
   step.draws.tokens.push_back(token);
   step.draws.reports.push_back({score(history, token)});
 }

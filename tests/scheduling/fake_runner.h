@@ -27,6 +27,7 @@ class FakeRunner : public Runner {
 
   std::vector<int64_t> run_lengths;  // of the last step
   std::optional<int32_t> forced_token;
+  std::optional<int64_t> first_bad_draw;  // of each step: from it on, logits are not finite
   std::atomic<bool> fails = false;
 
  private:

@@ -4,6 +4,7 @@
 #include <random>
 
 #include "tests/scheduling/fake_runner.h"
+#include "tests/scheduling/scripted_drafter.h"
 
 namespace nybble::test {
 namespace {
@@ -103,7 +104,9 @@ TEST_F(SchedulerTest, NamesWhyARequestFinished) {
 // Adds, cancels and steps at random, with one step open or none.
 class RandomWorkload {
  public:
-  explicit RandomWorkload(uint64_t seed) : random_(seed) {}
+  RandomWorkload(uint64_t seed, bool drafts) : random_(seed), draft_tokens_(drafts ? between(1, 18) : 0) {
+    if (drafts) scheduler_.use_drafter(drafter_);
+  }
 
   EngineStatistics run() {
     for (int turn = 0; turn < 150; ++turn) {
@@ -113,6 +116,7 @@ class RandomWorkload {
     }
     for (int turn = 0; turn < 10'000 && !scheduler_.is_idle(); ++turn) step();
     EXPECT_THAT(expected_, IsEmpty());
+    EXPECT_THAT(drafter_->remembered, IsEmpty());
     EXPECT_EQ(pool_.available(), pool_.capacity());
     return scheduler_.statistics();
   }
@@ -141,9 +145,20 @@ class RandomWorkload {
     if (one_in(4)) request.biases = {{.token = any_token(), .bias = 3}};
 
     const RequestOutput& output = expected_[next_id_] = output_alone(request);
+    prompt_lengths_[next_id_] = request.prompt.size();
     last_dialogue_ = request.prompt;
     last_dialogue_.insert(last_dialogue_.end(), output.tokens.begin(), output.tokens.end() - 1);
     scheduler_.add(next_id_++, request);
+  }
+
+  // Right, wrong from some point on, too short, or running on past the request's end.
+  Draft draft_for(const DraftRequest& asked) {
+    Draft draft = right_draft(asked, prompt_lengths_.at(asked.request), expected_.at(asked.request).tokens);
+    draft.resize(between(0, draft_tokens_ + 2));
+    for (int32_t& token : draft) {
+      if (one_in(5)) token = any_token();
+    }
+    return draft;
   }
 
   void cancel(RequestId id) {
@@ -152,8 +167,9 @@ class RandomWorkload {
   }
 
   void step() {
-    const bool leaves_one_open = scheduler_.launch_step(runner_) && !one_in(8);
-    EXPECT_LE(std::ssize(runner_.run_lengths), limits_.sequences);
+    const bool leaves_one_open = scheduler_.launch_step(runner_) && !scheduler_.is_drafting() && !one_in(8);
+    if (scheduler_.is_drafting() && one_in(30)) cancel(between(0, next_id_));  // with its draft open
+    EXPECT_LE(std::ssize(runner_.run_lengths), limits_.runs());
     EXPECT_LE(std::reduce(runner_.run_lengths.begin(), runner_.run_lengths.end()), limits_.tokens);
     EXPECT_THAT(runner_.run_lengths, testing::Each(testing::Gt(0)));
     while (scheduler_.open_steps() > (leaves_one_open ? 1 : 0)) {
@@ -170,29 +186,45 @@ class RandomWorkload {
   }
 
   std::mt19937_64 random_;
+  int64_t draft_tokens_;
+  std::shared_ptr<ScriptedDrafter> drafter_ =
+      std::make_shared<ScriptedDrafter>([this](const DraftRequest& asked) { return draft_for(asked); });
   int64_t sequences_ = between(1, 6);
-  StepLimits limits_{.tokens = sequences_ + between(0, 30), .sequences = sequences_};
+  StepLimits limits_{.tokens = sequences_ + draft_tokens_ + between(0, 30),
+                     .sequences = sequences_,
+                     .draft_tokens = draft_tokens_};
   PagePool pool_{between(4, 14)};
   Scheduler scheduler_{{limits_, kFakeVocabulary, !one_in(4)}, pool_};
   FakeRunner runner_;
   RequestId next_id_ = 0;
   std::vector<int32_t> last_dialogue_;
+  std::map<RequestId, size_t> prompt_lengths_;
   std::map<RequestId, RequestOutput> expected_;
   std::map<RequestId, RequestOutput> received_;
 };
 
-TEST(SchedulerProperty, EveryRequestGetsWhatItWouldAloneAndEveryPageComesBack) {
+class SchedulerProperty : public testing::TestWithParam<bool> {};
+
+TEST_P(SchedulerProperty, EveryRequestGetsWhatItWouldAloneAndEveryPageComesBack) {
+  int64_t accepted_tokens = 0;
+  int64_t draft_tokens = 0;
   int64_t preemptions = 0;
   int64_t cached_tokens = 0;
   for (uint64_t seed = 0; seed < 300 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    const EngineStatistics statistics = RandomWorkload(seed).run();
+    const EngineStatistics statistics = RandomWorkload(seed, GetParam()).run();
     preemptions += statistics.preemptions;
     cached_tokens += statistics.cached_prompt_tokens;
+    accepted_tokens += std::reduce(statistics.accepted_tokens.begin(), statistics.accepted_tokens.end());
+    draft_tokens += statistics.draft_tokens;
   }
   EXPECT_GT(preemptions, 1000);
   EXPECT_GT(cached_tokens, 1000 * kPageTokens);
+  EXPECT_EQ(accepted_tokens > 10'000 && draft_tokens - accepted_tokens > 10'000, GetParam());
 }
+
+INSTANTIATE_TEST_SUITE_P(, SchedulerProperty, testing::Bool(),
+                         [](const auto& test) { return test.param ? "drafting" : "plain"; });
 
 }  // namespace
 }  // namespace nybble::test

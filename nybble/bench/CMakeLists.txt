@@ -1,3 +1,4 @@
 nybble_library(bench
   SOURCES decode.cpp fusion.cpp mhc.cpp moe.cpp moe_checker.cpp moe_shape.cpp quantize.cpp routing.cpp streams.cpp
+          verify_step.cpp
   USES engine)

@@ -65,15 +65,19 @@ DecodeResult benchmark_decode(Model model, const DecodeOptions& options, const P
   if (!engine_options.max_model_len) {
     engine_options.max_model_len = result.context_tokens + result.output_tokens + 1;
   }
+  engine_options.speculative_config = speculation_to_time(options.draft_lengths, result.output_tokens);
   const Clock::time_point start = Clock::now();
   Engine engine(std::move(model), engine_options, progress);
   result.load_seconds = seconds_since(start);
   result.warnings = engine.warnings();
+  engine.use_drafter(nullptr);
 
   // This also warms the device for the timed pass, which draws the same tokens.
   result.routing = measure_routing(
       engine, {1, result.context_tokens, std::min(kRoutingSteps, result.output_tokens), while_waiting});
   timed_pass(engine, result, while_waiting);
+  result.verify_steps = time_verify_steps(
+      engine, {1, result.context_tokens, result.output_tokens, while_waiting}, options.draft_lengths);
   measure_floor(engine, result);
   return result;
 }

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "nybble/bench/streams.h"
+#include "nybble/bench/verify_step.h"
 
 namespace nybble::bench {
 
@@ -13,6 +14,7 @@ struct DecodeOptions {
   EngineOptions engine = {};
   int64_t context_tokens = 1024;
   std::optional<int64_t> output_tokens = {};  // timed steps; the default depends on the device
+  std::vector<int64_t> draft_lengths = {};    // of verify steps, to time as well
 };
 
 struct DecodeResult {
@@ -33,6 +35,7 @@ struct DecodeResult {
   int64_t checkpoint_bytes = 0;
   std::optional<RoutingHealth> routing;  // empty for a dense model
   std::vector<std::string> warnings;     // the engine's
+  std::vector<VerifyStepTiming> verify_steps;
 };
 
 // `progress` counts bytes loaded. `while_waiting` is called often, and may throw to stop.

@@ -58,6 +58,13 @@ nb::dict to_dict(const bench::RoutingHealth& routing) {
   return result;
 }
 
+nb::dict to_dict(const bench::VerifyStepTiming& timing) {
+  nb::dict result;
+  result["draft_tokens"] = timing.draft_tokens;
+  result["microseconds"] = timing.microseconds;
+  return result;
+}
+
 nb::dict moe_shapes() {
   nb::dict shapes;
   for (const auto& [name, shape] : bench::named_moe_shapes()) shapes[to_text(name)] = to_dict(shape);
@@ -97,8 +104,10 @@ nb::object measure_routing(Engine& engine, Integer streams, Integer context_toke
 }
 
 nb::dict bench_decode(const Model& model, const EngineOptions& engine, Integer context_tokens,
-                      std::optional<Integer> output_tokens, nb::handle progress) {
-  const bench::DecodeOptions options{engine, context_tokens.value, unwrap(output_tokens)};
+                      std::optional<Integer> output_tokens, const std::vector<Integer>& draft_lengths,
+                      nb::handle progress) {
+  const bench::DecodeOptions options{engine, context_tokens.value, unwrap(output_tokens),
+                                     unwrap(draft_lengths)};
   const bench::DecodeResult measured = without_gil(
       [&] { return bench::benchmark_decode(model, options, to_progress(progress), check_signals); });
   nb::dict result;
@@ -119,6 +128,9 @@ nb::dict bench_decode(const Model& model, const EngineOptions& engine, Integer c
   result["checkpoint_bytes"] = measured.checkpoint_bytes;
   result["routing"] = to_object(measured.routing);
   result["warnings"] = to_texts(measured.warnings);
+  nb::list verify_steps;
+  for (const bench::VerifyStepTiming& timing : measured.verify_steps) verify_steps.append(to_dict(timing));
+  result["verify_steps"] = verify_steps;
   return result;
 }
 
@@ -173,7 +185,7 @@ void bind_benchmarks(nb::module_& module) {
              "decode_steps"_a);
   module.def("bench_decode", bench_decode, "model"_a, "options"_a, nb::kw_only(),
              "context_tokens"_a = bench::DecodeOptions{}.context_tokens, "output_tokens"_a = nb::none(),
-             "progress"_a = nb::none());
+             "draft_lengths"_a = nb::tuple(), "progress"_a = nb::none());
 }
 
 }  // namespace nybble::python

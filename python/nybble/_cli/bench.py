@@ -90,6 +90,9 @@ def decode(
     max_tokens: Annotated[
         int | None, typer.Option(metavar="N", help="Steps to time.  [default: 256 on a GPU, 16 on the CPU]")
     ] = None,
+    num_speculative_tokens: Annotated[
+        str | None, typer.Option(metavar="K,K,...", help="Also time steps that verify K drafted tokens.")
+    ] = None,
     device: options.Device = "auto",
     quantize: options.Quantize = None,
     quantize_head: options.QuantizeHead = None,
@@ -119,6 +122,11 @@ def decode(
     )
     context = _arguments.integer("--context", context)
     steps = None if max_tokens is None else _arguments.integer("--max-tokens", max_tokens)
+    drafts = (
+        options.parse_counts("--num-speculative-tokens", num_speculative_tokens)
+        if num_speculative_tokens
+        else []
+    )
     if load_format == "auto" and is_built_in(model):
         load_format = "dummy"
     checkpoint = Checkpoint(
@@ -127,7 +135,12 @@ def decode(
     weights = checkpoint.open_weights(engine_options)
     with progress_bar("Loading, then timing") as progress:
         report = _core.bench_decode(
-            weights, engine_options, context_tokens=context, output_tokens=steps, progress=progress
+            weights,
+            engine_options,
+            context_tokens=context,
+            output_tokens=steps,
+            draft_lengths=drafts,
+            progress=progress,
         )
     for message in report["warnings"]:
         warnings.warn(message, stacklevel=1)
@@ -240,4 +253,9 @@ def _write_decode(model: str, report: _core.DecodeBenchmark) -> None:
             "{experts_per_step:.1f} a layer in a step (uniform routing: {uniform_experts_per_step:.1f}), "
             "{experts_per_window:.1f} in {window_tokens} tokens (uniform: {uniform_experts_per_window:.1f})"
         ).format(**routing)
+    for step in report["verify_steps"]:
+        facts[f"Verify {step['draft_tokens']}"] = (
+            f"{step['microseconds']:.0f} µs a step, "
+            f"{step['microseconds'] / report['step_microseconds']:.2f} times a plain one"
+        )
     output.write_facts(facts)

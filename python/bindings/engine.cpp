@@ -39,7 +39,8 @@ void construct_options(EngineOptions* self, const OptionalText& device, const Op
                        std::optional<Integer> max_num_seqs, std::optional<double> gpu_memory_utilization,
                        const std::optional<decltype(EngineOptions::kernels)>& kernels,
                        std::optional<bool> enforce_eager, std::optional<bool> enable_prefix_caching,
-                       std::optional<Integer> num_gpu_blocks_override) {
+                       std::optional<Integer> num_gpu_blocks_override,
+                       const std::optional<SpeculationOptions>& speculative_config) {
   const EngineOptions defaults;
   new (self) EngineOptions{
       .device = device.value_or(defaults.device),
@@ -53,17 +54,28 @@ void construct_options(EngineOptions* self, const OptionalText& device, const Op
       .kernels = kernels.value_or(defaults.kernels),
       .enforce_eager = enforce_eager.value_or(defaults.enforce_eager),
       .enable_prefix_caching = enable_prefix_caching.value_or(defaults.enable_prefix_caching),
-      .num_gpu_blocks_override = unwrap(num_gpu_blocks_override)};
+      .num_gpu_blocks_override = unwrap(num_gpu_blocks_override),
+      .speculative_config = speculative_config};
+}
+
+void construct_speculation(SpeculationOptions* self, Integer num_speculative_tokens,
+                           std::optional<Integer> prompt_lookup_min,
+                           std::optional<Integer> prompt_lookup_max) {
+  new (self)
+      SpeculationOptions{num_speculative_tokens.value, unwrap(prompt_lookup_min), unwrap(prompt_lookup_max)};
 }
 
 void bind_options(nb::module_& module) {
+  nb::class_<SpeculationOptions>(module, "SpeculationOptions")
+      .def("__init__", construct_speculation, nb::kw_only(), "num_speculative_tokens"_a,
+           "prompt_lookup_min"_a = nb::none(), "prompt_lookup_max"_a = nb::none());
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def("__init__", construct_options, nb::kw_only(), "device"_a = nb::none(),
            "kv_cache_dtype"_a = nb::none(), "activations"_a = nb::none(), "fuse"_a = nb::none(),
            "max_model_len"_a = nb::none(), "max_num_batched_tokens"_a = nb::none(),
            "max_num_seqs"_a = nb::none(), "gpu_memory_utilization"_a = nb::none(), "kernels"_a = nb::none(),
            "enforce_eager"_a = nb::none(), "enable_prefix_caching"_a = nb::none(),
-           "num_gpu_blocks_override"_a = nb::none());
+           "num_gpu_blocks_override"_a = nb::none(), "speculative_config"_a = nb::none());
 }
 
 void construct_engine(Engine* self, const Model& model, const EngineOptions& options, nb::handle progress) {
@@ -103,6 +115,9 @@ nb::dict statistics(const Engine& engine) {
   result["cached_prompt_tokens"] = statistics.cached_prompt_tokens;
   result["output_tokens"] = statistics.output_tokens;
   result["preemptions"] = statistics.preemptions;
+  result["drafts"] = statistics.drafts;
+  result["draft_tokens"] = statistics.draft_tokens;
+  result["accepted_tokens"] = statistics.accepted_tokens;
   return result;
 }
 

@@ -95,6 +95,15 @@ class Model:
     @property
     def warnings(self) -> list[str]: ...
 
+class SpeculationOptions:
+    def __init__(
+        self,
+        *,
+        num_speculative_tokens: int,
+        prompt_lookup_min: int | None = None,  # default: 3
+        prompt_lookup_max: int | None = None,  # default: 5
+    ) -> None: ...
+
 class EngineOptions:
     """An argument left out, or None, takes its default. `Engine` and `plan` check the values."""
 
@@ -113,6 +122,7 @@ class EngineOptions:
         enforce_eager: bool | None = None,  # default: False, which replays CUDA graphs
         enable_prefix_caching: bool | None = None,  # default: False
         num_gpu_blocks_override: int | None = None,  # KV pages of 16 tokens; default: as many as fit
+        speculative_config: SpeculationOptions | None = None,  # default: no speculation
     ) -> None: ...
 
 # Planning
@@ -240,6 +250,9 @@ class EngineStatistics(TypedDict):
     cached_prompt_tokens: int
     output_tokens: int
     preemptions: int
+    drafts: int
+    draft_tokens: int
+    accepted_tokens: list[int]  # by their place in a draft; empty without speculation
 
 class Engine:
     """A loaded model with a thread that runs its requests. Any thread may call it."""
@@ -349,6 +362,11 @@ class RoutingReport(TypedDict):
     uniform_experts_per_window: float
 
 @type_check_only
+class VerifyStepTiming(TypedDict):
+    draft_tokens: int
+    microseconds: float  # the median, with the host's share
+
+@type_check_only
 class DecodeBenchmark(TypedDict):
     device: DeviceReport
     architecture: str
@@ -367,6 +385,7 @@ class DecodeBenchmark(TypedDict):
     checkpoint_bytes: int
     warnings: list[str]  # the engine's
     routing: RoutingReport | None  # None for a dense model
+    verify_steps: list[VerifyStepTiming]
 
 def measure_routing(
     engine: Engine, streams: int, context_tokens: int, decode_steps: int
@@ -377,6 +396,7 @@ def bench_decode(
     *,
     context_tokens: int = 1024,
     output_tokens: int | None = None,  # timed steps; default: 256 on a GPU, 16 on the CPU
+    draft_lengths: Sequence[int] = (),  # of verify steps, to time as well
     progress: _Progress | None = None,  # counts bytes loaded
 ) -> DecodeBenchmark: ...
 

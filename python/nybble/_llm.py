@@ -58,6 +58,8 @@ class LLM:
         enable_prefix_caching: Reuse the KV pages of prompts that start alike. A repeated prompt's logits may
             then differ by rounding.
         enforce_eager: Use no CUDA graphs.
+        speculative_config: Such as `{"method": "ngram", "num_speculative_tokens": 4}`, to draft tokens by
+            prompt lookup and verify them in one step. The output is the same, up to rounding.
         revision: A branch, tag or commit of a Hugging Face model.
     """
 
@@ -79,6 +81,7 @@ class LLM:
         kernels: Mapping[str, str] | None = None,
         enable_prefix_caching: bool = False,
         enforce_eager: bool = False,
+        speculative_config: Mapping[str, Any] | None = None,
         revision: str | None = None,
     ) -> None:
         options = _arguments.engine_options(
@@ -93,6 +96,7 @@ class LLM:
             kernels=kernels,
             enable_prefix_caching=enable_prefix_caching,
             enforce_eager=enforce_eager,
+            speculative_config=speculative_config,
         )
         checkpoint = Checkpoint(
             model, revision=revision, load_format=load_format, quantize=quantize, quantize_head=quantize_head

@@ -1,6 +1,7 @@
 """Options that several commands share. Where vLLM has the same option, it has vLLM's name."""
 
-from typing import Annotated
+import json
+from typing import Annotated, Any
 
 import typer
 
@@ -55,6 +56,10 @@ GpuMemoryUtilization = Annotated[
 Kernels = Annotated[
     list[str] | None, typer.Option("--kernel", metavar="OP=NAME", help="Force a kernel. May be repeated.")
 ]
+SpeculativeConfig = Annotated[
+    str | None,
+    typer.Option(metavar="JSON", help="""Draft by prompt lookup: '{"num_speculative_tokens": 4}'."""),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
 
@@ -63,6 +68,18 @@ def parse_counts(option: str, counts: str) -> list[int]:
         return [_arguments.integer(option, int(count)) for count in counts.split(",")]
     except ValueError:
         raise typer.BadParameter(f"{counts!r} is not a list such as 1,8,32", param_hint=option) from None
+
+
+def parse_object(option: str, text: str | None) -> dict[str, Any] | None:
+    if not text:
+        return None
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise typer.BadParameter("it must be a JSON object", param_hint=option)
+    return value
 
 
 def parse_kernel(choice: str) -> tuple[str, str]:

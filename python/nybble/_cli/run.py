@@ -1,14 +1,15 @@
 """`nybble run`."""
 
-import json
+from __future__ import annotations
+
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from nybble import _arguments
+from nybble import _arguments, _core
 from nybble._checkpoint import Checkpoint
 from nybble._cli import options, output, reading
 from nybble._cli.conversation import Conversation
@@ -58,6 +59,7 @@ def run(
     max_model_len: options.MaxModelLen = None,
     gpu_memory_utilization: options.GpuMemoryUtilization = None,
     kernels: options.Kernels = None,
+    speculative_config: options.SpeculativeConfig = None,
     revision: options.Revision = None,
 ) -> None:
     """Answer one prompt, or chat when none is given.
@@ -65,7 +67,7 @@ def run(
     A chat takes one message a line from standard input. Sampling follows the checkpoint's
     generation_config.json unless an option says otherwise.
     """
-    variables = _parse_variables(chat_template_kwargs)
+    variables = options.parse_object("--chat-template-kwargs", chat_template_kwargs) or {}
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     sampling.check()
     engine_options = _arguments.engine_options(
@@ -77,6 +79,7 @@ def run(
         max_num_seqs=1,
         gpu_memory_utilization=gpu_memory_utilization,
         kernels=options.parse_kernels(kernels),
+        speculative_config=options.parse_object("--speculative-config", speculative_config),
     )
     checkpoint = Checkpoint(
         model, revision=revision, load_format=load_format, quantize=quantize, quantize_head=quantize_head
@@ -99,16 +102,6 @@ def run(
     _converse(
         generator, conversation, messages, sampling, interactive=prompt is None and reading.is_interactive()
     )
-
-
-def _parse_variables(text: str | None) -> dict[str, Any]:
-    try:
-        variables = json.loads(text or "{}")
-    except (ValueError, RecursionError):
-        variables = None
-    if not isinstance(variables, dict):
-        raise typer.BadParameter("it must be a JSON object", param_hint="--chat-template-kwargs")
-    return variables
 
 
 def _open_text(checkpoint: Checkpoint) -> TextCodec:
@@ -155,6 +148,7 @@ def _converse(
 
 def _write_reply(generator: TextGenerator, prompt: Prompt, sampling: Sampling) -> str:
     reply = ""
+    before = generator.engine.statistics()
     times = [time.perf_counter()]
     with closing(generator.start([prompt], sampling)[0]) as stream:
         try:
@@ -167,6 +161,7 @@ def _write_reply(generator: TextGenerator, prompt: Prompt, sampling: Sampling) -
                 output.write("\n")
     note(
         _speed(len(prompt.token_ids), times)
+        + _acceptance(before, generator.engine.statistics())
         + (", cut at the token limit" if part.finish_reason == "length" else "")
     )
     return reply
@@ -177,6 +172,13 @@ def _speed(prompt_tokens: int, times: Sequence[float]) -> str:
     tokens = len(times) - 1
     rate = f" at {(tokens - 1) / (times[-1] - times[1]):.1f} tokens/s" if tokens > 1 else ""
     return f"Read {prompt_tokens} tokens in {times[1] - times[0]:.2f} s, wrote {tokens}{rate}"
+
+
+def _acceptance(before: _core.EngineStatistics, after: _core.EngineStatistics) -> str:
+    if not after["accepted_tokens"]:
+        return ""
+    accepted = sum(after["accepted_tokens"]) - sum(before["accepted_tokens"])
+    return f", accepted {accepted} of {after['draft_tokens'] - before['draft_tokens']} drafted"
 
 
 class _ByteCodec(TextCodec):

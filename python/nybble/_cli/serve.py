@@ -70,6 +70,7 @@ def serve(
         int | None, typer.Option(metavar="N", help="KV pages of 16 tokens, instead of as many as fit.")
     ] = None,
     enforce_eager: Annotated[bool, typer.Option("--enforce-eager", help="Use no CUDA graphs.")] = False,
+    speculative_config: options.SpeculativeConfig = None,
     max_queued_requests: Annotated[
         int,
         typer.Option(metavar="N", min=1, help="Sequences, waiting or running, past which requests get 429."),
@@ -101,6 +102,7 @@ def serve(
         enforce_eager=enforce_eager,
         activations=activations,
         kernels=options.parse_kernels(kernels),
+        speculative_config=options.parse_object("--speculative-config", speculative_config),
         fuse=not no_fuse,
     )
     listener = Listener(host, port)

@@ -80,8 +80,25 @@ class _EngineCollector(Collector):
             ("vllm:num_preemptions", "Times that a sequence gave up its pages.", now["preemptions"]),
             ("nybble:steps", "Steps of the engine.", now["steps"]),
         ]
+        if accepted := now["accepted_tokens"]:
+            counters += [
+                ("vllm:spec_decode_num_drafts", "Drafts verified.", now["drafts"]),
+                ("vllm:spec_decode_num_draft_tokens", "Tokens of those drafts.", now["draft_tokens"]),
+                ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens accepted.", sum(accepted)),
+            ]
+            yield self._accepted_by_position(accepted)
         for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, description, value in values:
                 family = kind(name, description, labels=["model_name"])
                 family.add_metric([self._model_name], value)
                 yield family
+
+    def _accepted_by_position(self, accepted: Sequence[int]) -> Metric:
+        family = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Drafted tokens accepted, by their place in a draft.",
+            labels=["model_name", "position"],
+        )
+        for position, count in enumerate(accepted):
+            family.add_metric([self._model_name, str(position)], count)
+        return family

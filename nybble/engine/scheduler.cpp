@@ -162,7 +162,8 @@ void Scheduler::add_drafts() {
 }
 
 void Scheduler::launch_scheduled(Runner& runner) {
-  std::ranges::stable_partition(scheduled_, [](const auto& entry) { return entry.run.tokens.size() == 1; });
+  std::stable_partition(scheduled_.begin(), scheduled_.end(),
+                        [](const auto& entry) { return entry.run.tokens.size() == 1; });
   runs_.clear();
   for (const auto& [sequence, run] : scheduled_) {
     runs_.push_back(run);

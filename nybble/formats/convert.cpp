@@ -98,7 +98,18 @@ void quantize(const WeightMatrix& matrix, OwnedWeightMatrix& result, QuantizeBlo
 
 }  // namespace
 
-OwnedWeightMatrix convert(const WeightMatrix& matrix, WeightFormat format) {
+float nvfp4_global_scale(std::span<const WeightMatrix> matrices) {
+  float magnitude = 0;
+  for (const WeightMatrix& matrix : matrices) {
+    if (is_quantized(matrix.format) || matrix.recipe) continue;
+    magnitude = std::max(magnitude, finite_magnitude(matrix, WeightFormat::kNvfp4));
+  }
+  const float power_of_two = UE8M0::decode(UE8M0::encode_ceiling(Nvfp4Block::global_scale(magnitude)));
+  return std::min(power_of_two, Nvfp4Block::global_scale(std::numeric_limits<float>::max()));
+}
+
+OwnedWeightMatrix convert(const WeightMatrix& matrix, WeightFormat format,
+                          std::optional<float> shared_scale) {
   require(format == resident_format(format), matrix.name, " cannot be converted to ", name_of(format));
   require(!is_quantized(matrix.format), matrix.name, " is already quantised, to ", name_of(matrix.format));
   require_whole_blocks(matrix, format);
@@ -109,11 +120,13 @@ OwnedWeightMatrix convert(const WeightMatrix& matrix, WeightFormat format) {
     round_to_bfloat16(matrix, result);
     return result;
   }
-  const float magnitude = finite_magnitude(matrix, format);
+  // Refuses weights that are not finite, as nvfp4_global_scale() does for NVFP4.
+  if (format != WeightFormat::kNvfp4) finite_magnitude(matrix, format);
   if (format == WeightFormat::kFp8) {
     round_to_fp8(matrix, result);
   } else if (format == WeightFormat::kNvfp4) {
-    const float global_scale = result.matrix.global_scale = Nvfp4Block::global_scale(magnitude);
+    const float global_scale = result.matrix.global_scale =
+        shared_scale ? *shared_scale : nvfp4_global_scale({&matrix, 1});
     quantize(matrix, result, [global_scale](const float* values, uint8_t* codes) {
       const uint8_t scale = Nvfp4Block::least_error_scale(values, global_scale);
       Nvfp4Block::quantize(values, scale, global_scale, codes);

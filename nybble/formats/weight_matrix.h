@@ -78,7 +78,14 @@ void decode_row(const WeightMatrix& matrix, int64_t row, std::span<float> values
 // The bytes of a generated matrix.
 OwnedWeightMatrix materialize(const WeightMatrix& matrix);
 
+// The global scale for quantising the plain, stored ones among `matrices`. Refuses weights that are not
+// finite. It is a power of two, so that its reciprocal is exact and every dequantised weight is a bf16
+// number.
+float nvfp4_global_scale(std::span<const WeightMatrix> matrices);
+
 // Rounds a plain matrix to bf16, FP8, NVFP4 or MXFP4. Refuses to quantise weights that are not finite.
-OwnedWeightMatrix convert(const WeightMatrix& matrix, WeightFormat format);
+// `shared_scale` is the nvfp4_global_scale() of a group that includes the matrix.
+OwnedWeightMatrix convert(const WeightMatrix& matrix, WeightFormat format,
+                          std::optional<float> shared_scale = std::nullopt);
 
 }  // namespace nybble

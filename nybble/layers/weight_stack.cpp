@@ -11,14 +11,14 @@ namespace nybble {
 namespace {
 
 ExponentRange pack_matrix(Device& device, const WeightMatrix& matrix, const PackedWeight& target,
-                          int64_t expert, int64_t first_row) {
+                          int64_t expert, int64_t first_row, std::optional<float> shared_scale) {
   const WeightFormat format = target.shape.format;
   std::optional<OwnedWeightMatrix> converted;
   WeightMatrix source = matrix;
   if (matrix.recipe) {  // no need to generate it in one format and convert it to another
     source = WeightMatrix::generated(matrix.name, format, matrix.rows, matrix.columns, *matrix.recipe);
   } else if (matrix.format != format || matrix.column_stride != 0) {
-    source = converted.emplace(convert(matrix, format)).matrix;
+    source = converted.emplace(convert(matrix, format, shared_scale)).matrix;
   }
   const ExponentRange exponents = check_scales(source);
   device.pack(source, target, expert, first_row);
@@ -99,6 +99,12 @@ int64_t WeightStack::arena_bytes(Backend backend) const {
   return Arena::footprint(packed_bytes(backend, shape())) + Arena::stored_footprint<float>(bias);
 }
 
+std::optional<float> WeightStack::shared_scale(int64_t expert) const {
+  if (format != WeightFormat::kNvfp4) return std::nullopt;
+  const size_t per_expert = matrices.size() / experts;
+  return nvfp4_global_scale(std::span(matrices).subspan(expert * per_expert, per_expert));
+}
+
 PackedWeight WeightStack::pack(Arena& arena, const PackObserver& observer, Activations activations) const {
   Device& device = arena.device();
   PackedWeight packed{.shape = shape(activations), .layout = device.description().backend};
@@ -109,9 +115,12 @@ PackedWeight WeightStack::pack(Arena& arena, const PackObserver& observer, Activ
   packed.bias = arena.store<float>(bias);
   NamedRange exponents;
   int64_t row = 0;
+  std::optional<float> scale;
   for (const WeightMatrix& matrix : matrices) {
-    exponents.include(pack_matrix(device, matrix, packed, row / packed.shape.rows, row % packed.shape.rows),
-                      matrix.name);
+    const int64_t expert = row / packed.shape.rows;
+    const int64_t first_row = row % packed.shape.rows;
+    if (first_row == 0) scale = shared_scale(expert);
+    exponents.include(pack_matrix(device, matrix, packed, expert, first_row, scale), matrix.name);
     row += matrix.rows;
     if (observer) observer(matrix);
   }

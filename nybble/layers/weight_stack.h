@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "nybble/layers/arena.h"
@@ -11,7 +12,7 @@ namespace nybble {
 // Called after each matrix is on the device, when its host memory is no longer needed.
 using PackObserver = std::function<void(const WeightMatrix&)>;
 
-// Checkpoint-order matrices that become one packed weight. Each keeps its own global scale.
+// Checkpoint-order matrices that become one packed weight. Quantised ones keep their own global scales.
 struct WeightStack {
   // In row order: q, k, v; or gate, up; or expert 0's gate and up, then expert 1's, and so on.
   std::vector<WeightMatrix> matrices;
@@ -26,6 +27,10 @@ struct WeightStack {
   // The name of the first NVFP4 matrix that has no input scale, or empty.
   [[nodiscard]] std::string without_input_scale() const;
   [[nodiscard]] int64_t arena_bytes(Backend backend) const;
+
+  // What convert() needs for one expert's matrices. They share a global scale, because other engines keep
+  // only one for q, k and v, or for gate and up, and must be able to load these weights once they are saved.
+  [[nodiscard]] std::optional<float> shared_scale(int64_t expert) const;
 
   // Checks scales, converts and packs one matrix at a time, so the host never holds more than that.
   PackedWeight pack(Arena& arena, const PackObserver& observer = {},

@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include <array>
 #include <cfloat>
 #include <cstring>
 #include <random>
@@ -53,11 +54,32 @@ TEST(Convert, ErrorIsTheSameAtEverySize) {
   }
 }
 
-TEST(Convert, TheNvfp4GlobalScaleComesFromTheLargestMagnitude) {
+TEST(Convert, TheNvfp4GlobalScaleIsTheLeastPowerOfTwoThatDoesNotClip) {
   std::vector<float> values = normal_values(1);
   values.back() = -21;
   EXPECT_EQ(convert(view(values), kNvfp4).matrix.global_scale, 21.0F / (6 * 448));
   EXPECT_EQ(round_trip(view(values), kNvfp4).back(), -21);
+  values.back() = -22;
+  EXPECT_EQ(convert(view(values), kNvfp4).matrix.global_scale, 42.0F / (6 * 448));
+}
+
+TEST(Convert, Fp4WeightsAreBFloat16Numbers) {
+  const std::vector<float> values = normal_values(0.02F);
+  for (const WeightFormat format : {kNvfp4, kMxfp4}) {
+    for (const float value : round_trip(view(values), format)) {
+      ASSERT_EQ(BFloat16::decode(BFloat16::encode(value)), value);
+    }
+  }
+}
+
+TEST(Convert, SharingAGlobalScaleWithALargerMatrixCostsNothing) {
+  const std::vector<float> small = normal_values(1);
+  const std::vector<float> large = normal_values(100);
+  const float scale = nvfp4_global_scale(std::array{view(small), view(large)});
+  EXPECT_EQ(scale, convert(view(large), kNvfp4).matrix.global_scale);
+  const OwnedWeightMatrix shared = convert(view(small), kNvfp4, scale);
+  EXPECT_EQ(shared.matrix.global_scale, scale);
+  EXPECT_EQ(shared.values, convert(view(small), kNvfp4).values);
 }
 
 TEST(Convert, ValuesThatFp4HoldsComeThroughUnchanged) {

@@ -62,11 +62,12 @@ class StoredSource final : public WeightSource {
 
   ExpertMatrices experts(const std::string& layer, const ExpertBlueprint& experts, int64_t hidden) override {
     const std::string module = layer + experts.module;
-    if (!experts.older_gate_up.empty() && !has_fused_matrices(store_, module + ".gate_up_proj") &&
-        !stores(module + ".0.gate_proj")) {
+    const bool fused = has_fused_matrices(store_, module + ".gate_up_proj");
+    const bool apart = stores(module + ".0.gate_proj");
+    if (!experts.older_gate_up.empty() && !fused && !apart) {
       return fused_experts(layer + experts.older_gate_up, layer + experts.older_down, experts, hidden);
     }
-    if (experts.interleaved || has_fused_matrices(store_, module + ".gate_up_proj")) {
+    if (fused || (experts.interleaved && !apart)) {
       return fused_experts(module + ".gate_up_proj", module + ".down_proj", experts, hidden);
     }
     // A layer's experts must share a format, so the first stands for them all against the config.

@@ -1,6 +1,6 @@
 nybble_library(models
   SOURCES activation_choice.cpp assemble.cpp blueprint.cpp built_in.cpp generated_source.cpp model.cpp rope_settings.cpp
-          stored_source.cpp
+          quantized_export.cpp stored_source.cpp
           families/families.cpp families/gpt_oss.cpp families/granite_moe.cpp families/llama.cpp
           families/qwen3.cpp families/qwen3_moe.cpp
           outline/attention.cpp outline/outline.cpp outline/outline_plan.cpp

@@ -48,6 +48,7 @@ auto without_gil(const Work& work) {
 }
 
 void bind_engine(nb::module_& module);
+void bind_export(nb::module_& module);
 void bind_layers(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_plan(nb::module_& module);

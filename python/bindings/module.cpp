@@ -72,6 +72,7 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   nybble::python::bind_error(module);
   nybble::python::bind_engine(module);
+  nybble::python::bind_export(module);
   nybble::python::bind_layers(module);
   nybble::python::bind_operations(module);
   nybble::python::bind_plan(module);

@@ -1,5 +1,6 @@
 """From what the user calls MODEL to a checked model, downloading as late and as little as possible."""
 
+import fnmatch
 import os
 import re
 import warnings
@@ -41,6 +42,11 @@ class Configs:
 
     def plan(self, options: _core.EngineOptions, **build: str) -> "_core.Plan":
         return _core.plan(self.folder, options, **self._formats, **build)
+
+    def fetch_matching(self, patterns: tuple[str, ...]) -> None:
+        if self._repository:
+            for pattern in patterns:
+                self._repository.fetch(fnmatch.filter(self._repository.files, pattern))
 
     def _find_repository(self, revision: str | None, *, may_be_on_hub: bool) -> "Repository | None":
         path = os.path.expanduser(self.name)  # pathlib would raise for an unknown user or a long name.
@@ -96,6 +102,12 @@ class Checkpoint(Configs):
         for message in self.model.warnings:
             warnings.warn(message, stacklevel=1)
         return self.model
+
+    def fetch_weights(self) -> None:
+        """Downloads the weights if need be, whether or not they would fit in memory."""
+        if self._repository:
+            self._fetch_present((_INDEX_FILE,))
+            self._repository.fetch(self._weight_files())
 
     def _open(self, *, generate_weights: bool) -> _core.Model:
         return _core.Model(self.folder, generate_weights=generate_weights, **self._formats)

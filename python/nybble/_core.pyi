@@ -104,6 +104,17 @@ class SpeculationOptions:
         prompt_lookup_max: int | None = None,  # default: 5
     ) -> None: ...
 
+class QuantizedExport:
+    """The tensors of a plain checkpoint's compressed-tensors form. No weights have been read yet."""
+
+    def __init__(self, folder: str | os.PathLike[str], format: str, /) -> None: ...
+    def parts(self) -> list[list[tuple[str, str, list[int], int]]]:
+        """Tensors that are made together, each as its name, safetensors type, shape and bytes."""
+    def produce(self, part: int, sink: Callable[[str, bytes], None], /) -> None:
+        """Calls `sink` with the name and the next bytes of each of the part's tensors."""
+    @property
+    def warnings(self) -> list[str]: ...
+
 class EngineOptions:
     """An argument left out, or None, takes its default. `Engine` and `plan` check the values."""
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import nybble
-from nybble._cli import bench, bench_fusions, bench_serve, plan, run, selftest, serve
+from nybble._cli import bench, bench_fusions, bench_serve, plan, quantize, run, selftest, serve
 from nybble._terminal import note
 
 # Plain help and usage errors: rich would read them as markup, and is slow to import.
@@ -18,6 +18,7 @@ _app = typer.Typer(
 _app.command()(run.run)
 _app.command()(serve.serve)
 _app.command()(plan.plan)
+_app.command()(quantize.quantize)
 _app.command()(selftest.selftest)
 
 _bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None)

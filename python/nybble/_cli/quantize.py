@@ -1,0 +1,61 @@
+"""`nybble quantize`."""
+
+import re
+import signal
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from nybble._cli import options
+from nybble._export.checkpoint import save_quantized
+from nybble._export.config import FORMATS
+from nybble._terminal import byte_size, note, progress_bar
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hugging Face id.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The folder to create.")],
+    format: Annotated[str, typer.Option(metavar="|".join(FORMATS), help="For experts and projections.")],
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the checkpoint at OUT, once the new one is whole.")
+    ] = False,
+    max_shard_size: Annotated[str, typer.Option(metavar="SIZE", help="Of each safetensors file.")] = "5GB",
+    revision: options.Revision = None,
+) -> None:
+    """Save a plain model as a quantised compressed-tensors checkpoint.
+
+    OUT gives the same results as MODEL with --quantize, and is smaller and quicker to load.
+    """
+    if format not in FORMATS:
+        raise typer.BadParameter(f"{format!r} is not one of {', '.join(FORMATS)}", param_hint="--format")
+    max_shard_bytes = _parse_size(max_shard_size)
+    _unwind_on_signals()
+    started = time.perf_counter()
+    with progress_bar("Quantising") as progress:
+        size = save_quantized(
+            model,
+            out,
+            format,
+            revision=revision,
+            overwrite=overwrite,
+            max_shard_bytes=max_shard_bytes,
+            progress=progress,
+        )
+    note(f"Wrote {out}: {byte_size(size)} of weights, {format}, in {time.perf_counter() - started:.1f} s")
+
+
+def _parse_size(text: str) -> int:
+    if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([KMG])(I?)B", text.upper()):
+        number, prefix, binary = match.groups()
+        if size := int(float(number) * (1024 if binary else 1000) ** ("KMG".index(prefix) + 1)):
+            return size
+    raise typer.BadParameter(f"{text!r} is not a size such as 500MB or 2GiB", param_hint="--max-shard-size")
+
+
+def _unwind_on_signals() -> None:
+    """By default these end the process at once, and would leave the unfinished files on the disk."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda received, frame: sys.exit(128 + received))

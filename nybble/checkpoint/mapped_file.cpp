@@ -73,8 +73,8 @@ void MappedFile::drop_pages(std::span<const std::byte> range) const {
   const size_t offset = reinterpret_cast<uintptr_t>(range.data()) - reinterpret_cast<uintptr_t>(data_);
   if (offset >= size_ || range.size() > size_ - offset) return;
   // Touching a page maps its neighbours too, so reading this range may have brought back the end of the one
-  // dropped before it.
-  constexpr size_t kNeighbourhood = 64 << 10;
+  // dropped before it. Where the page cache uses large folios, they reach as far as a huge page.
+  constexpr size_t kNeighbourhood = 2 << 20;
   const size_t first = offset - offset % kNeighbourhood;
   madvise(data_ + first, offset + range.size() - first, MADV_DONTNEED);  // only advice: failure is harmless
 }

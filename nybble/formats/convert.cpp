@@ -83,17 +83,30 @@ void round_to_fp8(const WeightMatrix& matrix, OwnedWeightMatrix& result) {
   });
 }
 
-// quantize_block(values, codes) writes one block's codes and returns its scale.
-template <class QuantizeBlock>
-void quantize(const WeightMatrix& matrix, OwnedWeightMatrix& result, QuantizeBlock quantize_block) {
-  const int64_t size = block_size(result.matrix.format);
-  const int64_t blocks = matrix.columns / size;
-  for_each_row(matrix, [&](int64_t row, const float* values) {
-    auto* codes = reinterpret_cast<uint8_t*>(result.values.data() + row * result.matrix.row_stride);
-    for (int64_t block = 0; block < blocks; ++block) {
-      result.scales[row * blocks + block] = quantize_block(values + block * size, codes + block * size / 2);
+// AVX2 tries all of a block's scales at once. It brings no fused sums, so every CPU makes the same choice.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
+[[gnu::flatten, gnu::target_clones("avx2", "default")]]
+#endif
+void quantize_row(const float* values, int64_t row, OwnedWeightMatrix& result) {
+  const WeightFormat format = result.matrix.format;
+  const float global_scale = result.matrix.global_scale;
+  const int64_t size = block_size(format);
+  const int64_t blocks = result.matrix.columns / size;
+  auto* codes = reinterpret_cast<uint8_t*>(result.values.data() + row * result.matrix.row_stride);
+  uint8_t* scales = result.scales.data() + row * blocks;
+  // In two loops, so that encoding a block does not wait for its search.
+  for (int64_t block = 0; block < blocks; ++block) {
+    scales[block] = format == WeightFormat::kNvfp4
+                        ? Nvfp4Block::least_error_scale(values + block * size, global_scale)
+                        : Mxfp4Block::least_error_scale(values + block * size);
+  }
+  for (int64_t block = 0; block < blocks; ++block, values += size, codes += size / 2) {
+    if (format == WeightFormat::kNvfp4) {
+      Nvfp4Block::quantize(values, scales[block], global_scale, codes);
+    } else {
+      Mxfp4Block::quantize(values, scales[block], codes);
     }
-  });
+  }
 }
 
 }  // namespace
@@ -124,21 +137,12 @@ OwnedWeightMatrix convert(const WeightMatrix& matrix, WeightFormat format,
   if (format != WeightFormat::kNvfp4) finite_magnitude(matrix, format);
   if (format == WeightFormat::kFp8) {
     round_to_fp8(matrix, result);
-  } else if (format == WeightFormat::kNvfp4) {
-    const float global_scale = result.matrix.global_scale =
-        shared_scale ? *shared_scale : nvfp4_global_scale({&matrix, 1});
-    quantize(matrix, result, [global_scale](const float* values, uint8_t* codes) {
-      const uint8_t scale = Nvfp4Block::least_error_scale(values, global_scale);
-      Nvfp4Block::quantize(values, scale, global_scale, codes);
-      return scale;
-    });
-  } else {
-    quantize(matrix, result, [](const float* values, uint8_t* codes) {
-      const uint8_t scale = Mxfp4Block::least_error_scale(values);
-      Mxfp4Block::quantize(values, scale, codes);
-      return scale;
-    });
+    return result;
   }
+  if (format == WeightFormat::kNvfp4) {
+    result.matrix.global_scale = shared_scale ? *shared_scale : nvfp4_global_scale({&matrix, 1});
+  }
+  for_each_row(matrix, [&](int64_t row, const float* values) { quantize_row(values, row, result); });
   return result;
 }
 

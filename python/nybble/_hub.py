@@ -12,15 +12,19 @@ _TIMEOUT_SECONDS = 10
 
 
 class Repository:
-    """One commit of a model repository. `folder` holds `first_file`, and whatever `fetch` adds."""
+    """One commit of a model or a dataset. `folder` holds `first_file`, and whatever `fetch` adds."""
 
-    def __init__(self, name: str, revision: str | None, first_file: str = "config.json") -> None:
+    def __init__(
+        self, name: str, revision: str | None, first_file: str = "config.json", kind: str = "model"
+    ) -> None:
+        self._kind = kind
         self._name = name
         self._revision = revision
         self._offline_reason: str | None = None
+        describe = huggingface_hub.model_info if kind == "model" else huggingface_hub.dataset_info
         try:
             # Unlike a download, this call does not retry, so it says quickly that there is no network.
-            info = huggingface_hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
+            info = describe(name, revision=revision, timeout=_TIMEOUT_SECONDS)
         except Exception as error:  # The Hub client's major versions raise different HTTP libraries' errors.
             self._offline_reason = self._explain(error)
             self.folder = self._cached_folder(first_file)
@@ -39,18 +43,21 @@ class Repository:
             self._download(name, revision=self.folder.name)
 
     def _cached_folder(self, name: str) -> Path:
-        path = huggingface_hub.try_to_load_from_cache(self._name, name, revision=self._revision)
+        path = huggingface_hub.try_to_load_from_cache(
+            self._name, name, revision=self._revision, repo_type=self._kind
+        )
         if not isinstance(path, str):
             raise Error(self._offline_reason)
         return Path(path).parent
 
     def _download(self, name: str, revision: str | None) -> Path:
         if name not in self.files:
-            raise Error(
-                f"{self._name} has no {name}: nybble reads transformers checkpoints in the safetensors format"
-            )
+            advice = ": nybble reads transformers checkpoints in the safetensors format"
+            raise Error(f"{self._name} has no {name}{advice if self._kind == 'model' else ''}")
         try:
-            return Path(huggingface_hub.hf_hub_download(self._name, name, revision=revision))
+            return Path(
+                huggingface_hub.hf_hub_download(self._name, name, revision=revision, repo_type=self._kind)
+            )
         except Exception as error:
             raise Error(f"cannot download {name}: {self._explain(error)}") from error
 
@@ -62,7 +69,7 @@ class Repository:
         if isinstance(error, errors.GatedRepoError):
             return f"{self._name} is gated: ask for access on its Hugging Face page, then {log_in}"
         if isinstance(error, errors.RepositoryNotFoundError):
-            return f"{subject} the Hugging Face Hub has no such model (if it is private, {log_in})"
+            return f"{subject} the Hugging Face Hub has no such {self._kind} (if it is private, {log_in})"
         if isinstance(error, errors.RevisionNotFoundError):
             return f"{self._name} has no revision '{self._revision}'"
         if isinstance(error, errors.OfflineModeIsEnabled):

@@ -1,5 +1,6 @@
 """The few routes of the Hugging Face Hub that downloading uses, on loopback."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -11,11 +12,12 @@ COMMIT = "c0ffee00" * 5
 
 
 class MockHub(ThreadingHTTPServer):
-    """Serves `folder` as MODEL_ID, and records the files that were downloaded."""
+    """Serves `folder` as MODEL_ID and as `dataset`, and records the files that were downloaded."""
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder = folder
+        self.dataset = "owner/data"
         self.gated = False
         self.downloads = []
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -26,12 +28,27 @@ class MockHub(ThreadingHTTPServer):
         self.server_close()
 
 
+@contextlib.contextmanager
+def hub_in_use(folder, home, monkeypatch):
+    """Commands that the test starts ask this hub alone, and keep their cache in `home`."""
+    server = MockHub(folder)
+    for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HOME", str(home / "home"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(home / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield server
+    server.stop()
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
-        if match := re.fullmatch(f"/api/models/{MODEL_ID}(?:/revision/(.+))?", path):
+        dataset = f"datasets/{self.server.dataset}"
+        if match := re.fullmatch(f"/api/(?:models/{MODEL_ID}|{dataset})(?:/revision/(.+))?", path):
             self._describe(match[1] or "main")
-        elif match := re.fullmatch(f"/{MODEL_ID}/resolve/[^/]+/(.+)", path):
+        elif match := re.fullmatch(f"/(?:{MODEL_ID}|{dataset})/resolve/[^/]+/(.+)", path):
             self._send_file(match[1])
         else:
             self._send(404, {"X-Error-Code": "RepoNotFound"})

@@ -4,7 +4,7 @@ import pytest
 from safetensors import safe_open
 
 from command_line import refusal, succeed
-from mock_hub import MODEL_ID, MockHub
+from mock_hub import MODEL_ID, hub_in_use
 from text_files import write_json
 
 ASK = ("-p", "Hi", "--max-tokens", 4, "--device", "cpu")
@@ -12,15 +12,8 @@ ASK = ("-p", "Hi", "--max-tokens", 4, "--device", "cpu")
 
 @pytest.fixture
 def hub(chat_model, tmp_path, monkeypatch):
-    server = MockHub(chat_model)
-    for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HF_ENDPOINT", server.url)
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    yield server
-    server.stop()
+    with hub_in_use(chat_model, tmp_path, monkeypatch) as server:
+        yield server
 
 
 def downloaded_weights(hub):

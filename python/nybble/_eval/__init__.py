@@ -1,0 +1,1 @@
+"""`nybble eval`: how accurate a model is."""

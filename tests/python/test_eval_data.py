@@ -51,6 +51,7 @@ SAVED_FORMS = {
     "array.json": json.dumps(ROWS, indent=2).encode(),
     "excel.csv": table(",", ["Question", " Answer"]).encode("utf-8-sig"),
     "european.csv": table(";").encode(),
+    "titled.csv": ("sep=;\r\nMy problems, 2 in all;\r\n\r\n" + table(";")).encode(),
     "tabs.tsv": table("\t").encode("utf-16"),
 }
 
@@ -87,6 +88,7 @@ def test_an_answer_may_be_a_bare_number(tmp_path):
         ("a.json", "[1]", "must be an object"),
         ("a.csv", "question,answer\nOne, or two?,1\n", "line 2 has more cells"),
         ("a.csv", 'question,answer\n"Open,1\n', "not valid CSV"),
+        ("a.csv", "One?,1\n", "no header with a column named 'question'"),
         ("a.parquet", "Not Parquet at all", "cannot read .* as Parquet"),
         ("a.xlsx", "", "must end in one of"),
     ],

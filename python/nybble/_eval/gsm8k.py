@@ -29,7 +29,7 @@ class Problem:
 
 def read_problems(path: Path) -> list[Problem]:
     problems = []
-    for record in read_records(path):
+    for record in read_records(path, ["question"]):
         question, solution = (record.text(name).strip() for name in ("question", "answer"))
         # Guessing at a solution's last number could mark right replies as wrong.
         final = solution.rpartition(_ANSWER_MARK)[2].strip().removeprefix("$")

@@ -18,9 +18,9 @@ def read_corpus(path: Path, fields: Sequence[str]) -> str:
     if not holds_records(path):
         if fields:
             raise Error(f"--field needs a file of records, and {path} is read as plain text")
-        text = read_text(path)
+        text = read_text(path).replace("\r", "\n")
     else:
-        records = read_records(path)
+        records = read_records(path, fields or ["text", "question"])
         fields = fields or (["question", "answer"] if "question" in records[0].fields else ["text"])
         text = "\n\n".join("\n".join(map(record.text, fields)) for record in records)
     if "\0" in text:

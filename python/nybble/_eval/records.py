@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from typing import Any
 from nybble._core import Error
 from nybble._files import read_text
 
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_SUFFIXES = (".jsonl", ".ndjson", ".json", *_TABLE_SUFFIXES, ".parquet")
 _NOT_SPACE = re.compile(r"\S")
 
 # Where each row is in its file, and the row.
@@ -33,14 +35,15 @@ class Record:
 
 
 def holds_records(path: Path) -> bool:
-    return path.suffix.lower() in _READERS
+    return path.suffix.lower() in _SUFFIXES
 
 
-def read_records(path: Path) -> list[Record]:
+def read_records(path: Path, names: Sequence[str]) -> list[Record]:
+    """A table's header is its first line with one of the field `names`."""
     if not holds_records(path):
-        raise Error(f"the name of {path} must end in one of {', '.join(_READERS)}")
+        raise Error(f"the name of {path} must end in one of {', '.join(_SUFFIXES)}")
     records = []
-    for position, row in _READERS[path.suffix.lower()](path):
+    for position, row in _rows(path, names):
         place = f"{path}, {position}"
         if not isinstance(row, dict):
             raise Error(f"{place} must be an object with named fields, not {type(row).__name__}")
@@ -48,6 +51,13 @@ def read_records(path: Path) -> list[Record]:
     if not records:
         raise Error(f"{path} has no records")
     return records
+
+
+def _rows(path: Path, names: Sequence[str]) -> _Rows:
+    suffix = path.suffix.lower()
+    if suffix in _TABLE_SUFFIXES:
+        return _table_rows(path, names)
+    return _parquet_rows(path) if suffix == ".parquet" else _json_rows(path)
 
 
 def _json_rows(path: Path) -> _Rows:
@@ -67,20 +77,30 @@ def _json_rows(path: Path) -> _Rows:
             yield f"line {line}", value
 
 
-def _table_rows(path: Path) -> _Rows:
-    text = read_text(path)
-    # Spreadsheets in much of Europe write semicolons. Only the header is free of prose.
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
-    rows = (row for row in reader if any(cell.strip() for cell in row))
+def _table_rows(path: Path, names: Sequence[str]) -> _Rows:
+    lines = io.StringIO(read_text(path), newline=None).readlines()
+    start, delimiter = _find_header(path, lines, names)
+    reader = csv.reader(lines[start:], delimiter=delimiter, strict=True)
     try:
-        header = next(rows, [])
-        for row in rows:
+        header = next(reader)
+        for row in reader:
+            position = f"line {start + reader.line_num}"
             if any(row[len(header) :]):
-                raise Error(f"{path}, line {reader.line_num} has more cells than the header's {len(header)}")
-            yield f"line {reader.line_num}", dict(zip(header, row, strict=False))
+                raise Error(f"{path}, {position} has more cells than the header's {len(header)}")
+            if any(cell.strip() for cell in row):
+                yield position, dict(zip(header, row, strict=False))
     except csv.Error as error:
-        raise Error(f"{path}, line {reader.line_num} is not valid CSV: {error}") from error
+        raise Error(f"{path}, line {start + reader.line_num} is not valid CSV: {error}") from error
+
+
+def _find_header(path: Path, lines: Sequence[str], names: Sequence[str]) -> tuple[int, str]:
+    """Its index and delimiter. A spreadsheet may put a title above it, and use semicolons."""
+    for index, line in enumerate(lines):
+        for delimiter in ",;\t":
+            cells = {cell.strip().strip('"').strip().lower() for cell in line.split(delimiter)}
+            if any(name.lower() in cells for name in names):
+                return index, delimiter
+    raise Error(f"{path} has no header with a column named {' or '.join(map(repr, names))}")
 
 
 def _parquet_rows(path: Path) -> _Rows:
@@ -94,13 +114,3 @@ def _parquet_rows(path: Path) -> _Rows:
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise Error(f"cannot read {path} as Parquet: {error}") from error
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
-
-
-_READERS = {
-    ".jsonl": _json_rows,
-    ".ndjson": _json_rows,
-    ".json": _json_rows,
-    ".csv": _table_rows,
-    ".tsv": _table_rows,
-    ".parquet": _parquet_rows,
-}

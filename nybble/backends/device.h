@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string_view>
 
 #include "nybble/core/device_description.h"
@@ -70,6 +71,8 @@ class Device {
   // Records the launches that `work` queues, without running them. On the host, replaying calls `work`
   // itself, so it must capture by value whatever does not outlive the graph.
   virtual Graph capture(std::function<void()> work) = 0;
+  // How many kernels `work` queues, without running them. Empty on the host, where kernels are plain calls.
+  virtual std::optional<int64_t> count_launches(const std::function<void()>& work) = 0;
   // How long the device takes over what `work` queues, by its own clock.
   virtual double time_microseconds(const std::function<void()>& work) = 0;
   virtual MeasuredLimits measure_limits() = 0;

@@ -33,12 +33,16 @@ void timed_pass(Engine& engine, DecodeResult& result, const std::function<void()
   result.spread = (quantile(steps, 0.9) - quantile(steps, 0.1)) / result.step_microseconds;
 }
 
+int64_t middle_context(const DecodeResult& result) {
+  return result.context_tokens + 1 + result.output_tokens / 2;
+}
+
 void measure_floor(Engine& engine, DecodeResult& result) {
   const Decoder& decoder = engine.decoder();
-  const int64_t middle_context = result.context_tokens + 1 + result.output_tokens / 2;
   result.limits = engine.device().measure_limits();
   result.weight_bytes = decoder.plan().weight_bytes;
-  result.bytes_per_token = decoder.plan().bytes_per_decoded_token + decoder.kv_bytes_read(middle_context);
+  result.bytes_per_token =
+      decoder.plan().bytes_per_decoded_token + decoder.kv_bytes_read(middle_context(result));
   result.limit_tokens_per_second =
       result.limits.bytes_per_second / static_cast<double>(result.bytes_per_token);
   result.floor_microseconds = 1e6 / result.limit_tokens_per_second;
@@ -79,6 +83,7 @@ DecodeResult benchmark_decode(Model model, const DecodeOptions& options, const P
   result.verify_steps = time_verify_steps(
       engine, {1, result.context_tokens, result.output_tokens, while_waiting}, options.draft_lengths);
   measure_floor(engine, result);
+  if (options.profile) result.profile = profile_step(engine, middle_context(result));
   return result;
 }
 

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "nybble/bench/profile.h"
 #include "nybble/bench/streams.h"
 #include "nybble/bench/verify_step.h"
 
@@ -14,7 +15,8 @@ struct DecodeOptions {
   EngineOptions engine = {};
   int64_t context_tokens = 1024;
   std::optional<int64_t> output_tokens = {};  // timed steps; the default depends on the device
-  std::vector<int64_t> draft_lengths = {};    // of verify steps, to time as well
+  bool profile = false;
+  std::vector<int64_t> draft_lengths = {};  // of verify steps, to time as well
 };
 
 struct DecodeResult {
@@ -35,6 +37,7 @@ struct DecodeResult {
   int64_t checkpoint_bytes = 0;
   std::optional<RoutingHealth> routing;  // empty for a dense model
   std::vector<std::string> warnings;     // the engine's
+  std::vector<RoleProfile> profile;      // if it was asked for
   std::vector<VerifyStepTiming> verify_steps;
 };
 

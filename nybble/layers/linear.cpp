@@ -13,9 +13,9 @@ LinearOp checked(const LinearOp& op) {
 }  // namespace
 
 Linear::Linear(WeightStack weights, const DeviceDescription& device, const PlanOptions& options,
-               GatedActivation activation, Activations activations)
+               GatedActivation activation, Activations activations, std::optional<AddNormOp> norm)
     : weights_(std::move(weights)),
-      operation_(checked({weights_.shape(activations), activation}), device, options),
+      operation_(checked({weights_.shape(activations), activation, norm}), device, options),
       arena_bytes_(weights_.arena_bytes(device.backend)) {}
 
 void Linear::load(Arena& arena, const PackObserver& observer) {
@@ -24,6 +24,11 @@ void Linear::load(Arena& arena, const PackObserver& observer) {
 
 void Linear::run(const MatrixView& input, const MatrixView& output, const LaunchContext& context) const {
   operation_.run({input, packed_, output}, context);
+}
+
+void Linear::run(const AddNormOp::Arguments& norm, const MatrixView& output,
+                 const LaunchContext& context) const {
+  operation_.run({norm.output, packed_, output, norm}, context);
 }
 
 }  // namespace nybble

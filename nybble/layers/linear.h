@@ -9,7 +9,8 @@ namespace nybble {
 class Linear {
  public:
   Linear(WeightStack weights, const DeviceDescription& device, const PlanOptions& options,
-         GatedActivation activation = {}, Activations activations = Activations::kAsGiven);
+         GatedActivation activation = {}, Activations activations = Activations::kAsGiven,
+         std::optional<AddNormOp> norm = {});
 
   [[nodiscard]] int64_t arena_bytes() const { return arena_bytes_; }
   void load(Arena& arena, const PackObserver& observer = {});
@@ -18,6 +19,8 @@ class Linear {
 
   // input [tokens, columns] → output [tokens, outputs]
   void run(const MatrixView& input, const MatrixView& output, const LaunchContext& context) const;
+  // The input is the norm's output, which a layer that was given a norm writes first.
+  void run(const AddNormOp::Arguments& norm, const MatrixView& output, const LaunchContext& context) const;
 
   [[nodiscard]] const LinearOp& op() const { return operation_.op(); }
   [[nodiscard]] const OperationPlan& plan() const { return operation_.plan(); }

@@ -27,10 +27,13 @@ int64_t source_bytes(const Model& model) {
   return bytes;
 }
 
-std::variant<detail::DenseMlpBlock, detail::MoeBlock> plan_mlp(LayerWeights& weights,
+std::variant<detail::DenseMlpBlock, detail::MoeBlock> plan_mlp(LayerWeights& weights, const Model& model,
                                                                const Planning& planning) {
-  if (auto* moe = std::get_if<MoeWeights>(&weights.mlp)) return detail::MoeBlock(std::move(*moe), planning);
-  return detail::DenseMlpBlock(std::move(std::get<DenseMlpWeights>(weights.mlp)), planning);
+  if (auto* moe = std::get_if<MoeWeights>(&weights.mlp)) {
+    return detail::MoeBlock(std::move(weights.mlp_norm), std::move(*moe), model, planning);
+  }
+  return detail::DenseMlpBlock(std::move(weights.mlp_norm), std::move(std::get<DenseMlpWeights>(weights.mlp)),
+                               model, planning);
 }
 
 std::vector<WeightStack> one_for_each_matrix(const std::vector<WeightStack>& stacks) {
@@ -77,10 +80,10 @@ KvFormat choose_kv_format(const Model& model, const DeviceDescription& device,
 Decoder::Decoder(Model model, const DeviceDescription& device, const DecoderOptions& options)
     : Decoder(with_options(model, options), device, options.plan,
               {options.max_logit_rows, options.plan.kernels}, ActivationChooser(options.activations),
-              choose_kv_format(model, device, options)) {}
+              choose_kv_format(model, device, options), options.fuse) {}
 
 Decoder::Decoder(Model& model, const DeviceDescription& device, const PlanOptions& step,
-                 const PlanOptions& logits, ActivationChooser chooser, KvFormat kv_format)
+                 const PlanOptions& logits, ActivationChooser chooser, KvFormat kv_format, bool fuse)
     : plan_{.kv_format = kv_format},
       source_bytes_(source_bytes(model)),
       release_(std::move(model.release)),
@@ -89,8 +92,8 @@ Decoder::Decoder(Model& model, const DeviceDescription& device, const PlanOption
       embedding_(Planning{device, step, plan_, chooser}.operation(
           "embedding", EmbeddingOp{embedding_source_.shape(), model.embedding_multiplier})),
       rope_frequencies_(std::move(model.rope_frequencies), {device, step, plan_, chooser}),
-      layers_(plan_layers(model, {device, step, plan_, chooser})),
-      final_norm_("final_norm", std::move(model.final_norm), model, {device, logits, plan_, chooser}),
+      layers_(plan_layers(model, {device, step, plan_, chooser, fuse})),
+      final_norm_(model, {device, logits, plan_, chooser}),
       head_(Planning{device, logits, plan_, chooser}.linear("head", model.head.value_or(embedding_source_))),
       sampler_(Planning{device, logits, plan_, chooser}.operation("sample", SampleOp{model.vocabulary})),
       activation_shape_{.dtype = device.activation_dtype(),
@@ -118,10 +121,7 @@ std::vector<Decoder::Layer> Decoder::plan_layers(Model& model, const Planning& p
   std::vector<Layer> layers;
   layers.reserve(model.layers.size());
   for (LayerWeights& weights : model.layers) {
-    layers.push_back({.attention_norm = {"norm", std::move(weights.attention_norm), model, planning},
-                      .attention = {weights, model, planning},
-                      .mlp_norm = {"norm", std::move(weights.mlp_norm), model, planning},
-                      .mlp = plan_mlp(weights, planning)});
+    layers.push_back({.attention = {weights, model, planning}, .mlp = plan_mlp(weights, model, planning)});
   }
   return layers;
 }
@@ -157,9 +157,7 @@ void Decoder::pack_weights(Arena& arena, const PackObserver& observer) {
   embedding_table_ = embedding_source_.pack(arena, observer);
   rope_frequencies_.load(arena);
   for (Layer& layer : layers_) {
-    layer.attention_norm.load(arena);
     layer.attention.load(arena, observer);
-    layer.mlp_norm.load(arena);
     std::visit([&](auto& mlp) { mlp.load(arena, observer); }, layer.mlp);
   }
   final_norm_.load(arena);
@@ -170,23 +168,30 @@ void Decoder::pack_weights(Arena& arena, const PackObserver& observer) {
   }
 }
 
-void Decoder::forward(const DecoderInput& input, const RoutingObserver& observer) const {
+StepBuffers Decoder::buffers_for(const DecoderInput& input) const {
   if (!memory_) fail("the decoder is not loaded");
-  const StepBuffers step = activations_.first(input.tokens);
-  embedding_.run({input.token_ids, embedding_table_, step.residual, input.draws}, step.context);
+  StepBuffers step = activations_.first(input.tokens);
+  step.only_role = input.only_role;
+  return step;
+}
+
+void Decoder::forward(const DecoderInput& input, const RoutingObserver& observer) const {
+  const StepBuffers step = buffers_for(input);
+  if (step.runs("embedding")) {
+    embedding_.run({input.token_ids, embedding_table_, step.residual, input.draws}, step.context);
+  }
   for (size_t index = 0; index < layers_.size(); ++index) {
     const Layer& layer = layers_[index];
-    layer.attention_norm.run(step, /*has_update=*/index > 0);
-    layer.attention.run(step, input.batch, memory_->kv_cache.layer(index), rope_frequencies_.address());
-    layer.mlp_norm.run(step);
+    layer.attention.run(step, input.batch, memory_->kv_cache.layer(index), rope_frequencies_.address(),
+                        /*has_update=*/index > 0);
     std::visit([&](const auto& mlp) { mlp.run(step, observer); }, layer.mlp);
   }
 }
 
 void Decoder::compute_logits(const DecoderInput& input, const int32_t* rows, int64_t count) const {
-  const StepBuffers step = activations_.first(input.tokens);
-  final_norm_.run_selected(step, rows, count);
-  head_.run(step.normed.slice_rows(0, count), logits(count), step.context);
+  const StepBuffers step = buffers_for(input);
+  if (step.runs("final_norm")) final_norm_.run(step, rows, count);
+  if (step.runs("head")) head_.run(step.normed.slice_rows(0, count), logits(count), step.context);
 }
 
 }  // namespace nybble

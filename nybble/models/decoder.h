@@ -16,7 +16,8 @@ struct DecoderOptions {
   PlanOptions plan;            // max_tokens is the most in one step
   int64_t max_logit_rows = 1;  // the most that one compute_logits() takes
   ActivationRequest activations = ActivationRequest::kAuto;
-  // If false, what can run as separate operations does: q, k and v, and a dense MLP's activation.
+  // If false, what can run as separate operations does: the norms, q, k and v, and a dense MLP's
+  // activation.
   bool fuse = true;
   std::optional<KvFormat> kv_format = {};  // by default, what the checkpoint asks for
 };
@@ -26,7 +27,8 @@ struct DecoderInput {
   int64_t tokens = 0;
   const int32_t* token_ids = nullptr;  // [tokens]
   RaggedBatch batch;
-  const int32_t* draws = nullptr;  // see EmbeddingOp
+  const int32_t* draws = nullptr;   // see EmbeddingOp
+  std::string_view only_role = {};  // for profiling: the operations of other roles are left out
 };
 
 // The transformer that every model family runs on. Constructing it only plans, which needs no device.
@@ -60,9 +62,7 @@ class Decoder {
 
  private:
   struct Layer {
-    detail::Norm attention_norm;
     detail::AttentionBlock attention;
-    detail::Norm mlp_norm;
     std::variant<detail::DenseMlpBlock, detail::MoeBlock> mlp;
   };
 
@@ -74,7 +74,8 @@ class Decoder {
 
   static std::vector<Layer> plan_layers(Model& model, const detail::Planning& planning);
   Decoder(Model& model, const DeviceDescription& device, const PlanOptions& step, const PlanOptions& logits,
-          ActivationChooser chooser, KvFormat kv_format);
+          ActivationChooser chooser, KvFormat kv_format, bool fuse);
+  [[nodiscard]] StepBuffers buffers_for(const DecoderInput& input) const;
   void pack_weights(Arena& arena, const PackObserver& observer);
 
   DecoderPlan plan_;  // first, because the members below add to it as they are constructed
@@ -86,7 +87,7 @@ class Decoder {
   Operation<EmbeddingOp> embedding_;
   detail::Parameters rope_frequencies_;
   std::vector<Layer> layers_;
-  detail::Norm final_norm_;
+  detail::FinalNorm final_norm_;
   Linear head_;
   Operation<SampleOp> sampler_;
 

@@ -5,7 +5,15 @@
 namespace nybble::detail {
 namespace {
 
-std::vector<Linear> plan_qkv(std::vector<WeightStack> stacks, const Planning& planning) {
+AddNormOp norm_of(const Model& model) {
+  return {model.hidden, model.norm_epsilon, model.residual_multiplier};
+}
+
+AddNormOp::Arguments mlp_norm_arguments(const StepBuffers& step) {
+  return {.residual = step.next_residual, .update = step.update, .output = {}, .sum = step.residual};
+}
+
+std::vector<Linear> plan_qkv(std::span<WeightStack> stacks, const Planning& planning) {
   std::vector<Linear> projections;
   projections.reserve(stacks.size());
   for (WeightStack& stack : stacks) projections.push_back(planning.linear("qkv", std::move(stack)));
@@ -35,19 +43,19 @@ Moe plan_experts(MoeWeights& weights, const Planning& planning) {
   settings.activations = choice.activations;
   Moe planned(std::move(weights.gate_up), std::move(weights.down), settings, planning.device,
               planning.options);
-  planning.plan.add("experts", planned.plan(), choice.why_unquantized);
+  planning.plan.add("experts", planned.plan(), choice.why_unquantized,
+                    planned.op().top_k * planned.op().bytes_per_expert());
   return planned;
 }
 
 }  // namespace
 
-Linear Planning::linear(std::string_view role, WeightStack weights) const {
+Linear Planning::linear(std::string_view role, WeightStack weights, std::optional<AddNormOp> norm) const {
   const ActivationChoice choice = chooser.choose(
       LinearOp{weights.shape()}, {weights.calibrated, weights.without_input_scale()}, device, options);
-  Linear planned(std::move(weights), device, options, {}, choice.activations);
-  plan.add(role, planned.plan(), choice.why_unquantized);
+  Linear planned(std::move(weights), device, options, {}, choice.activations, norm);
+  plan.add(role, planned.plan(), choice.why_unquantized, planned.op().weight.bytes_per_expert());
   plan.weight_bytes += planned.arena_bytes();
-  plan.bytes_per_decoded_token += planned.op().weight.bytes_per_expert();
   return planned;
 }
 
@@ -55,23 +63,38 @@ Parameters::Parameters(std::vector<float> values, const Planning& planning) : va
   planning.plan.weight_bytes += Arena::stored_footprint<float>(values_);
 }
 
-Norm::Norm(std::string_view role, std::vector<float> weight, const Model& model, const Planning& planning)
-    : weight_(std::move(weight), planning),
-      operation_(
-          planning.operation(role, AddNormOp{model.hidden, model.norm_epsilon, model.residual_multiplier})) {}
+NormedLinear::NormedLinear(std::string_view role, std::vector<float> norm_weight, WeightStack weights,
+                           const Model& model, const Planning& planning)
+    : role_(role),
+      norm_weight_(std::move(norm_weight), planning),
+      norm_(planning.fuse ? std::nullopt : std::optional(planning.operation("norm", norm_of(model)))),
+      linear_(planning.linear(role, std::move(weights),
+                              planning.fuse ? std::optional(norm_of(model)) : std::nullopt)) {}
 
-void Norm::run(const StepBuffers& step, bool has_update) const {
-  operation_.run({step.residual, has_update ? step.update : MatrixView{}, weight_.address(), step.normed},
-                 step.context);
+void NormedLinear::load(Arena& arena, const PackObserver& observer) {
+  norm_weight_.load(arena);
+  linear_.load(arena, observer);
 }
 
-void Norm::run_selected(const StepBuffers& step, const int32_t* rows, int64_t count) const {
+void NormedLinear::run(const StepBuffers& step, AddNormOp::Arguments norm, const MatrixView& output) const {
+  norm.weight = norm_weight_.address();
+  norm.output = step.normed;
+  if (norm_ && step.runs("norm")) norm_->run(norm, step.context);
+  if (step.runs(role_)) linear_.run(norm, output, step.context);
+}
+
+FinalNorm::FinalNorm(Model& model, const Planning& planning)
+    : weight_(std::move(model.final_norm), planning),
+      operation_(planning.operation("final_norm", norm_of(model))) {}
+
+void FinalNorm::run(const StepBuffers& step, const int32_t* rows, int64_t count) const {
   operation_.run({step.residual, step.update, weight_.address(), step.normed.slice_rows(0, count), rows},
                  step.context);
 }
 
 AttentionBlock::AttentionBlock(LayerWeights& weights, const Model& model, const Planning& planning)
-    : qkv_(plan_qkv(std::move(weights.qkv), planning)),
+    : first_qkv_("qkv", std::move(weights.attention_norm), std::move(weights.qkv.at(0)), model, planning),
+      other_qkv_(plan_qkv(std::span(weights.qkv).subspan(1), planning)),
       query_norm_(std::move(weights.query_norm), planning),
       key_norm_(std::move(weights.key_norm), planning),
       sinks_(std::move(weights.sinks), planning),
@@ -84,31 +107,41 @@ AttentionBlock::AttentionBlock(LayerWeights& weights, const Model& model, const 
 
 void AttentionBlock::load(Arena& arena, const PackObserver& observer) {
   for (Parameters* parameters : {&query_norm_, &key_norm_, &sinks_}) parameters->load(arena);
-  for (Linear& projection : qkv_) projection.load(arena, observer);
+  first_qkv_.load(arena, observer);
+  for (Linear& projection : other_qkv_) projection.load(arena, observer);
   output_.load(arena, observer);
 }
 
 void AttentionBlock::run(const StepBuffers& step, const RaggedBatch& batch, KvCacheView cache,
-                         const float* rope_frequencies) const {
-  int64_t column = 0;
-  for (const Linear& projection : qkv_) {
+                         const float* rope_frequencies, bool has_update) const {
+  int64_t column = first_qkv_.shape().outputs();
+  first_qkv_.run(step,
+                 {.residual = step.residual,
+                  .update = has_update ? step.update : MatrixView{},
+                  .output = {},
+                  .sum = step.next_residual},
+                 step.qkv.slice_columns(0, column));
+  for (const Linear& projection : other_qkv_) {
     const int64_t width = projection.op().weight.outputs();
-    projection.run(step.normed, step.qkv.slice_columns(column, width), step.context);
+    if (step.runs("qkv")) projection.run(step.normed, step.qkv.slice_columns(column, width), step.context);
     column += width;
   }
   cache.scales = kv_scales_;
-  rope_.run({step.qkv, rope_frequencies, query_norm_.address(), key_norm_.address(), batch, cache},
-            step.context);
+  if (step.runs("rope")) {
+    rope_.run({step.qkv, rope_frequencies, query_norm_.address(), key_norm_.address(), batch, cache},
+              step.context);
+  }
   const MatrixView queries = step.qkv.slice_columns(0, op().heads.query_width());
   const AttentionOp::Arguments whole{queries, sinks_.address(), batch, cache, step.attended};
-  decode_attention_.run(whole.only_single_runs(), step.context);
-  prompt_attention_.run(whole.after_single_runs(), step.context);
-  output_.run(step.attended, step.update, step.context);
+  if (step.runs("decode_attention")) decode_attention_.run(whole.only_single_runs(), step.context);
+  if (step.runs("prompt_attention")) prompt_attention_.run(whole.after_single_runs(), step.context);
+  if (step.runs("attention_output")) output_.run(step.attended, step.update, step.context);
 }
 
-DenseMlpBlock::DenseMlpBlock(DenseMlpWeights weights, const Planning& planning)
-    : gate_up_(planning.linear("gate_up", std::move(weights.gate_up))),
-      activation_(plan_activation(gate_up_.op().weight, planning)),
+DenseMlpBlock::DenseMlpBlock(std::vector<float> norm, DenseMlpWeights weights, const Model& model,
+                             const Planning& planning)
+    : gate_up_("gate_up", std::move(norm), std::move(weights.gate_up), model, planning),
+      activation_(plan_activation(gate_up_.shape(), planning)),
       down_(planning.linear("down", std::move(weights.down))) {}
 
 void DenseMlpBlock::load(Arena& arena, const PackObserver& observer) {
@@ -117,26 +150,25 @@ void DenseMlpBlock::load(Arena& arena, const PackObserver& observer) {
 }
 
 void DenseMlpBlock::run(const StepBuffers& step, const RoutingObserver& /*observer*/) const {
-  MatrixView hidden = step.mlp_hidden.slice_columns(0, gate_up_.op().weight.outputs());
-  gate_up_.run(step.normed, hidden, step.context);
+  MatrixView hidden = step.mlp_hidden.slice_columns(0, gate_up_.shape().outputs());
+  gate_up_.run(step, mlp_norm_arguments(step), hidden);
   if (activation_) {
     const MatrixView activated = step.mlp_hidden.slice_columns(hidden.columns, activation_->op().columns);
-    activation_->run({hidden, activated}, step.context);
+    if (step.runs("activation")) activation_->run({hidden, activated}, step.context);
     hidden = activated;
   }
-  down_.run(hidden, step.update, step.context);
+  if (step.runs("down")) down_.run(hidden, step.update, step.context);
 }
 
 void DenseMlpBlock::widen(ActivationShape& shape) const {
-  shape.mlp_width = std::max(shape.mlp_width,
-                             gate_up_.op().weight.outputs() + (activation_ ? activation_->op().columns : 0));
+  shape.mlp_width =
+      std::max(shape.mlp_width, gate_up_.shape().outputs() + (activation_ ? activation_->op().columns : 0));
 }
 
-MoeBlock::MoeBlock(MoeWeights weights, const Planning& planning)
-    : router_(planning.linear("router", std::move(weights.router))),
+MoeBlock::MoeBlock(std::vector<float> norm, MoeWeights weights, const Model& model, const Planning& planning)
+    : router_("router", std::move(norm), std::move(weights.router), model, planning),
       experts_(plan_experts(weights, planning)) {
   planning.plan.weight_bytes += experts_.arena_bytes();
-  planning.plan.bytes_per_decoded_token += experts_.op().top_k * experts_.op().bytes_per_expert();
 }
 
 void MoeBlock::load(Arena& arena, const PackObserver& observer) {
@@ -146,9 +178,9 @@ void MoeBlock::load(Arena& arena, const PackObserver& observer) {
 
 void MoeBlock::run(const StepBuffers& step, const RoutingObserver& observer) const {
   const MatrixView logits = step.router_logits.slice_columns(0, experts_.op().experts());
-  router_.run(step.normed, logits, step.context);
+  router_.run(step, mlp_norm_arguments(step), logits);
   if (observer) observer(experts_.op(), logits);
-  experts_.run(step.normed, logits, step.update, step.context);
+  if (step.runs("experts")) experts_.run(step.normed, logits, step.update, step.context);
 }
 
 void MoeBlock::widen(ActivationShape& shape) const {

@@ -1,5 +1,5 @@
 // The parts of a decoder layer. Like a Linear, each is constructed to plan, then loaded, then run.
-// A block reads StepBuffers::normed and writes StepBuffers::update.
+// A block starts with its norm, and writes StepBuffers::update.
 #pragma once
 
 #include <functional>
@@ -27,6 +27,7 @@ struct Planning {
   PlanOptions options;
   DecoderPlan& plan;
   ActivationChooser& chooser;
+  bool fuse = true;  // see DecoderOptions
 
   template <class Op>
   Operation<Op> operation(std::string_view role, const Op& op) const {
@@ -35,7 +36,8 @@ struct Planning {
     return planned;
   }
 
-  [[nodiscard]] Linear linear(std::string_view role, WeightStack weights) const;
+  [[nodiscard]] Linear linear(std::string_view role, WeightStack weights,
+                              std::optional<AddNormOp> norm = {}) const;
 };
 
 // A short float32 vector, such as a norm's weights. An empty one has a null address.
@@ -51,15 +53,32 @@ class Parameters {
   const float* address_ = nullptr;
 };
 
-// Adds the last block's update to the residual, and normalises the sum for the next block.
-class Norm {
+// Adds the last block's update to the residual, normalises the sum, and takes a block's first product of it.
+class NormedLinear {
  public:
-  Norm(std::string_view role, std::vector<float> weight, const Model& model, const Planning& planning);
+  NormedLinear(std::string_view role, std::vector<float> norm_weight, WeightStack weights, const Model& model,
+               const Planning& planning);
+
+  void load(Arena& arena, const PackObserver& observer);
+  // It fills in the norm's weight, and its output, which is StepBuffers::normed.
+  void run(const StepBuffers& step, AddNormOp::Arguments norm, const MatrixView& output) const;
+
+  [[nodiscard]] const WeightShape& shape() const { return linear_.op().weight; }
+
+ private:
+  std::string_view role_;
+  Parameters norm_weight_;
+  std::optional<Operation<AddNormOp>> norm_;  // unless it is fused into linear_
+  Linear linear_;
+};
+
+// Works on `count` rows of the step only, and writes them to the top of StepBuffers::normed.
+class FinalNorm {
+ public:
+  FinalNorm(Model& model, const Planning& planning);
 
   void load(Arena& arena) { weight_.load(arena); }
-  void run(const StepBuffers& step, bool has_update = true) const;
-  // Works on `count` rows of the step only, and writes them to the top of StepBuffers::normed.
-  void run_selected(const StepBuffers& step, const int32_t* rows, int64_t count) const;
+  void run(const StepBuffers& step, const int32_t* rows, int64_t count) const;
 
  private:
   Parameters weight_;
@@ -73,12 +92,13 @@ class AttentionBlock {
 
   void load(Arena& arena, const PackObserver& observer);
   void run(const StepBuffers& step, const RaggedBatch& batch, KvCacheView cache,
-           const float* rope_frequencies) const;
+           const float* rope_frequencies, bool has_update) const;
 
   [[nodiscard]] const AttentionOp& op() const { return prompt_attention_.op(); }
 
  private:
-  std::vector<Linear> qkv_;
+  NormedLinear first_qkv_;
+  std::vector<Linear> other_qkv_;  // if q, k and v are not one stack
   Parameters query_norm_;
   Parameters key_norm_;
   Parameters sinks_;
@@ -92,28 +112,29 @@ class AttentionBlock {
 
 class DenseMlpBlock {
  public:
-  DenseMlpBlock(DenseMlpWeights weights, const Planning& planning);
+  DenseMlpBlock(std::vector<float> norm, DenseMlpWeights weights, const Model& model,
+                const Planning& planning);
 
   void load(Arena& arena, const PackObserver& observer);
   void run(const StepBuffers& step, const RoutingObserver& observer) const;
   void widen(ActivationShape& shape) const;
 
  private:
-  Linear gate_up_;
+  NormedLinear gate_up_;
   std::optional<Operation<SiluAndMulOp>> activation_;  // unless it is fused into gate_up_
   Linear down_;
 };
 
 class MoeBlock {
  public:
-  MoeBlock(MoeWeights weights, const Planning& planning);
+  MoeBlock(std::vector<float> norm, MoeWeights weights, const Model& model, const Planning& planning);
 
   void load(Arena& arena, const PackObserver& observer);
   void run(const StepBuffers& step, const RoutingObserver& observer) const;
   void widen(ActivationShape& shape) const;
 
  private:
-  Linear router_;
+  NormedLinear router_;
   Moe experts_;
 };
 

@@ -12,6 +12,7 @@ StepBuffers lay_out(const ActivationShape& shape, Take take) {
   };
   const int64_t query_width = shape.heads.query_width();
   return {.residual = matrix(DType::kFloat32, shape.tokens, shape.hidden),
+          .next_residual = matrix(DType::kFloat32, shape.tokens, shape.hidden),
           .normed = matrix(shape.dtype, shape.tokens, shape.hidden),
           .qkv = matrix(shape.dtype, shape.tokens, query_width + 2 * shape.heads.kv_width()),
           .attended = matrix(shape.dtype, shape.tokens, query_width),
@@ -49,8 +50,8 @@ StepBuffers StepBuffers::first(int64_t tokens) const {
   require(tokens <= residual.rows, "the decoder was planned for at most ", residual.rows,
           " tokens a step, not ", tokens);
   StepBuffers step = *this;
-  for (MatrixView* view : {&step.residual, &step.normed, &step.qkv, &step.attended, &step.update,
-                           &step.mlp_hidden, &step.router_logits}) {
+  for (MatrixView* view : {&step.residual, &step.next_residual, &step.normed, &step.qkv, &step.attended,
+                           &step.update, &step.mlp_hidden, &step.router_logits}) {
     view->rows = tokens;
   }
   return step;

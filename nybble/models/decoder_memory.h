@@ -24,6 +24,7 @@ struct ActivationShape {
 // Buffers that every layer reuses. Each row starts on a 16-byte boundary.
 struct StepBuffers {
   MatrixView residual;       // [tokens, hidden], float32
+  MatrixView next_residual;  // where a layer's first norm leaves its sum, and its second finds it
   MatrixView normed;         // [tokens, hidden]
   MatrixView qkv;            // [tokens, query_width + 2 * kv_width]
   MatrixView attended;       // [tokens, query_width]
@@ -32,6 +33,9 @@ struct StepBuffers {
   MatrixView router_logits;  // [tokens, experts], float32
   MatrixView logits;         // [logit_rows, vocabulary], float32
   LaunchContext context;
+  std::string_view only_role = {};  // see DecoderInput
+
+  [[nodiscard]] bool runs(std::string_view role) const { return only_role.empty() || role == only_role; }
 
   static int64_t arena_bytes(const ActivationShape& shape);
   static StepBuffers take(Arena& arena, const ActivationShape& shape);

@@ -4,14 +4,17 @@
 
 namespace nybble {
 
-void DecoderPlan::add(std::string_view role, const OperationPlan& plan, std::string_view why_unquantized) {
+void DecoderPlan::add(std::string_view role, const OperationPlan& plan, std::string_view why_unquantized,
+                      int64_t decoded_bytes) {
+  bytes_per_decoded_token += decoded_bytes;
   for (RolePlan& known : operations) {
     if (known.role == role && known.plan.problem == plan.problem) {
       ++known.calls;
+      known.bytes_per_decoded_token += decoded_bytes;
       return;
     }
   }
-  operations.push_back({role, 1, plan});
+  operations.push_back({role, 1, plan, decoded_bytes});
   for (TokenRangePlan& range : operations.back().plan.ranges) {
     for (Candidate& candidate : range.candidates) {
       Assessment& assessment = candidate.assessment;

@@ -14,6 +14,7 @@ struct RolePlan {
   std::string_view role;  // its place in the model: "qkv", "router", "head" ...
   int64_t calls = 0;      // in one step
   OperationPlan plan;
+  int64_t bytes_per_decoded_token = 0;  // its share of DecoderPlan's
 };
 
 // What a decoder will launch and how much memory it will hold and read, known before any weights are.
@@ -27,7 +28,8 @@ struct DecoderPlan {
   std::string activation_warning = {};  // ActivationChooser's
 
   // `why_unquantized` is told of the kernels that lack nothing but quantised activations.
-  void add(std::string_view role, const OperationPlan& plan, std::string_view why_unquantized = {});
+  void add(std::string_view role, const OperationPlan& plan, std::string_view why_unquantized = {},
+           int64_t decoded_bytes = 0);
   [[nodiscard]] int64_t workspace_bytes() const;
   // Refuses a kernel that was chosen for an operation that the plan lacks.
   void require_choices_used(const PlanOptions& options) const;

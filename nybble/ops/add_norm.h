@@ -7,7 +7,7 @@
 
 namespace nybble {
 
-// residual += update_scale · update, in place; then output = RMSNorm(residual) · weight.
+// sum = residual + update_scale · update; then output = RMSNorm(sum) · weight.
 struct AddNormOp {
   static constexpr std::string_view kName = "add_norm";
 
@@ -22,6 +22,7 @@ struct AddNormOp {
     MatrixView output;              // [tokens, hidden]
     // [tokens] distinct rows of residual and update to work on. Null means all of them, in order.
     const int32_t* selected_rows = nullptr;
+    MatrixView sum = {};  // like residual; with null data, the sum replaces the residual
 
     [[nodiscard]] int64_t tokens() const { return output.rows; }
   };

@@ -24,8 +24,8 @@ std::string_view describe_allowed(Activations activations) {
 }  // namespace
 
 std::string LinearOp::describe() const {
-  return concat(name_of(weight.format), " ", weight.columns, " -> ", weight.outputs(),
-                weight.gated ? ", gated" : "", describe_allowed(weight.activations));
+  return concat(norm ? "add_norm, then " : "", name_of(weight.format), " ", weight.columns, " -> ",
+                weight.outputs(), weight.gated ? ", gated" : "", describe_allowed(weight.activations));
 }
 
 std::string MoeOp::describe() const {

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "nybble/core/matrix_view.h"
 #include "nybble/ops/activation.h"
+#include "nybble/ops/add_norm.h"
 #include "nybble/ops/packed_weight.h"
 
 namespace nybble {
@@ -14,11 +16,15 @@ struct LinearOp {
 
   WeightShape weight;
   GatedActivation activation = {};
+  std::optional<AddNormOp> norm = {};  // runs first, and writes the input
 
   struct Arguments {
     MatrixView input;  // [tokens, weight.columns]
     PackedWeight weight;
     MatrixView output;  // [tokens, weight.outputs()], in the input's dtype or float32
+    // Its output is `input`. It selects no rows, and its sum is apart from its residual, which many blocks
+    // may be reading.
+    AddNormOp::Arguments norm = {};
 
     [[nodiscard]] int64_t tokens() const { return input.rows; }
   };

@@ -64,6 +64,7 @@ struct KvCacheView {
 };
 
 // The tokens of one step: for each sequence, a run of consecutive positions. Pointers are device memory.
+// Fill it by copies, and not from a kernel: kernels read it before the one ahead of them has finished.
 struct RaggedBatch {
   int32_t sequences = 0;
   int32_t longest_run = 0;                   // no sequence has more tokens in this step

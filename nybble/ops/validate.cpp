@@ -43,6 +43,16 @@ void LinearOp::validate(const Arguments& arguments, const DeviceDescription& dev
   check.product_weight("weight", arguments.weight, weight, arguments.input.dtype);
   if (arguments.output.dtype != DType::kFloat32) check.same_type(arguments.input, arguments.output);
   check.matrix("output", arguments.output, arguments.tokens(), weight.outputs(), arguments.output.dtype);
+  if (!norm) return;
+  const AddNormOp::Arguments& first = arguments.norm;
+  norm->validate(first, device);
+  check.activations("input", arguments.input, first.tokens(), norm->hidden);
+  check.that(
+      first.output.data == arguments.input.data && first.output.row_stride == arguments.input.row_stride,
+      "the norm's output must be the input");
+  check.that(
+      first.sum.data != nullptr && first.sum.data != first.residual.data && first.selected_rows == nullptr,
+      "the norm must write its sum apart from its residual, and select no rows");
 }
 
 void MoeOp::validate_settings() const {
@@ -86,6 +96,8 @@ void AddNormOp::validate(const Arguments& arguments, const DeviceDescription& de
   const Checker check(kName, device);
   const int64_t rows = arguments.selected_rows != nullptr ? arguments.residual.rows : arguments.tokens();
   check.aligned_matrix("residual", arguments.residual, rows, hidden, DType::kFloat32);
+  if (arguments.sum.data != nullptr)
+    check.aligned_matrix("sum", arguments.sum, rows, hidden, DType::kFloat32);
   if (arguments.update.data != nullptr) check.activations("update", arguments.update, rows, hidden);
   check.aligned_matrix("weight",
                        MatrixView::dense(const_cast<float*>(arguments.weight), DType::kFloat32, 1, hidden), 1,

@@ -45,6 +45,7 @@ std::vector<Problem<LinearOp>> problems() {
     const LinearOp plain{{format, 1, 200, 1056}};
     all.push_back({plain});
     all.push_back({{{format, 1, 400, 416, true}}});
+    all.push_back({{.weight = plain.weight, .norm = AddNormOp{.hidden = 1056, .update_scale = 0.5F}}});
     if (is_fp4(format)) all.push_back({plain, true});
     if (!is_quantized(format)) continue;
     const Activations own = is_fp4(format) ? Activations::kNativeFp4 : Activations::kFp8;

@@ -91,8 +91,13 @@ AddNormOp::Arguments arguments(const AddNormOp& op, Trial& trial) {
 }
 
 LinearOp::Arguments arguments(const LinearOp& op, Trial& trial) {
-  return {trial.activations(op.weight.columns), trial.weight(op.weight, true),
-          trial.output(trial.activation_dtype(), op.weight.outputs())};
+  AddNormOp::Arguments norm{};
+  if (op.norm) {
+    norm = arguments(*op.norm, trial);
+    norm.sum = trial.output(kFloat32, op.norm->hidden);
+  }
+  return {op.norm ? norm.output : trial.activations(op.weight.columns), trial.weight(op.weight, true),
+          trial.output(trial.activation_dtype(), op.weight.outputs()), norm};
 }
 
 RopeOp::Arguments arguments(const RopeOp& op, Trial& trial) {

@@ -103,10 +103,19 @@ nb::object measure_routing(Engine& engine, Integer streams, Integer context_toke
   return to_object(without_gil([&] { return bench::measure_routing(engine, load); }));
 }
 
+nb::dict to_dict(const bench::RoleProfile& role, const MeasuredLimits& limits) {
+  nb::dict result;
+  result["role"] = to_text(role.role);
+  result["launches"] = role.launches;
+  result["microseconds"] = role.microseconds;
+  result["floor_microseconds"] = 1e6 * static_cast<double>(role.bytes) / limits.bytes_per_second;
+  return result;
+}
+
 nb::dict bench_decode(const Model& model, const EngineOptions& engine, Integer context_tokens,
-                      std::optional<Integer> output_tokens, const std::vector<Integer>& draft_lengths,
-                      nb::handle progress) {
-  const bench::DecodeOptions options{engine, context_tokens.value, unwrap(output_tokens),
+                      std::optional<Integer> output_tokens, bool profile,
+                      const std::vector<Integer>& draft_lengths, nb::handle progress) {
+  const bench::DecodeOptions options{engine, context_tokens.value, unwrap(output_tokens), profile,
                                      unwrap(draft_lengths)};
   const bench::DecodeResult measured = without_gil(
       [&] { return bench::benchmark_decode(model, options, to_progress(progress), check_signals); });
@@ -128,6 +137,9 @@ nb::dict bench_decode(const Model& model, const EngineOptions& engine, Integer c
   result["checkpoint_bytes"] = measured.checkpoint_bytes;
   result["routing"] = to_object(measured.routing);
   result["warnings"] = to_texts(measured.warnings);
+  nb::list roles;
+  for (const bench::RoleProfile& role : measured.profile) roles.append(to_dict(role, measured.limits));
+  result["profile"] = roles;
   nb::list verify_steps;
   for (const bench::VerifyStepTiming& timing : measured.verify_steps) verify_steps.append(to_dict(timing));
   result["verify_steps"] = verify_steps;
@@ -185,7 +197,7 @@ void bind_benchmarks(nb::module_& module) {
              "decode_steps"_a);
   module.def("bench_decode", bench_decode, "model"_a, "options"_a, nb::kw_only(),
              "context_tokens"_a = bench::DecodeOptions{}.context_tokens, "output_tokens"_a = nb::none(),
-             "draft_lengths"_a = nb::tuple(), "progress"_a = nb::none());
+             "profile"_a = false, "draft_lengths"_a = nb::tuple(), "progress"_a = nb::none());
 }
 
 }  // namespace nybble::python

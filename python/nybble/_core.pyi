@@ -373,6 +373,13 @@ class RoutingReport(TypedDict):
     uniform_experts_per_window: float
 
 @type_check_only
+class RoleProfile(TypedDict):
+    role: str
+    launches: int  # in a step; on the host, calls
+    microseconds: float  # of all those, with the other roles left out
+    floor_microseconds: float
+
+@type_check_only
 class VerifyStepTiming(TypedDict):
     draft_tokens: int
     microseconds: float  # the median, with the host's share
@@ -396,6 +403,7 @@ class DecodeBenchmark(TypedDict):
     checkpoint_bytes: int
     warnings: list[str]  # the engine's
     routing: RoutingReport | None  # None for a dense model
+    profile: list[RoleProfile]  # empty unless it was asked for
     verify_steps: list[VerifyStepTiming]
 
 def measure_routing(
@@ -407,6 +415,7 @@ def bench_decode(
     *,
     context_tokens: int = 1024,
     output_tokens: int | None = None,  # timed steps; default: 256 on a GPU, 16 on the CPU
+    profile: bool = False,
     draft_lengths: Sequence[int] = (),  # of verify steps, to time as well
     progress: _Progress | None = None,  # counts bytes loaded
 ) -> DecodeBenchmark: ...

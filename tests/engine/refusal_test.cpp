@@ -170,7 +170,7 @@ TEST(Plan, ListsEachDistinctOperationOnceWithoutLoading) {
   EXPECT_THAT(
       calls,
       testing::IsSupersetOf<decltype(calls)::value_type>(
-          {{"decode_attention", 12}, {"decode_attention", 12}, {"experts", 24}, {"norm", 48}, {"head", 1}}));
+          {{"decode_attention", 12}, {"decode_attention", 12}, {"experts", 24}, {"qkv", 24}, {"head", 1}}));
   // 24 layers of bf16 attention and router with 4 MXFP4 experts, and the bf16 head.
   EXPECT_EQ(report.decoder.bytes_per_decoded_token,
             int64_t{2880} * (24 * (2 * (5120 + 4096 + 32) + 4 * 3 * 1530) + 2 * 201088));

@@ -117,6 +117,19 @@ def test_bench_decode(chat_model, fast_device):
     assert "Floor" in succeed(*arguments).stdout
 
 
+def test_bench_decode_profile(chat_model, fast_device):
+    arguments = ("bench", "decode", chat_model, "--profile", "--context", 32, "--max-tokens", 4)
+    result = report(*arguments, "--device", fast_device)
+    fused, unfused = ({row["role"]: row for row in each["profile"]} for each in (result, result["unfused"]))
+    layers = fused["qkv"]["launches"]
+    assert (unfused["qkv"]["launches"], unfused["norm"]["launches"]) == (3 * layers, 2 * layers)
+    assert unfused.keys() - fused.keys() == {"norm"}
+    assert all(row["microseconds"] > 0 for row in fused.values())
+    floor = sum(row["floor_microseconds"] for row in fused.values())
+    assert floor == pytest.approx(result["floor_microseconds"])
+    assert "Unfused launches" in succeed(*arguments, "--device", fast_device).stdout
+
+
 def test_a_time_below_its_floor_is_explained(recwarn):
     _warn_if_below_floor([(20.0, 15.0)])
     assert not recwarn

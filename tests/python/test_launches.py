@@ -20,6 +20,7 @@ FUNCTIONS = {
     "attention_prefill": ["prefill_attention"],
     "linear_pipelined": ["pipeline"],
     "linear_pipelined_fp8": ["quantize_input", "pipeline in fp8"],
+    "linear_norm_strip": ["norm_strip"],
     "linear_split": ["pipeline", "add_parts"],
     "moe_direct": ["direct_gate_up", "direct_down"],
     "moe_pipelined": ["pipeline", "combine"],
@@ -57,6 +58,8 @@ def planned_functions(plan, tokens):
         for first in range(0, tokens, most[row["role"]]):
             if row["tokens"][0] <= min(most[row["role"]], tokens - first) <= row["tokens"][1]:
                 functions.update(FUNCTIONS[row["kernel"].removeprefix("cuda_")] * row["calls"])
+                if row["problem"].startswith("add_norm") and row["kernel"] != "cuda_linear_norm_strip":
+                    functions["add_norm"] += row["calls"]
     return functions
 
 

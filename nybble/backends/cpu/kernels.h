@@ -18,6 +18,9 @@ Kernel<AttentionOp> attention_kernel();
 Kernel<MoeOp> moe_kernel();
 Kernel<SampleOp> sample_kernel();
 
+void launch_add_norm(const AddNormOp& op, const AddNormOp::Arguments& arguments,
+                     const LaunchContext& context);
+
 void add_mhc_kernels(Catalogue& catalogue);
 void add_quantize_kernels(Catalogue& catalogue);
 

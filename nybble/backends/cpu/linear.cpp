@@ -19,6 +19,7 @@ Assessment assess(const LinearOp& op, int64_t tokens, const DeviceDescription& d
 }
 
 void launch(const LinearOp& op, const LinearOp::Arguments& arguments, const LaunchContext& context) {
+  if (op.norm) launch_add_norm(*op.norm, arguments.norm, context);
   for (int64_t first = 0; first < arguments.tokens(); first += kTokensPerPass) {
     const int64_t tokens = std::min(kTokensPerPass, arguments.tokens() - first);
     std::array<Panel, ceil_div(kTokensPerPass, kPanelTokens)> panels;

@@ -28,6 +28,7 @@ target_sources(nybble_cuda PRIVATE
   discovery.cu
   limits.cu
   linear/native.cpp
+  linear/norm_strip.cu
   linear/pipelined.cpp
   linear/split.cu
   linear/strip.cu

@@ -134,21 +134,18 @@ class CudaDevice final : public Device {
   }
 
   Graph capture(std::function<void()> work) override {
-    check(cudaStreamBeginCapture(queue(), cudaStreamCaptureModeThreadLocal), "record a graph");
-    cudaGraph_t recording = nullptr;
-    try {
-      work();
-    } catch (...) {  // the stream is useless until the capture ends
-      if (cudaStreamEndCapture(queue(), &recording) == cudaSuccess) cudaGraphDestroy(recording);
-      throw;
-    }
-    check(cudaStreamEndCapture(queue(), &recording), "record a graph");
-    const Owned<cudaGraph_t> graph(recording, cudaGraphDestroy);
+    const Owned<cudaGraph_t> graph = record(work);
     cudaGraphExec_t instance = nullptr;
     check(cudaGraphInstantiate(&instance, graph.get(), 0), "instantiate a graph");
     return [executable = std::shared_ptr<CUgraphExec_st>(instance, cudaGraphExecDestroy), this] {
       check(cudaGraphLaunch(executable.get(), queue()), "launch a graph");
     };
+  }
+
+  std::optional<int64_t> count_launches(const std::function<void()>& work) override {
+    size_t nodes = 0;
+    check(cudaGraphGetNodes(record(work).get(), nullptr, &nodes), "count a graph's launches");
+    return static_cast<int64_t>(nodes);
   }
 
   double time_microseconds(const std::function<void()>& work) override {
@@ -173,6 +170,19 @@ class CudaDevice final : public Device {
   cudaStream_t queue() const {
     select();
     return stream_.get();
+  }
+
+  Owned<cudaGraph_t> record(const std::function<void()>& work) {
+    check(cudaStreamBeginCapture(queue(), cudaStreamCaptureModeThreadLocal), "record a graph");
+    cudaGraph_t recording = nullptr;
+    try {
+      work();
+    } catch (...) {  // the stream is useless until the capture ends
+      if (cudaStreamEndCapture(queue(), &recording) == cudaSuccess) cudaGraphDestroy(recording);
+      throw;
+    }
+    check(cudaStreamEndCapture(queue(), &recording), "record a graph");
+    return {recording, cudaGraphDestroy};
   }
 
   // A dense copy of `rows` in the staging buffer.

@@ -30,6 +30,7 @@ class HostDevice : public Device {
   void pack(const WeightMatrix& source, const PackedWeight& target, int64_t expert, int64_t first_row) final;
 
   Graph capture(std::function<void()> work) final { return work; }
+  std::optional<int64_t> count_launches(const std::function<void()>& /*work*/) final { return {}; }
   double time_microseconds(const std::function<void()>& work) final;
   MeasuredLimits measure_limits() final;
 

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <vector>
 
+#include "nybble/backends/host/residual.h"
 #include "nybble/backends/reference/operations.h"
 
 namespace nybble::reference {
@@ -16,7 +17,7 @@ void rms_normalize(std::span<double> values, const float* weight, double epsilon
 void run(const AddNormOp& op, const AddNormOp::Arguments& arguments) {
   for (int64_t token = 0; token < arguments.tokens(); ++token) {
     const int64_t row = arguments.selected_rows != nullptr ? arguments.selected_rows[token] : token;
-    auto* residual = arguments.residual.row<float>(row);
+    float* residual = host::place_for_sum(arguments, row);
     if (arguments.update.data != nullptr) {
       const auto* update = arguments.update.row<float>(row);
       for (int64_t column = 0; column < op.hidden; ++column) {

@@ -129,6 +129,7 @@ void run(const EmbeddingOp& op, const EmbeddingOp::Arguments& arguments) {
 }
 
 void run(const LinearOp& op, const LinearOp::Arguments& arguments) {
+  if (op.norm) run(*op.norm, arguments.norm);
   Rows inputs;
   for (int64_t token = 0; token < arguments.tokens(); ++token)
     inputs.push_back(read_row(arguments.input, token));

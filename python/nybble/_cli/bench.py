@@ -11,6 +11,7 @@ import typer
 from nybble import _arguments, _core
 from nybble._checkpoint import Checkpoint, is_built_in
 from nybble._cli import options, output
+from nybble._cli.bench_profile import write_profile
 from nybble._terminal import byte_size, note, progress_bar
 
 _DEFAULT_MODEL = "qwen3-30b-a3b"
@@ -105,6 +106,9 @@ def decode(
         ),
     ] = "auto",
     no_fuse: options.NoFuse = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Also time each kind of operation, with fusions on and off.")
+    ] = False,
     load_format: options.LoadFormat = "auto",
     gpu_memory_utilization: options.GpuMemoryUtilization = None,
     kernels: options.Kernels = None,
@@ -112,14 +116,6 @@ def decode(
     as_json: options.Json = False,
 ) -> None:
     """Time a whole model decoding one stream. A built-in config gets generated weights."""
-    engine_options = _arguments.engine_options(
-        device=device,
-        activations=activations,
-        kv_cache_dtype=kv_cache_dtype,
-        fuse=not no_fuse,
-        gpu_memory_utilization=gpu_memory_utilization,
-        kernels=options.parse_kernels(kernels),
-    )
     context = _arguments.integer("--context", context)
     steps = None if max_tokens is None else _arguments.integer("--max-tokens", max_tokens)
     drafts = (
@@ -132,23 +128,39 @@ def decode(
     checkpoint = Checkpoint(
         model, revision=revision, load_format=load_format, quantize=quantize, quantize_head=quantize_head
     )
-    weights = checkpoint.open_weights(engine_options)
-    with progress_bar("Loading, then timing") as progress:
-        report = _core.bench_decode(
-            weights,
-            engine_options,
-            context_tokens=context,
-            output_tokens=steps,
-            draft_lengths=drafts,
-            progress=progress,
+
+    def measure(fuse: bool) -> _core.DecodeBenchmark:
+        engine_options = _arguments.engine_options(
+            device=device,
+            activations=activations,
+            kv_cache_dtype=kv_cache_dtype,
+            fuse=fuse,
+            gpu_memory_utilization=gpu_memory_utilization,
+            kernels=options.parse_kernels(kernels),
         )
+        weights = checkpoint.open_weights(engine_options)
+        with progress_bar("Loading, then timing") as progress:
+            return _core.bench_decode(
+                weights,
+                engine_options,
+                context_tokens=context,
+                output_tokens=steps,
+                profile=profile,
+                draft_lengths=drafts,
+                progress=progress,
+            )
+
+    report = measure(fuse=not no_fuse)
+    unfused = measure(fuse=False) if profile and not no_fuse else None
     for message in report["warnings"]:
         warnings.warn(message, stacklevel=1)
     _warn_if_below_floor([(report["step_microseconds"], report["floor_microseconds"])])
     if as_json:
-        output.write_json({"model": model, **report})
-    else:
-        _write_decode(model, report)
+        output.write_json({"model": model, **report, **({"unfused": unfused} if unfused else {})})
+        return
+    _write_decode(model, report)
+    if profile:
+        write_profile(report, unfused)
 
 
 def _warn_if_below_floor(times_and_floors: Iterable[tuple[float, float]]) -> None:

@@ -39,6 +39,16 @@ struct BlockHeads {
   }
 };
 
+// The previous kernel may still be writing to the cache, so these go no nearer than L2.
+__device__ void prefetch_first_pages(const AttentionParameters& parameters, int kv_head, DealtPages& pages) {
+  for (int turn = 0; turn < kDecodeStages && pages.has(turn); ++turn) {
+    const HeadPage page = parameters.head_page(pages.look_up(turn), kv_head);
+    ptx::prefetch_lines<false>(page.keys, parameters.layout.head_page_bytes());
+    ptx::prefetch_lines<false>(page.values, parameters.layout.head_page_bytes());
+  }
+}
+
+// It waits for the previous kernel, once it has found its pages.
 template <class Page>
 __device__ void attend_to_dealt_pages(const AttentionParameters& parameters, const BlockHeads& heads,
                                       WarpMemory<Page>& memory) {
@@ -47,6 +57,13 @@ __device__ void attend_to_dealt_pages(const AttentionParameters& parameters, con
   const KeyRange keys{parameters.op.first_visible_key(position), position + 1};
   DealtPages pages(batch.pages_of(batch.token_sequences[heads.token]), keys,
                    blockIdx.y * kAttentionWarps + warp_index(), gridDim.y * kAttentionWarps);
+  if (parameters.starts_early) {
+    prefetch_first_pages(parameters, heads.kv_head, pages);
+    if (parameters.arguments.sinks != nullptr) {
+      ptx::prefetch_lines<false>(parameters.arguments.sinks + heads.first, 1);
+    }
+  }
+  ptx::wait_for_previous_kernel();
   const auto start_copy = [&](int turn, int stage) {
     if (pages.has(turn)) {
       Page::copy(memory.pages[stage], parameters.head_page(pages.look_up(turn), heads.kv_head),
@@ -124,7 +141,6 @@ __global__ void __launch_bounds__(kAttentionWarps * 32)
   const BlockHeads heads(parameters);
 
   ptx::let_next_kernel_start();
-  ptx::wait_for_previous_kernel();
   attend_to_dealt_pages(parameters, heads, memory[warp_index()]);
   __syncthreads();
   store_block_result<kHead>(parameters, partials, heads, memory);
@@ -181,7 +197,9 @@ void launch_decode_attention(const AttentionOp& op, const AttentionOp::Arguments
     partials.tallies =
         reinterpret_cast<Tally*>(partials.values + arguments.tokens() * splits * op.heads.query_width());
   }
-  const AttentionParameters parameters{op, arguments};
+  AttentionParameters parameters{op, arguments};
+  parameters.starts_early =
+      arguments.tokens() * decode_blocks_per_token(op) <= 2 * context.device->processors;
   launch(padded_head(op.heads.dimension) == 64 ? kernel_for<64>(op.kv_format)
                                                : kernel_for<kLargestHead>(op.kv_format),
          {dim3(arguments.tokens() * decode_blocks_per_token(op), splits), kAttentionWarps * 32,

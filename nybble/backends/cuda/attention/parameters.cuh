@@ -36,6 +36,7 @@ struct AttentionParameters {
   KvLayout layout{op.kv_format, op.heads};
   int group = op.heads.group();  // so that no thread has to divide
   float score_scale = op.scale * arguments.cache.scales.keys * kLog2E;
+  bool starts_early = false;  // the blocks are few enough to run beside the previous kernel
 
   __device__ const Bf16* query(int64_t token, int head) const { return at(arguments.queries, token, head); }
   __device__ Bf16* output(int64_t token, int head) const { return at(arguments.output, token, head); }
@@ -66,19 +67,25 @@ class DealtPages {
       : table_(table),
         first_(keys.first / kPageTokens + warp),
         step_(warps),
-        end_(ceil_div(keys.end, kPageTokens)) {}
+        end_(ceil_div(keys.end, kPageTokens)) {
+    load_numbers(0);
+  }
 
   // The index in the sequence of the page for a turn.
   __device__ int page(int turn) const { return first_ + turn * step_; }
   __device__ bool has(int turn) const { return page(turn) < end_; }
 
-  // Its number in the cache, or that of some other page if there is none. Call it for each turn in order.
+  // Its number in the cache, or that of some other page if there is none. Past the first 32, go in order.
   __device__ int look_up(int turn) {
-    if (turn % 32 == 0 && has(turn + lane_index())) numbers_ = table_[page(turn + lane_index())];
+    if (turn > 0 && turn % 32 == 0) load_numbers(turn);
     return __shfl_sync(kAllLanes, numbers_, turn % 32);
   }
 
  private:
+  __device__ void load_numbers(int first_turn) {
+    if (has(first_turn + lane_index())) numbers_ = table_[page(first_turn + lane_index())];
+  }
+
   const int32_t* table_;
   int first_;
   int step_;

@@ -76,6 +76,46 @@ Assessment assess_split(const LinearOp& op, int64_t tokens, const DeviceDescript
   return assessment;
 }
 
+// Its reasons and its shared memory.
+void include_norm(const Assessment& norm, Assessment& assessment) {
+  for (const std::string& reason : norm.reasons) assessment.reject_unless(false, reason);
+  assessment.shared_memory_bytes = std::max(assessment.shared_memory_bytes, norm.shared_memory_bytes);
+}
+
+Assessment assess_norm_strip(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+  constexpr double kMicrosecondsPerColumn = 1e-4;  // of each block's own pass over the row
+  const NormStripShape shape = NormStripShape::of(op, tokens, device);
+  Assessment assessment = assess_strip<1>(op, tokens, device);
+  assessment.microseconds +=
+      static_cast<double>(ceil_div(shape.blocks, device.processors) * op.weight.columns) *
+      kMicrosecondsPerColumn;
+  assessment.shared_memory_bytes = shape.shared_bytes;
+  assessment.reject_unless(op.norm.has_value(), "takes only a product that follows a norm");
+  if (op.norm) include_norm(assess_add_norm(*op.norm, tokens, device), assessment);
+  return assessment;
+}
+
+// The other kernels launch the norm, and then their product.
+template <auto kAssess>
+Assessment assess_after_norm(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+  constexpr double kLaunchMicroseconds = 1.4;
+  Assessment assessment = kAssess(op, tokens, device);
+  if (!op.norm) return assessment;
+  const Assessment norm = assess_add_norm(*op.norm, tokens, device);
+  assessment.microseconds += kLaunchMicroseconds + norm.microseconds;
+  include_norm(norm, assessment);
+  return assessment;
+}
+
+#ifdef NYBBLE_HAS_CUDA
+template <auto kLaunch>
+void launch_after_norm(const LinearOp& op, const LinearOp::Arguments& arguments,
+                       const LaunchContext& context) {
+  if (op.norm) launch_add_norm(*op.norm, arguments.norm, context);
+  kLaunch(op, arguments, context);
+}
+#endif
+
 }  // namespace
 
 void add_linear_kernels(Catalogue& catalogue) {
@@ -83,17 +123,27 @@ void add_linear_kernels(Catalogue& catalogue) {
                        const std::vector<Feature>& features = {}) {
     catalogue.add<LinearOp>({name, Backend::kCuda, features, assess, launch});
   };
-  add("cuda_linear_strip_1", assess_strip<1>, NYBBLE_LAUNCHER(launch_strip_linear<1>));
-  add("cuda_linear_strip_8", assess_strip<8>, NYBBLE_LAUNCHER(launch_strip_linear<8>));
-  add("cuda_linear_tiled_16", assess_tiled<16>, NYBBLE_LAUNCHER(launch_tiled_linear<16>));
-  add("cuda_linear_tiled_64", assess_tiled<64>, NYBBLE_LAUNCHER(launch_tiled_linear<64>));
+  add("cuda_linear_strip_1", assess_after_norm<assess_strip<1>>,
+      NYBBLE_LAUNCHER(launch_after_norm<launch_strip_linear<1>>));
+  add("cuda_linear_strip_8", assess_after_norm<assess_strip<8>>,
+      NYBBLE_LAUNCHER(launch_after_norm<launch_strip_linear<8>>));
+  add("cuda_linear_norm_strip", assess_norm_strip, NYBBLE_LAUNCHER(launch_norm_strip_linear));
+  add("cuda_linear_tiled_16", assess_after_norm<assess_tiled<16>>,
+      NYBBLE_LAUNCHER(launch_after_norm<launch_tiled_linear<16>>));
+  add("cuda_linear_tiled_64", assess_after_norm<assess_tiled<64>>,
+      NYBBLE_LAUNCHER(launch_after_norm<launch_tiled_linear<64>>));
   const std::vector<Feature> hopper = {Feature::kWarpgroupMma};
-  add("cuda_linear_pipelined", assess_pipelined, NYBBLE_LAUNCHER(launch_pipelined_linear), hopper);
-  add("cuda_linear_split", assess_split, NYBBLE_LAUNCHER(launch_split_linear), hopper);
-  add("cuda_linear_pipelined_fp8", assess_fp8, NYBBLE_LAUNCHER(launch_fp8_linear), hopper);
+  add("cuda_linear_pipelined", assess_after_norm<assess_pipelined>,
+      NYBBLE_LAUNCHER(launch_after_norm<launch_pipelined_linear>), hopper);
+  add("cuda_linear_split", assess_after_norm<assess_split>,
+      NYBBLE_LAUNCHER(launch_after_norm<launch_split_linear>), hopper);
+  add("cuda_linear_pipelined_fp8", assess_after_norm<assess_fp8>,
+      NYBBLE_LAUNCHER(launch_after_norm<launch_fp8_linear>), hopper);
   const std::vector<Feature> native = {Feature::kBlockScaledMma};
-  add("cuda_linear_native_16", assess_native<16>, NYBBLE_LAUNCHER(launch_native_linear<16>), native);
-  add("cuda_linear_native_64", assess_native<64>, NYBBLE_LAUNCHER(launch_native_linear<64>), native);
+  add("cuda_linear_native_16", assess_after_norm<assess_native<16>>,
+      NYBBLE_LAUNCHER(launch_after_norm<launch_native_linear<16>>), native);
+  add("cuda_linear_native_64", assess_after_norm<assess_native<64>>,
+      NYBBLE_LAUNCHER(launch_after_norm<launch_native_linear<64>>), native);
 }
 
 }  // namespace nybble::cuda

@@ -1,9 +1,31 @@
 #pragma once
 
+#include "nybble/backends/cuda/product/shapes.h"
+#include "nybble/backends/cuda/rowwise/launchers.h"
 #include "nybble/ops/linear.h"
 #include "nybble/plan/kernel.h"
 
 namespace nybble::cuda {
+
+// Only this launcher runs the norm. The others leave LinearOp::norm to their caller.
+void launch_norm_strip_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
+                              const LaunchContext& context);
+
+struct NormStripShape {
+  int64_t blocks;
+  int warps;
+  int64_t shared_bytes;
+
+  static NormStripShape of(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+    const StripGeometry geometry = StripGeometry::of(op.weight);
+    int warps = warps_per_strip(op.weight, geometry.strips * tokens, 1, device);
+    if (const char* w = getenv("NW"); w && geometry.strips > 100) warps = atoi(w);  // EXPERIMENT
+    const int64_t product_bytes =
+        int64_t{warps} * strip_ring_bytes(op.weight.format, 1) + int64_t{geometry.tiles} * kInputTileBytes;
+    return {(geometry.strips + 1) * tokens, warps,
+            std::max(product_bytes, norm_shared_bytes({op.weight.columns}))};
+  }
+};
 
 // kTokens is 1 or 8.
 template <int kTokens>

@@ -30,7 +30,8 @@ strip_linear_kernel(const __grid_constant__ Parameters parameters) {
   ptx::wait_for_previous_kernel();
 
   float sums[1][4] = {};
-  product.multiply({input.data + first_token * input.row_stride, input.row_stride, tokens}, sums[0]);
+  product.template multiply<kTokens == 1>(
+      {input.data + first_token * input.row_stride, input.row_stride, tokens}, sums[0]);
   product.add_across_warps(sums[0]);
   if (threadIdx.x < 32) writer.store_tokens(weight.geometry, activation, output, first_token, tokens, sums);
 }
@@ -47,7 +48,9 @@ void launch_strip_linear(const LinearOp& op, const LinearOp::Arguments& argument
                               op.activation,
                               ceil_div(tokens, kTokens)};
   const int64_t blocks = int64_t{parameters.weight.geometry.strips} * parameters.token_groups;
-  const int warps = warps_per_strip(op.weight, blocks, kTokens, *context.device);
+  int warps = warps_per_strip(op.weight, blocks, kTokens, *context.device);
+  if (const char* w = getenv("OW"); w && kTokens == 1 && blocks > 100 && blocks < 200)
+    warps = atoi(w);  // EXPERIMENT
   const auto launch_for = [&]<class Tile>(Tile) {
     launch(strip_linear_kernel<Tile, kTokens>,
            {dim3(blocks), warps * 32, warps * strip_ring_bytes(Tile::kFormat, kTokens)}, context, parameters);

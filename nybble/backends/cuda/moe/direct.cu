@@ -86,7 +86,8 @@ direct_down_kernel(const __grid_constant__ Parameters<Router> parameters) {
   ptx::let_next_kernel_start();  // any sooner, and its blocks would crowd onto the first free processors
 
   float sums[4] = {};
-  product.multiply({parameters.input + (token * slots + slot) * parameters.input_stride, 0, 1}, sums);
+  product.template multiply<Router::kFillsEverySlot>(
+      {parameters.input + (token * slots + slot) * parameters.input_stride, 0, 1}, sums);
   // The general router's kernel would spill if it kept `slot` through the product.
   const float routing_weight = routing_weights[Router::kFillsEverySlot ? slot : warp_index() / parts];
 #pragma unroll

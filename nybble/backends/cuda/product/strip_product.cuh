@@ -52,13 +52,15 @@ class StripProduct {
     weights_prefetched_ = true;
   }
 
-  // Leaves this warp's partial sums in the layout of a C operand.
+  // Leaves this warp's partial sums in the layout of a C operand. After prefetch_weights() the first copies
+  // are of the input alone, and `kUnrolled` starts them sooner, for a few registers.
+  template <bool kUnrolled = false>
   __device__ void multiply(const InputRows& input, float (&sums)[4]) {
 #pragma unroll
     for (int pass = 0; pass < kCopyPasses; ++pass) {
       next_input_[pass] = input.data + copied_token(pass) * input.row_stride + column_;
     }
-#pragma unroll 1
+#pragma unroll(kUnrolled ? kStages : 1)
     for (int tile = 0; tile < kStages; ++tile) {
       if (tile < tiles_) {
         if (!weights_prefetched_) copy_next_weights(tile * kStageBytes);
@@ -66,33 +68,27 @@ class StripProduct {
       }
       ptx::commit_copies();
     }
-    float odd_sums[4] = {};  // two chains of products hide the tensor core's latency
-    int stage = 0;
-#pragma unroll 1
-    for (int remaining = tiles_; remaining > 0; --remaining) {
-      ptx::wait_for_copies<kStages - 1>();
-      __syncwarp();
-      const Tile weights(ring_ + stage);
-      const uint4 left = load_input(stage, 0);
-      const uint4 right = load_input(stage, 4);
-      __syncwarp();
-      if (remaining > kStages) {
-        copy_next_weights(stage);
-        copy_next_input(input.tokens, stage);
-      }
-      ptx::commit_copies();
-      multiply_step<Tile>(sums, weights.step(0, weight_), left.x, left.y);
-      multiply_step<Tile>(odd_sums, weights.step(1, weight_), left.z, left.w);
-      multiply_step<Tile>(sums, weights.step(2, weight_), right.x, right.y);
-      multiply_step<Tile>(odd_sums, weights.step(3, weight_), right.z, right.w);
-      if constexpr (Tile::kFormat == WeightFormat::kFp8) {
-        scale_halves(sums, weights.factors_after(remaining == 1));
-        scale_halves(odd_sums, weights.factors_after(remaining == 1));
-      }
-      stage = stage + kStageBytes == kRingBytes ? 0 : stage + kStageBytes;
-    }
+    multiply_tiles(
+        [&](int stage) {
+          return InputOperands{load_input(stage, 0), load_input(stage, 4)};
+        },
+        [&](int stage) { copy_next_input(input.tokens, stage); }, sums);
+  }
+
+  // The same after prefetch_weights(), for one token whose whole padded row is in shared memory.
+  __device__ void multiply_shared(const void* row, float (&sums)[4]) {
 #pragma unroll
-    for (int index = 0; index < 4; ++index) sums[index] += odd_sums[index];
+    for (int tile = 0; tile < kStages; ++tile) ptx::commit_copies();
+    ptx::SharedAddress next =
+        ptx::shared_address(row) + column_ / kTileColumns * kInputTileBytes + lane_index() / 8 * 16;
+    multiply_tiles(
+        [&](int) {
+          const InputOperands operands{ptx::load_matrices(next),
+                                       ptx::load_matrices(next + kInputTileBytes / 2)};
+          next += kInputTileBytes;
+          return operands;
+        },
+        [](int) {}, sums);
   }
 
   // Called by the whole block. Warp 0 ends with the total of every warp's sums, added in a fixed order.
@@ -113,6 +109,43 @@ class StripProduct {
   static constexpr int kTileBytes = tile_bytes(Tile::kFormat);
   static constexpr int kStageBytes = kRingBytes / kStages;
   static constexpr int kCopyPasses = ceil_div(kTokens, 4);
+
+  // B operands, for two steps each.
+  struct InputOperands {
+    uint4 left;
+    uint4 right;
+  };
+
+  // load(stage) gives a tile's input, and refill(stage) starts the copy of a later one's.
+  template <class Load, class Refill>
+  __device__ __forceinline__ void multiply_tiles(Load load, Refill refill, float (&sums)[4]) {
+    float odd_sums[4] = {};  // two chains of products hide the tensor core's latency
+    int stage = 0;
+#pragma unroll 1
+    for (int remaining = tiles_; remaining > 0; --remaining) {
+      ptx::wait_for_copies<kStages - 1>();
+      __syncwarp();
+      const Tile weights(ring_ + stage);
+      const auto [left, right] = load(stage);
+      __syncwarp();
+      if (remaining > kStages) {
+        copy_next_weights(stage);
+        refill(stage);
+      }
+      ptx::commit_copies();
+      multiply_step<Tile>(sums, weights.step(0, weight_), left.x, left.y);
+      multiply_step<Tile>(odd_sums, weights.step(1, weight_), left.z, left.w);
+      multiply_step<Tile>(sums, weights.step(2, weight_), right.x, right.y);
+      multiply_step<Tile>(odd_sums, weights.step(3, weight_), right.z, right.w);
+      if constexpr (Tile::kFormat == WeightFormat::kFp8) {
+        scale_halves(sums, weights.factors_after(remaining == 1));
+        scale_halves(odd_sums, weights.factors_after(remaining == 1));
+      }
+      stage = stage + kStageBytes == kRingBytes ? 0 : stage + kStageBytes;
+    }
+#pragma unroll
+    for (int index = 0; index < 4; ++index) sums[index] += odd_sums[index];
+  }
 
   // Eight lanes copy a token's share of a tile.
   __device__ static int copied_token(int pass) { return pass * 4 + lane_index() / 8; }

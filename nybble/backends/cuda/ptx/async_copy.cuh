@@ -64,6 +64,18 @@ __device__ inline void wait_for_copies() {}
 
 #endif
 
+// A block or a warp asks L2 for some memory. Unlike a load, that is safe while another kernel writes there.
+template <bool kWholeBlock>
+__device__ inline void prefetch_lines(const void* address, int bytes) {
+  constexpr int kLineBytes = 128;
+  const int threads = kWholeBlock ? blockDim.x : 32;
+#pragma unroll 1
+  for (int offset = threadIdx.x % threads * kLineBytes; offset < bytes; offset += threads * kLineBytes) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const std::byte*>(address) + offset)
+                 : "memory");
+  }
+}
+
 // From sm_90 on. The address and the size are multiples of 16.
 __device__ inline void prefetch_to_l2(const void* address, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");

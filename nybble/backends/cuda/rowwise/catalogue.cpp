@@ -12,14 +12,6 @@ Assessment assess_embedding(const EmbeddingOp& op, int64_t tokens, const DeviceD
   return assessment;
 }
 
-Assessment assess_add_norm(const AddNormOp& op, int64_t tokens, const DeviceDescription& device) {
-  Assessment assessment = assess_one_pass(tokens * op.hidden * 12, device);
-  assessment.reject_unless(op.hidden % 8 == 0 && op.hidden <= kWidestNorm,
-                           "needs a width that is a multiple of 8 and at most ", kWidestNorm, ", not ",
-                           op.hidden);
-  return assessment;
-}
-
 Assessment assess_rope(const RopeOp& op, int64_t tokens, const DeviceDescription& device) {
   Assessment assessment =
       assess_one_pass(tokens * (op.heads.query_width() + 2 * op.heads.kv_width()) * 4, device);
@@ -33,6 +25,13 @@ Assessment assess_rope(const RopeOp& op, int64_t tokens, const DeviceDescription
 }
 
 }  // namespace
+
+Assessment assess_add_norm(const AddNormOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment = assess_one_pass(tokens * op.hidden * 12, device);
+  assessment.reject_unless(op.hidden % 8 == 0, "needs a width that is a multiple of 8, not ", op.hidden);
+  assessment.shared_memory_bytes = norm_shared_bytes(op) + 1024;  // and the warps' sums, padded
+  return assessment;
+}
 
 void add_rowwise_kernels(Catalogue& catalogue) {
   catalogue.add<EmbeddingOp>(

@@ -8,10 +8,13 @@
 
 namespace nybble::cuda {
 
-// A row, or a head, stays in registers between its sum of squares and its scaling.
-constexpr int kWidestNorm = 16384;
+// A head stays in registers between its sum of squares and its scaling.
 constexpr int kWidestRopeHead = 128;
 constexpr int kRopeWarps = 4;
+
+// A row waits in shared memory for its sum of squares.
+inline int64_t norm_shared_bytes(const AddNormOp& op) { return op.hidden * 4; }
+Assessment assess_add_norm(const AddNormOp& op, int64_t tokens, const DeviceDescription& device);
 
 // A head passes through shared memory on its way to a quantised cache.
 inline int rope_shared_bytes(const RopeOp& op) {

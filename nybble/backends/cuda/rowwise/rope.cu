@@ -71,38 +71,38 @@ __global__ void __launch_bounds__(kRopeWarps * 32)
   const int half = heads.dimension / 2;
 
   ptx::let_next_kernel_start();
+  if (head >= heads.query_heads + 2 * heads.kv_heads) return;
+  const int position = arguments.batch.positions[token];
+  Bf16* vector =
+      static_cast<Bf16*>(arguments.qkv.data) + token * arguments.qkv.row_stride + head * heads.dimension;
+  KvRow row{reinterpret_cast<uint8_t*>(vector)};
+  if (!is_query) {
+    row = arguments.batch.cache_row(layout, is_value ? arguments.cache.values : arguments.cache.keys,
+                                    arguments.batch.token_sequences[token], position,
+                                    (head - heads.query_heads) % heads.kv_heads);
+  }
   float frequencies[kPasses];
   float2 norm_weights[kPasses];
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
     const int index = min(pass * 32 + lane_index(), half - 1);
-    frequencies[pass] = __ldg(arguments.frequencies + index);
-    norm_weights[pass] =
-        norm != nullptr ? float2{__ldg(norm + index), __ldg(norm + half + index)} : float2{1, 1};
+    frequencies[pass] = arguments.frequencies[index];
+    norm_weights[pass] = norm != nullptr ? float2{norm[index], norm[half + index]} : float2{1, 1};
   }
   ptx::wait_for_previous_kernel();
-  if (head >= heads.query_heads + 2 * heads.kv_heads) return;
 
-  const int position = arguments.batch.positions[token];
-  const int sequence = arguments.batch.token_sequences[token];
-  Bf16* vector =
-      static_cast<Bf16*>(arguments.qkv.data) + token * arguments.qkv.row_stride + head * heads.dimension;
-  float2 pairs[kPasses] = {};
+  float2 pairs[kPasses];
   float squares = 0;
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    const int index = pass * 32 + lane_index();
-    if (index < half) pairs[pass] = {__bfloat162float(vector[index]), __bfloat162float(vector[half + index])};
-    squares += pairs[pass].x * pairs[pass].x + pairs[pass].y * pairs[pass].y;
-  }
-  KvRow row{reinterpret_cast<uint8_t*>(vector)};
-  if (!is_query) {
-    row = arguments.batch.cache_row(layout, is_value ? arguments.cache.values : arguments.cache.keys,
-                                    sequence, position, (head - heads.query_heads) % heads.kv_heads);
+    const int index = min(pass * 32 + lane_index(), half - 1);  // no branch, so that the loads overlap
+    pairs[pass] = {__bfloat162float(vector[index]), __bfloat162float(vector[half + index])};
+    if (pass * 32 + lane_index() < half)
+      squares += pairs[pass].x * pairs[pass].x + pairs[pass].y * pairs[pass].y;
   }
   float factor = op.magnitude;
   if (norm != nullptr)
-    factor *= rsqrtf(warp_sum(squares) / static_cast<float>(heads.dimension) + op.norm_epsilon);
+    factor *= rsqrtf(__fdividef(warp_sum(squares), static_cast<float>(heads.dimension)) + op.norm_epsilon);
 
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {

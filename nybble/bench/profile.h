@@ -1,0 +1,23 @@
+// Where the time of one stream's decode step goes.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "nybble/engine/engine.h"
+
+namespace nybble::bench {
+
+// All of a step's operations of one role, such as every layer's "qkv".
+struct RoleProfile {
+  std::string_view role;
+  int64_t launches = 0;  // on the host, calls
+  double microseconds = 0;
+  int64_t bytes = 0;  // of weights and KV cache
+};
+
+// Times each role by itself, in a graph that leaves the others out. It overwrites the last of the first
+// `context` tokens of the KV cache, so the engine must have no request open and no prefix cache.
+std::vector<RoleProfile> profile_step(Engine& engine, int64_t context);
+
+}  // namespace nybble::bench

@@ -10,14 +10,17 @@ namespace nybble::bench {
 namespace {
 
 std::vector<RoleProfile> roles_of(const Decoder& decoder, int64_t context) {
+  const std::vector<RolePlan>& operations = decoder.plan().operations;
+  const bool fused = std::ranges::count(operations, "rope_attention", &RolePlan::role) > 0;
   std::vector<RoleProfile> roles;
-  for (const RolePlan& operation : decoder.plan().operations) {
+  for (const RolePlan& operation : operations) {
     if (operation.role == "prompt_attention") continue;
+    if (fused && (operation.role == "rope" || operation.role == "decode_attention")) continue;
     auto role = std::ranges::find(roles, operation.role, &RoleProfile::role);
     if (role == roles.end()) role = roles.insert(role, {operation.role});
     role->launches += operation.calls;
     role->bytes += operation.bytes_per_decoded_token;
-    if (operation.role == "decode_attention") role->bytes = decoder.kv_bytes_read(context);
+    if (operation.role.ends_with("_attention")) role->bytes = decoder.kv_bytes_read(context);
   }
   return roles;
 }

@@ -16,8 +16,8 @@ struct DecoderOptions {
   PlanOptions plan;            // max_tokens is the most in one step
   int64_t max_logit_rows = 1;  // the most that one compute_logits() takes
   ActivationRequest activations = ActivationRequest::kAuto;
-  // If false, what can run as separate operations does: the norms, q, k and v, and a dense MLP's
-  // activation.
+  // If false, what can run as separate operations does: the norms, q, k and v, RoPE, and a
+  // dense MLP's activation.
   bool fuse = true;
   std::optional<KvFormat> kv_format = {};  // by default, what the checkpoint asks for
 };

@@ -27,6 +27,14 @@ Operation<AttentionOp> plan_attention(const Model& model, int window, bool singl
       AttentionOp{model.heads, model.attention_scale, window, planning.plan.kv_format, single_runs});
 }
 
+std::optional<Operation<AttentionOp>> plan_rope_attention(const RopeOp& rope, AttentionOp attention,
+                                                          Planning planning) {
+  if (!planning.fuse) return std::nullopt;
+  attention.rope = rope;
+  planning.options.max_tokens = 1;
+  return planning.operation("rope_attention", attention);
+}
+
 std::optional<Operation<SiluAndMulOp>> plan_activation(const WeightShape& gate_up, const Planning& planning) {
   if (gate_up.gated) return std::nullopt;
   return planning.operation("activation", SiluAndMulOp{gate_up.rows / 2, planning.device.activation_dtype()});
@@ -103,6 +111,7 @@ AttentionBlock::AttentionBlock(LayerWeights& weights, const Model& model, const 
           "rope", RopeOp{model.heads, model.norm_epsilon, model.rope_magnitude, planning.plan.kv_format})),
       decode_attention_(plan_attention(model, weights.window, /*single_runs=*/true, planning)),
       prompt_attention_(plan_attention(model, weights.window, /*single_runs=*/false, planning)),
+      rope_attention_(plan_rope_attention(rope_.op(), decode_attention_.op(), planning)),
       output_(planning.linear("attention_output", std::move(weights.attention_output))) {}
 
 void AttentionBlock::load(Arena& arena, const PackObserver& observer) {
@@ -127,15 +136,21 @@ void AttentionBlock::run(const StepBuffers& step, const RaggedBatch& batch, KvCa
     column += width;
   }
   cache.scales = kv_scales_;
-  if (step.runs("rope")) {
-    rope_.run({step.qkv, rope_frequencies, query_norm_.address(), key_norm_.address(), batch, cache},
-              step.context);
-  }
+  attend(step, {step.qkv, rope_frequencies, query_norm_.address(), key_norm_.address(), batch, cache});
+  if (step.runs("attention_output")) output_.run(step.attended, step.update, step.context);
+}
+
+void AttentionBlock::attend(const StepBuffers& step, const RopeOp::Arguments& rope) const {
   const MatrixView queries = step.qkv.slice_columns(0, op().heads.query_width());
-  const AttentionOp::Arguments whole{queries, sinks_.address(), batch, cache, step.attended};
+  const AttentionOp::Arguments whole{queries, sinks_.address(), rope.batch, rope.cache, step.attended, 0,
+                                     rope};
+  if (rope_attention_ && rope.tokens() == 1) {
+    if (step.runs("rope_attention")) rope_attention_->run(whole, step.context);
+    return;
+  }
+  if (step.runs("rope")) rope_.run(rope, step.context);
   if (step.runs("decode_attention")) decode_attention_.run(whole.only_single_runs(), step.context);
   if (step.runs("prompt_attention")) prompt_attention_.run(whole.after_single_runs(), step.context);
-  if (step.runs("attention_output")) output_.run(step.attended, step.update, step.context);
 }
 
 DenseMlpBlock::DenseMlpBlock(std::vector<float> norm, DenseMlpWeights weights, const Model& model,

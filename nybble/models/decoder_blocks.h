@@ -97,6 +97,8 @@ class AttentionBlock {
   [[nodiscard]] const AttentionOp& op() const { return prompt_attention_.op(); }
 
  private:
+  void attend(const StepBuffers& step, const RopeOp::Arguments& rope) const;
+
   NormedLinear first_qkv_;
   std::vector<Linear> other_qkv_;  // if q, k and v are not one stack
   Parameters query_norm_;
@@ -107,6 +109,8 @@ class AttentionBlock {
   // A step's one-token runs share no keys, and its prompts' tokens do, so each kind gets its own kernel.
   Operation<AttentionOp> decode_attention_;
   Operation<AttentionOp> prompt_attention_;
+  std::optional<Operation<AttentionOp>>
+      rope_attention_;  // does the work of those three in a step of one token
   Linear output_;
 };
 

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "nybble/core/device_description.h"
 #include "nybble/ops/paged_kv.h"
+#include "nybble/ops/rope.h"
 
 namespace nybble {
 
@@ -15,7 +17,8 @@ struct AttentionOp {
   float scale = 1;  // multiplies query · key
   int window = 0;   // keys that a token sees, itself included; 0 for all
   KvFormat kv_format = KvFormat::kBFloat16;
-  bool single_runs = false;  // it is planned for tokens that are each a sequence's whole run
+  bool single_runs = false;         // it is planned for tokens that are each a sequence's whole run
+  std::optional<RopeOp> rope = {};  // runs first, and may leave the queries as it found them
 
   struct Arguments {
     MatrixView queries;            // [tokens, query_width]
@@ -25,6 +28,7 @@ struct AttentionOp {
     MatrixView output;  // [tokens, query_width]
     // The rows before this one are left alone. It is at most batch.single_runs, so is a sequence's index too.
     int32_t first_token = 0;
+    RopeOp::Arguments rope = {};  // with the same batch and cache; `queries` are the first columns of its qkv
 
     [[nodiscard]] int64_t tokens() const { return queries.rows - first_token; }
 

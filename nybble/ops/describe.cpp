@@ -44,8 +44,8 @@ std::string AddNormOp::describe() const { return concat("width ", hidden); }
 std::string RopeOp::describe() const { return describe_heads(heads, kv_format); }
 
 std::string AttentionOp::describe() const {
-  return concat(describe_heads(heads, kv_format), window > 0 ? concat(", window ", window) : "",
-                single_runs ? ", one token a sequence" : "");
+  return concat(rope ? "rope, then " : "", describe_heads(heads, kv_format),
+                window > 0 ? concat(", window ", window) : "", single_runs ? ", one token a sequence" : "");
 }
 
 std::string SampleOp::describe() const { return concat("vocabulary ", vocabulary); }

@@ -124,6 +124,13 @@ void AttentionOp::validate(const Arguments& arguments, const DeviceDescription& 
   check.that(arguments.first_token >= 0 && arguments.first_token <= batch.single_runs &&
                  batch.single_runs <= batch.sequences && batch.sequences <= arguments.queries.rows,
              "first_token, batch.single_runs, batch.sequences and the rows of queries must ascend from 0");
+  if (!rope) return;
+  const MatrixView& qkv = arguments.rope.qkv;
+  rope->validate(arguments.rope, device);
+  check.that(rope->heads == heads && rope->kv_format == kv_format, "its rope must have its heads and cache");
+  check.that(qkv.data == arguments.queries.data && qkv.row_stride == arguments.queries.row_stride &&
+                 qkv.rows == arguments.tokens() && arguments.first_token == 0,
+             "its rope must take the tokens of the queries");
 }
 
 void SampleOp::validate(const Arguments& arguments, const DeviceDescription& device) const {

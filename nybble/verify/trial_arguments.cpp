@@ -38,6 +38,19 @@ RaggedBatch batch(Trial& trial) {
 
 KvScales kv_scales(KvFormat format) { return has_tensor_scale(format) ? KvScales{0.03F, 0.7F} : KvScales{}; }
 
+RopeOp::Arguments rope_arguments(const RopeOp& op, Trial& trial, const KvCacheView& cache) {
+  const HeadShape& heads = op.heads;
+  // Back ends' sines and norms differ in their last bits, which could move a key into the next code and fail
+  // a sound kernel. So keys that will be quantised are neither turned nor normalised.
+  const bool exact = is_quantized(op.kv_format);
+  return {trial.activations(heads.query_width() + 2 * heads.kv_width()),
+          floats(trial, heads.dimension / 2, exact ? 0 : 0.1F),
+          floats(trial, heads.dimension),
+          exact ? nullptr : floats(trial, heads.dimension),
+          batch(trial),
+          cache};
+}
+
 MhcWeights mhc_weights(const MhcShape& shape, int mixes, Trial& trial) {
   const int64_t columns = shape.residual_columns();
   return {floats(trial, mixes * columns, 1 / std::sqrt(static_cast<float>(columns))), floats(trial, 3),
@@ -101,29 +114,26 @@ LinearOp::Arguments arguments(const LinearOp& op, Trial& trial) {
 }
 
 RopeOp::Arguments arguments(const RopeOp& op, Trial& trial) {
-  const HeadShape& heads = op.heads;
-  const MatrixView qkv = trial.activations(heads.query_width() + 2 * heads.kv_width());
-  trial.compare(qkv, heads.query_width());
-  // Back ends' sines and norms differ in their last bits, which could move a key into the next code and fail
-  // a sound kernel. So keys that will be quantised are neither turned nor normalised.
-  const bool exact = is_quantized(op.kv_format);
-  return {qkv,
-          floats(trial, heads.dimension / 2, exact ? 0 : 0.1F),
-          floats(trial, heads.dimension),
-          exact ? nullptr : floats(trial, heads.dimension),
-          batch(trial),
-          {trial.output_cache(op.kv_format, heads, pages(trial)),
-           trial.output_cache(op.kv_format, heads, pages(trial)), kv_scales(op.kv_format)}};
+  const RopeOp::Arguments all =
+      rope_arguments(op, trial,
+                     {trial.output_cache(op.kv_format, op.heads, pages(trial)),
+                      trial.output_cache(op.kv_format, op.heads, pages(trial)), kv_scales(op.kv_format)});
+  trial.compare(all.qkv, op.heads.query_width());
+  return all;
 }
 
 AttentionOp::Arguments arguments(const AttentionOp& op, Trial& trial) {
+  const int64_t width = op.heads.query_width();
   const KvScales scales = kv_scales(op.kv_format);
-  return {trial.activations(op.heads.query_width()),
-          op.window > 0 ? floats(trial, op.heads.query_heads) : nullptr,  // as in gpt-oss
-          batch(trial),
-          {trial.random_cache(op.kv_format, op.heads, pages(trial), scales.keys),
-           trial.random_cache(op.kv_format, op.heads, pages(trial), scales.values), scales},
-          trial.output(trial.activation_dtype(), op.heads.query_width())};
+  const KvCacheView cache{trial.random_cache(op.kv_format, op.heads, pages(trial), scales.keys),
+                          trial.random_cache(op.kv_format, op.heads, pages(trial), scales.values), scales};
+  const RopeOp::Arguments rope = op.rope ? rope_arguments(*op.rope, trial, cache) : RopeOp::Arguments{};
+  return {.queries = op.rope ? rope.qkv.slice_columns(0, width) : trial.activations(width),
+          .sinks = op.window > 0 ? floats(trial, op.heads.query_heads) : nullptr,  // as in gpt-oss
+          .batch = batch(trial),
+          .cache = cache,
+          .output = trial.output(trial.activation_dtype(), width),
+          .rope = rope};
 }
 
 MoeOp::Arguments arguments(const MoeOp& op, Trial& trial) {

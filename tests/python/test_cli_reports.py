@@ -123,7 +123,8 @@ def test_bench_decode_profile(chat_model, fast_device):
     fused, unfused = ({row["role"]: row for row in each["profile"]} for each in (result, result["unfused"]))
     layers = fused["qkv"]["launches"]
     assert (unfused["qkv"]["launches"], unfused["norm"]["launches"]) == (3 * layers, 2 * layers)
-    assert unfused.keys() - fused.keys() == {"norm"}
+    assert unfused.keys() - fused.keys() == {"norm", "rope", "decode_attention"}
+    assert fused.keys() - unfused.keys() == {"rope_attention"}
     assert all(row["microseconds"] > 0 for row in fused.values())
     floor = sum(row["floor_microseconds"] for row in fused.values())
     assert floor == pytest.approx(result["floor_microseconds"])

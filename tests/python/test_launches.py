@@ -17,6 +17,7 @@ FUNCTIONS = {
     "rope": ["rope"],
     "sample": ["summarize_chunk", "finish_row"],
     "attention_decode": ["decode_attention"],
+    "attention_rope_decode": ["decode_attention"],
     "attention_prefill": ["prefill_attention"],
     "linear_pipelined": ["pipeline"],
     "linear_pipelined_fp8": ["quantize_input", "pipeline in fp8"],
@@ -50,7 +51,7 @@ def function_of(traced):
 
 def planned_functions(plan, tokens):
     """Logits come as many rows at a time as the head was planned for. Only a decode step samples."""
-    idle = {"prompt_attention"} if tokens == 1 else {"decode_attention", "sample"}
+    idle = {"decode_attention"} | ({"rope", "prompt_attention"} if tokens == 1 else {"rope_attention", "sample"})
     rows = [row for row in plan["operations"] if row["role"] not in idle]
     most = {row["role"]: row["tokens"][1] for row in rows}
     functions = collections.Counter()
@@ -60,6 +61,8 @@ def planned_functions(plan, tokens):
                 functions.update(FUNCTIONS[row["kernel"].removeprefix("cuda_")] * row["calls"])
                 if row["problem"].startswith("add_norm") and row["kernel"] != "cuda_linear_norm_strip":
                     functions["add_norm"] += row["calls"]
+                if row["role"] == "rope_attention" and row["kernel"] != "cuda_attention_rope_decode":
+                    functions["rope"] += row["calls"]
     return functions
 
 

@@ -90,7 +90,8 @@ Assessment assess(const AttentionOp& op, int64_t tokens, const DeviceDescription
   return assessment;
 }
 
-void launch(const AttentionOp& op, const AttentionOp::Arguments& arguments, const LaunchContext&) {
+void launch(const AttentionOp& op, const AttentionOp::Arguments& arguments, const LaunchContext& context) {
+  if (op.rope) launch_rope(*op.rope, arguments.rope, context);
   const int64_t slices = PassShape(op.heads.group()).slices;
   const int64_t passes_per_head = arguments.tokens() * slices;
   const int64_t passes = op.heads.kv_heads * passes_per_head;

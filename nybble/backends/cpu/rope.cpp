@@ -63,14 +63,14 @@ Assessment assess(const RopeOp& op, int64_t tokens, const DeviceDescription& dev
   return assessment;
 }
 
-void launch(const RopeOp& op, const RopeOp::Arguments& arguments, const LaunchContext&) {
+}  // namespace
+
+void launch_rope(const RopeOp& op, const RopeOp::Arguments& arguments, const LaunchContext&) {
   parallel_for(arguments.tokens(), items_per_task(arguments.qkv.columns), [&](int64_t begin, int64_t end) {
     for (int64_t token = begin; token < end; ++token) rope_token(op, arguments, token);
   });
 }
 
-}  // namespace
-
-Kernel<RopeOp> rope_kernel() { return {"avx2_rope", Backend::kCpu, {Feature::kAvx2}, assess, launch}; }
+Kernel<RopeOp> rope_kernel() { return {"avx2_rope", Backend::kCpu, {Feature::kAvx2}, assess, launch_rope}; }
 
 }  // namespace nybble::cpu

@@ -18,6 +18,19 @@ inline Assessment assess_one_pass(int64_t bytes, const DeviceDescription& device
           .precision = "float32"};
 }
 
+// For a kernel that also does the work of `other`: its reasons and its shared memory.
+inline void add_needs(const Assessment& other, Assessment& assessment) {
+  for (const std::string& reason : other.reasons) assessment.reject_unless(false, reason);
+  assessment.shared_memory_bytes = std::max(assessment.shared_memory_bytes, other.shared_memory_bytes);
+}
+
+// For one that launches `other` first.
+inline void add_earlier_launch(const Assessment& other, Assessment& assessment) {
+  constexpr double kLaunchMicroseconds = 1.4;
+  assessment.microseconds += kLaunchMicroseconds + other.microseconds;
+  add_needs(other, assessment);
+}
+
 void add_attention_kernels(Catalogue& catalogue);
 void add_linear_kernels(Catalogue& catalogue);
 void add_mhc_kernels(Catalogue& catalogue);

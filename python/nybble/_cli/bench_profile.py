@@ -9,8 +9,10 @@ from nybble._cli import output
 def write_profile(report: _core.DecodeBenchmark, unfused: _core.DecodeBenchmark | None) -> None:
     figures = ["Floor µs", "Launches", "Time µs", *(["Unfused launches", "Unfused µs"] if unfused else [])]
     columns = [_cells(each) for each in (report, unfused) if each]
-    # The unfused step has every role of the fused one.
-    floors = {row["role"]: row["floor_microseconds"] for row in (unfused or report)["profile"]}
+    # A role that only the fused step has comes last.
+    floors = {
+        row["role"]: row["floor_microseconds"] for each in (unfused, report) if each for row in each["profile"]
+    }
     floors |= dict.fromkeys(["all, one at a time", "the step"], report["floor_microseconds"])
     rows = [
         [role, f"{floor:.0f}", *(cell for column in columns for cell in column.get(role, ["", ""]))]

@@ -1,6 +1,7 @@
 #include "nybble/backends/cuda/catalogue.h"
 
 #include "nybble/backends/cuda/attention/launchers.h"
+#include "nybble/backends/cuda/rowwise/launchers.h"
 
 namespace nybble::cuda {
 namespace {
@@ -49,16 +50,42 @@ Assessment assess_prefill(const AttentionOp& op, int64_t tokens, const DeviceDes
                        prefill_shared_bytes(op), device);
 }
 
+Assessment assess_rope_decode(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment = assess_decode(op, tokens, device);
+  assessment.shared_memory_bytes += kRopeAttentionSharedBytes;
+  // A later token of the step could need a key that another block has yet to write.
+  assessment.reject_unless(op.rope && tokens == 1, "takes only one token that follows a rope");
+  return assessment;
+}
+
+// The other kernels launch the rope, and then their attention.
+template <auto kAssess>
+Assessment assess_after_rope(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment = kAssess(op, tokens, device);
+  if (op.rope) add_earlier_launch(assess_rope(*op.rope, tokens, device), assessment);
+  return assessment;
+}
+
+#ifdef NYBBLE_HAS_CUDA
+template <auto kLaunch>
+void launch_after_rope(const AttentionOp& op, const AttentionOp::Arguments& arguments,
+                       const LaunchContext& context) {
+  if (op.rope) launch_rope(*op.rope, arguments.rope, context);
+  kLaunch(op, arguments, context);
+}
+#endif
+
 }  // namespace
 
 void add_attention_kernels(Catalogue& catalogue) {
-  catalogue.add<AttentionOp>(
-      {"cuda_attention_decode", Backend::kCuda, {}, assess_decode, NYBBLE_LAUNCHER(launch_decode_attention)});
-  catalogue.add<AttentionOp>({"cuda_attention_prefill",
-                              Backend::kCuda,
-                              {},
-                              assess_prefill,
-                              NYBBLE_LAUNCHER(launch_prefill_attention)});
+  const auto add = [&](std::string_view name, auto assess, decltype(Kernel<AttentionOp>::launch) launch) {
+    catalogue.add<AttentionOp>({name, Backend::kCuda, {}, assess, launch});
+  };
+  add("cuda_attention_decode", assess_after_rope<assess_decode>,
+      NYBBLE_LAUNCHER(launch_after_rope<launch_decode_attention>));
+  add("cuda_attention_rope_decode", assess_rope_decode, NYBBLE_LAUNCHER(launch_rope_attention));
+  add("cuda_attention_prefill", assess_after_rope<assess_prefill>,
+      NYBBLE_LAUNCHER(launch_after_rope<launch_prefill_attention>));
 }
 
 }  // namespace nybble::cuda

@@ -2,6 +2,7 @@
 // deals the token's pages out among its warps. When tokens are few, several blocks share the pages, and a
 // second kernel merges their partial results.
 #include "nybble/backends/cuda/attention/decode_softmax.cuh"
+#include "nybble/backends/cuda/attention/decode_token.cuh"
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 
@@ -21,24 +22,6 @@ union WarpMemory {
   WarpResult<Page::kHead> result;
 };
 
-// Which token and query heads a block works for. Neighbouring blocks read neighbouring parts of each page.
-struct BlockHeads {
-  int token;
-  int kv_head;
-  int first;
-  int count;
-
-  __device__ explicit BlockHeads(const AttentionParameters& parameters) {
-    const unsigned kv_heads = parameters.op.heads.kv_heads;
-    const unsigned slices = ceil_div(parameters.group, kDecodeHeads);
-    const int skipped = blockIdx.x / kv_heads % slices * kDecodeHeads;
-    token = parameters.arguments.first_token + blockIdx.x / kv_heads / slices;
-    kv_head = blockIdx.x % kv_heads;
-    first = kv_head * parameters.group + skipped;
-    count = min(kDecodeHeads, parameters.group - skipped);
-  }
-};
-
 // The previous kernel may still be writing to the cache, so these go no nearer than L2.
 __device__ void prefetch_first_pages(const AttentionParameters& parameters, int kv_head, DealtPages& pages) {
   for (int turn = 0; turn < kDecodeStages && pages.has(turn); ++turn) {
@@ -49,7 +32,7 @@ __device__ void prefetch_first_pages(const AttentionParameters& parameters, int 
 }
 
 // It waits for the previous kernel, once it has found its pages.
-template <class Page>
+template <class Page, class Token>
 __device__ void attend_to_dealt_pages(const AttentionParameters& parameters, const BlockHeads& heads,
                                       WarpMemory<Page>& memory) {
   const RaggedBatch& batch = parameters.arguments.batch;
@@ -63,25 +46,29 @@ __device__ void attend_to_dealt_pages(const AttentionParameters& parameters, con
       ptx::prefetch_lines<false>(parameters.arguments.sinks + heads.first, 1);
     }
   }
+  Token token(parameters, heads, keys);
   ptx::wait_for_previous_kernel();
   const auto start_copy = [&](int turn, int stage) {
     if (pages.has(turn)) {
       Page::copy(memory.pages[stage], parameters.head_page(pages.look_up(turn), heads.kv_head),
-                 parameters.layout, keys.slots_of(pages.page(turn)));
+                 parameters.layout, Token::cached(keys).slots_of(pages.page(turn)));
     }
     ptx::commit_copies();
   };
 
-  const int head = lane_index() / 4;
-  DecodeSoftmax<Page> softmax(
-      head < heads.count ? parameters.query(heads.token, heads.first + head) : nullptr,
-      parameters.op.heads.dimension);
+  token.load();
 #pragma unroll
   for (int turn = 0; turn < kDecodeStages; ++turn) start_copy(turn, turn);
+  token.prepare();
+  const int head = lane_index() / 4;
+  DecodeSoftmax<Page> softmax(head < heads.count ? token.query(head) : nullptr,
+                              parameters.op.heads.dimension);
   for (int turn = 0, stage = 0; pages.has(turn); ++turn, stage = stage + 1 < kDecodeStages ? stage + 1 : 0) {
     ptx::wait_for_copies<kDecodeStages - 1>();
     __syncwarp();
-    softmax.attend(memory.pages[stage], keys.slots_of(pages.page(turn)), parameters);
+    const KeyRange slots = keys.slots_of(pages.page(turn));
+    token.template complete<Page>(memory.pages[stage], slots);
+    softmax.attend(memory.pages[stage], slots, parameters);
     __syncwarp();  // the stage is free
     start_copy(turn + kDecodeStages, stage);
   }
@@ -131,7 +118,7 @@ __device__ void store_block_result(const AttentionParameters& parameters, const 
   }
 }
 
-template <int kHead, class Codes>
+template <int kHead, class Codes, class Token>
 __global__ void __launch_bounds__(kAttentionWarps * 32)
     decode_attention_kernel(const __grid_constant__ AttentionParameters parameters, const Partials partials) {
   using Page = DecodePage<kHead, Codes>;
@@ -141,17 +128,17 @@ __global__ void __launch_bounds__(kAttentionWarps * 32)
   const BlockHeads heads(parameters);
 
   ptx::let_next_kernel_start();
-  attend_to_dealt_pages(parameters, heads, memory[warp_index()]);
+  attend_to_dealt_pages<Page, Token>(parameters, heads, memory[warp_index()]);
   __syncthreads();
   store_block_result<kHead>(parameters, partials, heads, memory);
 }
 
-template <int kHead>
+template <int kHead, class Token>
 auto kernel_for(KvFormat format) {
-  if (!is_quantized(format)) return decode_attention_kernel<kHead, Bf16CacheCodes>;
-  if (code_bits(format) == 4) return decode_attention_kernel<kHead, Fp4CacheCodes>;
-  return block_size(format) > 0 ? decode_attention_kernel<kHead, Mxfp8CacheCodes>
-                                : decode_attention_kernel<kHead, Fp8CacheCodes>;
+  if (!is_quantized(format)) return decode_attention_kernel<kHead, Bf16CacheCodes, Token>;
+  if (code_bits(format) == 4) return decode_attention_kernel<kHead, Fp4CacheCodes, Token>;
+  return block_size(format) > 0 ? decode_attention_kernel<kHead, Mxfp8CacheCodes, Token>
+                                : decode_attention_kernel<kHead, Fp8CacheCodes, Token>;
 }
 
 // One block for each head of each token, with a thread for each column.
@@ -186,10 +173,9 @@ __global__ void __launch_bounds__(kLargestHead)
         __float2bfloat16(merged * normalizer);
 }
 
-}  // namespace
-
-void launch_decode_attention(const AttentionOp& op, const AttentionOp::Arguments& arguments,
-                             const LaunchContext& context) {
+template <class Token>
+void launch_for(const AttentionOp& op, const AttentionOp::Arguments& arguments,
+                const LaunchContext& context) {
   const DecodeShape shape = decode_shape(op, arguments.tokens(), *context.device);
   const int splits = shape.splits;
   Partials partials{splits, nullptr, reinterpret_cast<float*>(context.workspace)};
@@ -200,8 +186,8 @@ void launch_decode_attention(const AttentionOp& op, const AttentionOp::Arguments
   AttentionParameters parameters{op, arguments};
   parameters.starts_early =
       arguments.tokens() * decode_blocks_per_token(op) <= 2 * context.device->processors;
-  launch(padded_head(op.heads.dimension) == 64 ? kernel_for<64>(op.kv_format)
-                                               : kernel_for<kLargestHead>(op.kv_format),
+  launch(padded_head(op.heads.dimension) == 64 ? kernel_for<64, Token>(op.kv_format)
+                                               : kernel_for<kLargestHead, Token>(op.kv_format),
          {dim3(arguments.tokens() * decode_blocks_per_token(op), splits), kAttentionWarps * 32,
           shape.shared_bytes},
          context, parameters, partials);
@@ -209,6 +195,18 @@ void launch_decode_attention(const AttentionOp& op, const AttentionOp::Arguments
   launch(merge_splits_kernel,
          {dim3(op.heads.query_heads, arguments.tokens()), padded_head(op.heads.dimension)}, context,
          parameters, partials);
+}
+
+}  // namespace
+
+void launch_decode_attention(const AttentionOp& op, const AttentionOp::Arguments& arguments,
+                             const LaunchContext& context) {
+  launch_for<TurnedToken>(op, arguments, context);
+}
+
+void launch_rope_attention(const AttentionOp& op, const AttentionOp::Arguments& arguments,
+                           const LaunchContext& context) {
+  launch_for<RawToken>(op, arguments, context);
 }
 
 }  // namespace nybble::cuda

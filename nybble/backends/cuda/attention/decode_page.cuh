@@ -45,6 +45,19 @@ class DecodePage {
     }
   }
 
+  // Puts a row of the keys (side 0) or values (side 1) into a page that has arrived.
+  __device__ static void insert(std::byte* page, int side, int slot, KvRow row, const KvLayout& layout) {
+    std::byte* tensor = page + side * kValuesOffset;
+    const int lane = lane_index();
+    if (lane * 16 < layout.row_bytes) {
+      *reinterpret_cast<uint4*>(tensor + place_of(slot, lane)) =
+          reinterpret_cast<const uint4*>(row.codes)[lane];
+    }
+    if (Codes::kBlock > 0 && lane < layout.row_scales) {
+      tensor[kScalesOffset + slot * layout.row_scales + lane] = std::byte{row.scales[lane]};
+    }
+  }
+
   __device__ static void load_keys(const std::byte* page, const KvLayout& layout, Operands& keys) {
     expand(page, layout, ptx::load_matrices, keys);
     const int slot = lane_index() / 4;

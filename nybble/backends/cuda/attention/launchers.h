@@ -14,6 +14,7 @@ constexpr int kDecodeHeads = 8;   // of one warp: its width
 constexpr int kDecodeStages = 2;  // pages that a warp has room for
 constexpr int kLargestHead = 128;
 constexpr int kMostSplits = 32;
+constexpr int kRopeAttentionSharedBytes = 5 * 1024;  // beside the pages
 
 // Kernels exist for heads of 64 and 128; smaller heads are padded with zeros on the way in.
 constexpr int padded_head(int dimension) { return dimension <= 64 ? 64 : kLargestHead; }
@@ -68,6 +69,9 @@ inline int64_t decode_workspace_bytes(const AttentionOp& op, const DeviceDescrip
   return most_partials * op.heads.query_heads * (op.heads.dimension + 2) * 4;
 }
 
+// Only this launcher runs the rope. The others leave AttentionOp::rope to their caller.
+void launch_rope_attention(const AttentionOp& op, const AttentionOp::Arguments& arguments,
+                           const LaunchContext& context);
 void launch_decode_attention(const AttentionOp& op, const AttentionOp::Arguments& arguments,
                              const LaunchContext& context);
 void launch_prefill_attention(const AttentionOp& op, const AttentionOp::Arguments& arguments,

@@ -34,7 +34,8 @@ struct AttentionParameters {
   AttentionOp op;
   AttentionOp::Arguments arguments;
   KvLayout layout{op.kv_format, op.heads};
-  int group = op.heads.group();  // so that no thread has to divide
+  RopeOp rope = op.rope.value_or(RopeOp{});  // device code does not open the optional
+  int group = op.heads.group();              // so that no thread has to divide
   float score_scale = op.scale * arguments.cache.scales.keys * kLog2E;
   bool starts_early = false;  // the blocks are few enough to run beside the previous kernel
 

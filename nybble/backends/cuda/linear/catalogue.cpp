@@ -76,12 +76,6 @@ Assessment assess_split(const LinearOp& op, int64_t tokens, const DeviceDescript
   return assessment;
 }
 
-// Its reasons and its shared memory.
-void include_norm(const Assessment& norm, Assessment& assessment) {
-  for (const std::string& reason : norm.reasons) assessment.reject_unless(false, reason);
-  assessment.shared_memory_bytes = std::max(assessment.shared_memory_bytes, norm.shared_memory_bytes);
-}
-
 Assessment assess_norm_strip(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
   constexpr double kMicrosecondsPerColumn = 1e-4;  // of each block's own pass over the row
   const NormStripShape shape = NormStripShape::of(op, tokens, device);
@@ -91,19 +85,15 @@ Assessment assess_norm_strip(const LinearOp& op, int64_t tokens, const DeviceDes
       kMicrosecondsPerColumn;
   assessment.shared_memory_bytes = shape.shared_bytes;
   assessment.reject_unless(op.norm.has_value(), "takes only a product that follows a norm");
-  if (op.norm) include_norm(assess_add_norm(*op.norm, tokens, device), assessment);
+  if (op.norm) add_needs(assess_add_norm(*op.norm, tokens, device), assessment);
   return assessment;
 }
 
 // The other kernels launch the norm, and then their product.
 template <auto kAssess>
 Assessment assess_after_norm(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
-  constexpr double kLaunchMicroseconds = 1.4;
   Assessment assessment = kAssess(op, tokens, device);
-  if (!op.norm) return assessment;
-  const Assessment norm = assess_add_norm(*op.norm, tokens, device);
-  assessment.microseconds += kLaunchMicroseconds + norm.microseconds;
-  include_norm(norm, assessment);
+  if (op.norm) add_earlier_launch(assess_add_norm(*op.norm, tokens, device), assessment);
   return assessment;
 }
 

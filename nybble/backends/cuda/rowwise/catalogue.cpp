@@ -12,6 +12,8 @@ Assessment assess_embedding(const EmbeddingOp& op, int64_t tokens, const DeviceD
   return assessment;
 }
 
+}  // namespace
+
 Assessment assess_rope(const RopeOp& op, int64_t tokens, const DeviceDescription& device) {
   Assessment assessment =
       assess_one_pass(tokens * (op.heads.query_width() + 2 * op.heads.kv_width()) * 4, device);
@@ -23,8 +25,6 @@ Assessment assess_rope(const RopeOp& op, int64_t tokens, const DeviceDescription
   assessment.shared_memory_bytes = rope_shared_bytes(op);
   return assessment;
 }
-
-}  // namespace
 
 Assessment assess_add_norm(const AddNormOp& op, int64_t tokens, const DeviceDescription& device) {
   Assessment assessment = assess_one_pass(tokens * op.hidden * 12, device);

@@ -20,6 +20,7 @@ Assessment assess_add_norm(const AddNormOp& op, int64_t tokens, const DeviceDesc
 inline int rope_shared_bytes(const RopeOp& op) {
   return is_quantized(op.kv_format) ? kRopeWarps * kWidestRopeHead * 4 : 0;
 }
+Assessment assess_rope(const RopeOp& op, int64_t tokens, const DeviceDescription& device);
 
 void launch_embedding(const EmbeddingOp& op, const EmbeddingOp::Arguments& arguments,
                       const LaunchContext& context);

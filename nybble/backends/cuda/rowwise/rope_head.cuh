@@ -1,0 +1,138 @@
+// One warp's share of RopeOp: the norm and rotation of one head of one token, and its way into the cache.
+#pragma once
+
+#include "nybble/backends/cuda/rowwise/launchers.h"
+#include "nybble/backends/cuda/warp.cuh"
+
+namespace nybble::cuda {
+
+// {cos, sin}. The fast functions are accurate only near zero, so whole turns come off first, in two steps.
+__device__ inline float2 rotation(float angle) {
+  const float turns = rintf(angle * 0.159154943F);
+  const float rest = fmaf(turns, 1.74845553e-7F, fmaf(turns, -6.28318548F, angle));
+  return {__cosf(rest), __sinf(rest)};
+}
+
+// A warp quantises a head whose values are in shared memory. Each lane takes four neighbours.
+__device__ inline void quantize_head(const float* head, int dimension, KvFormat format, float tensor_scale,
+                                     KvRow row) {
+  static_assert(kWidestRopeHead == 4 * 32);
+  const int first = 4 * lane_index();
+  float values[4];
+  float magnitude = 0;
+#pragma unroll
+  for (int index = 0; index < 4; ++index) {
+    values[index] = first < dimension ? bound_kv_value(head[first + index]) : 0;
+    magnitude = fmaxf(magnitude, fabsf(values[index]));
+  }
+  float step = tensor_scale;
+  if (const int block = block_size(format); block > 0) {
+    magnitude = block == 16 ? warp_max<4>(magnitude) : warp_max<8>(magnitude);
+    const uint8_t scale = encode_kv_scale(format, magnitude, tensor_scale);
+    if (first < dimension && first % block == 0) row.scales[first / block] = scale;
+    step *= decode_kv_scale(format, scale);
+  }
+  if (first >= dimension) return;
+  uint32_t codes = 0;
+#pragma unroll
+  for (int index = 0; index < 4; ++index) {
+    codes |= uint32_t{encode_kv_code(format, values[index], step)} << index * code_bits(format);
+  }
+  if (code_bits(format) == 8) {
+    reinterpret_cast<uint32_t*>(row.codes)[lane_index()] = codes;
+  } else {
+    reinterpret_cast<uint16_t*>(row.codes)[lane_index()] = static_cast<uint16_t>(codes);
+  }
+}
+
+// Heads are numbered as they lie in a row: queries, then keys, then values. A lane takes elements i and
+// i + dimension / 2 in each pass.
+class RopeHead {
+ public:
+  // It may run before the previous kernel has finished.
+  __device__ RopeHead(const RopeOp& op, const RopeOp::Arguments& arguments, int token, int head)
+      : op_(op),
+        vector_(static_cast<Bf16*>(arguments.qkv.data) + token * arguments.qkv.row_stride +
+                head * op.heads.dimension),
+        half_(op.heads.dimension / 2) {
+    const bool is_query = head < op.heads.query_heads;
+    const bool is_value = head >= op.heads.query_heads + op.heads.kv_heads;
+    const float* norm = is_value ? nullptr : is_query ? arguments.query_norm : arguments.key_norm;
+    const auto position = static_cast<float>(arguments.batch.positions[token]);
+    turns_ = !is_value;
+    normalizes_ = norm != nullptr;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int index = loaded_index(pass);
+      rotations_[pass] = rotation(__fmul_rn(position, arguments.frequencies[index]));
+      norm_weights_[pass] = normalizes_ ? float2{norm[index], norm[half_ + index]} : float2{1, 1};
+    }
+  }
+
+  __device__ void load() {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int index = loaded_index(pass);
+      pairs_[pass] = {__bfloat162float(vector_[index]), __bfloat162float(vector_[half_ + index])};
+    }
+  }
+
+  __device__ void turn() {
+    if (!turns_) return;
+    float factor = op_.magnitude;
+    if (normalizes_) {
+      float squares = 0;
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (pass * 32 + lane_index() < half_)
+          squares += pairs_[pass].x * pairs_[pass].x + pairs_[pass].y * pairs_[pass].y;
+      }
+      factor *= rsqrtf(__fdividef(warp_sum(squares), static_cast<float>(2 * half_)) + op_.norm_epsilon);
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const float2 turn = rotations_[pass];
+      const float first = pairs_[pass].x * factor * norm_weights_[pass].x;
+      const float second = pairs_[pass].y * factor * norm_weights_[pass].y;
+      pairs_[pass] = {first * turn.x - second * turn.y, second * turn.x + first * turn.y};
+    }
+  }
+
+  template <class Element>
+  __device__ void store(Element* head) const {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int index = pass * 32 + lane_index();
+      if (index >= half_) continue;
+      head[index] = static_cast<Element>(pairs_[pass].x);
+      head[half_ + index] = static_cast<Element>(pairs_[pass].y);
+    }
+  }
+
+  __device__ void store_in_place() const { store(vector_); }
+
+  // A quantised format needs `scratch`: kWidestRopeHead floats of shared memory.
+  __device__ void store_cached(KvRow row, float tensor_scale, float* scratch) const {
+    if (!is_quantized(op_.kv_format)) return store(reinterpret_cast<Bf16*>(row.codes));
+    store(scratch);
+    __syncwarp();
+    quantize_head(scratch, 2 * half_, op_.kv_format, tensor_scale, row);
+  }
+
+ private:
+  static constexpr int kPasses = kWidestRopeHead / 2 / 32;
+
+  // Lanes past the end repeat the last element. With no branch, the loads overlap.
+  __device__ int loaded_index(int pass) const { return min(pass * 32 + lane_index(), half_ - 1); }
+
+  const RopeOp& op_;
+  Bf16* vector_;
+  int half_;
+  bool turns_;
+  bool normalizes_;
+  float2 rotations_[kPasses];
+  float2 norm_weights_[kPasses];
+  float2 pairs_[kPasses];
+};
+
+}  // namespace nybble::cuda

@@ -153,6 +153,12 @@ def _tokenizer_folder(name: str) -> Path:
     return repository.folder
 
 
+def require_weights(name: str) -> None:
+    """For a command that has no use for generated weights."""
+    if is_built_in(name):
+        raise Error(f"{name} is a built-in config without weights: give a folder or a Hugging Face id")
+
+
 def is_built_in(name: str) -> bool:
     """A folder of the same name comes first."""
     return name in _core.built_in_models() and not Path(name).is_dir()

@@ -1,6 +1,8 @@
 """`nybble eval gsm8k`: marking, and both ways of getting replies."""
 
+import http.server
 import json
+import threading
 from decimal import Decimal
 
 import pytest
@@ -29,6 +31,8 @@ from text_files import write_json
         ("It costs $.50", "0.5"),
         ("And so...7", "7"),
         ("It is 7\n####", "7"),
+        ("#### Step 1\nAdd 9 and 9.\n#### $18\nIn 2 steps.", "18"),
+        ("\\boxed{70{,}000}", "70000"),
         ("No idea", None),
     ],
 )
@@ -72,6 +76,33 @@ def test_a_failed_request_is_not_a_wrong_answer(chat_model, data):
         assert "HTTP 404" in refusal("eval", "gsm8k", "other", "--base-url", server.url, *data)
 
 
+def complete_with_answers(*answers):
+    """Asks a server that gives these (status, finish_reason) in turn."""
+    unsent = list(answers)
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            status, reason = unsent.pop(0)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"text": "4", "finish_reason": reason}]}).encode())
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            completer = ServerCompleter(f"http://127.0.0.1:{server.server_port}", "model", None)
+            return completer.complete(Job(["2 + 2"], ["Question"], 4, 1, lambda done, total: None))[0]
+        finally:
+            server.shutdown()
+
+
+def test_a_busy_server_is_asked_again_and_an_aborted_reply_is_not_marked():
+    assert [reply.text for reply in complete_with_answers((429, None), (200, "stop"))] == ["4"]
+    with pytest.raises(nybble.Error, match="gave up on a reply"):
+        complete_with_answers((200, "abort"))
+
+
 def test_local_and_served_replies_are_greedy_up_to_the_stop_string(chat_model):
     prompts = [f"The same start for all, then {ending}" for ending in ("one", "two", "three")]
     texts = [reply.text for reply in nybble.LLM(chat_model, "cpu").generate(prompts, max_tokens=40)]
@@ -97,6 +128,7 @@ def test_mistakes(chat_model, data):
     command = ("eval", "gsm8k", chat_model, *data)
     assert "give a model, or a server" in refusal("eval", "gsm8k", *data)
     assert "--quantize: it is for a local model" in refusal(*command, "--base-url", "x", "--quantize", "fp8")
+    assert "give a folder or a Hugging Face id" in refusal("eval", "gsm8k", "gpt-oss-20b", *data)
     assert "has only 2 problems" in refusal(*command, "--num-shots", 3)
     assert "also among the shots" in refusal(*command, "--shot-data", data[1])
     assert "needs a context of" in refusal(*command, "--max-tokens", 10**6)

@@ -83,6 +83,11 @@ def test_when_there_is_a_reference(command, chat_model):
     assert "asks for a reference" in refusal(*command, "--no-reference", "--reference", chat_model)
 
 
+def test_a_quantised_reference_is_pointed_out(command, chat_model, tmp_path):
+    succeed("quantize", chat_model, tmp_path / "saved", "--format", "mxfp4")
+    assert "has bf16 and mxfp4 weights" in succeed(*command, "--reference", tmp_path / "saved").stderr
+
+
 def test_kept_logits_are_reused_only_for_the_same_work(command, chat_model, tmp_path):
     kept = tmp_path / "logits.npz"
     command = (*command, "--quantize", "mxfp4", "--reference-logits", kept)
@@ -91,6 +96,8 @@ def test_kept_logits_are_reused_only_for_the_same_work(command, chat_model, tmp_
     assert kept.stat().st_mtime_ns == written
     assert "other passages" in refusal(*command, "--passage-tokens", 30)
     assert "another model" in refusal(*command, "--reference", shutil.copytree(chat_model, tmp_path / "copy"))
+    next(chat_model.glob("*.safetensors")).touch()
+    assert "earlier state" in refusal(*command)
     kept.write_bytes(kept.read_bytes()[:-100])
     assert "is damaged" in refusal(*command)
 
@@ -103,7 +110,7 @@ def test_an_interrupted_reference_leaves_no_file(chat_model, tmp_path, monkeypat
     model, kept = open_model(chat_model), tmp_path / "logits.npz"
     with pytest.raises(KeyboardInterrupt):
         evaluate(model, TEXT, count=1, length=8, reference=model, reference_file=kept)
-    assert not kept.exists()
+    assert not list(tmp_path.glob("logits.npz*"))
 
 
 def test_logits_that_the_disk_cannot_hold_are_refused(chat_model, monkeypatch):

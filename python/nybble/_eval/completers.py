@@ -20,6 +20,8 @@ from nybble._text.scanner import Scanner
 # Python handles Ctrl-C only between waits.
 _WAIT_SECONDS = 0.1
 _REQUEST_SECONDS = 60 * 60
+_BUSY = (429, 503)
+_RETRY_SECONDS = (0.25, 1, 4, 16)
 
 
 @dataclass(frozen=True)
@@ -152,18 +154,14 @@ class ServerCompleter:
             "presence_penalty": 0,
             "frequency_penalty": 0,
         }
-        try:
-            async with session.post(self._url, json=request, allow_redirects=False) as response:
-                body = await response.read()
-        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
-            raise Error(f"a request to {self._url} failed: {str(error) or 'timed out'}") from error
-        if response.status != 200:
-            raise Error(f"{self._url} answered HTTP {response.status}: {error_message(body)}")
+        body = await self._post(session, request)
         try:
             completion = msgspec.json.decode(body, type=_Completion)
         except ValueError as error:
             raise Error(f"{self._url} did not answer with a completion: {error_message(body)}") from error
         choice = completion.choices[0]
+        if choice.finish_reason in ("abort", "error"):
+            raise Error(f"{self._url} gave up on a reply: its finish_reason is '{choice.finish_reason}'")
         # Some servers leave the stop string in.
         scanner = Scanner(job.stop_strings)
         text, stop_string, _ = scanner.push(choice.text)
@@ -172,3 +170,18 @@ class ServerCompleter:
             tokens=(completion.usage or Usage()).completion_tokens or 0,
             is_cut=choice.finish_reason == "length" and not stop_string,
         )
+
+    async def _post(self, session: aiohttp.ClientSession, request: dict[str, Any]) -> bytes:
+        """A busy server is asked again, so that one refusal does not lose the whole run."""
+        pauses = iter(_RETRY_SECONDS)
+        while True:
+            try:
+                async with session.post(self._url, json=request, allow_redirects=False) as response:
+                    body = await response.read()
+            except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+                raise Error(f"a request to {self._url} failed: {str(error) or 'timed out'}") from error
+            if response.status == 200:
+                return body
+            if response.status not in _BUSY or (pause := next(pauses, None)) is None:
+                raise Error(f"{self._url} answered HTTP {response.status}: {error_message(body)}")
+            await asyncio.sleep(pause)

@@ -13,11 +13,12 @@ from nybble._eval import intervals
 from nybble._eval.completers import Completer, Job
 from nybble._eval.records import read_records
 
-# Those of vLLM's gsm8k_eval.py, so that scores compare.
+# Those of vLLM's gsm8k_eval.py.
 _STOP_STRINGS = ("Question", "Assistant:", "<|separator|>")
 _ANSWER_MARK = "####"
 # A minus straight after a word or bracket is a subtraction or a hyphen.
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+_MARKED_NUMBER = re.compile(rf"{_ANSWER_MARK}\s*\$?({_NUMBER.pattern})")
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,11 @@ def read_problems(path: Path) -> list[Problem]:
 
 
 def final_answer(reply: str) -> Decimal | None:
-    """The first number after the mark, or else the last number."""
-    working, _, conclusion = reply.replace("\u2212", "-").partition(_ANSWER_MARK)
-    numbers = _NUMBER.findall(conclusion)[:1] or _NUMBER.findall(working)
+    """The first number that directly follows the mark, or else the last number."""
+    reply = reply.replace("\u2212", "-").replace("{,}", ",")  # the second is LaTeX's
+    if marked := _MARKED_NUMBER.search(reply):
+        return _value(marked[1])
+    numbers = _NUMBER.findall(reply)
     return _value(numbers[-1]) if numbers else None
 
 

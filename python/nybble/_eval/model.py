@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nybble import _arguments, _core
-from nybble._checkpoint import Checkpoint
+from nybble._checkpoint import Checkpoint, require_weights
 from nybble._core import Error
 from nybble._generator import TextGenerator
 
@@ -40,6 +40,7 @@ class LocalModel:
 
     def __init__(self, settings: ModelSettings) -> None:
         self.settings = settings
+        require_weights(settings.model)
         self._checkpoint = Checkpoint(
             settings.model,
             revision=settings.revision,
@@ -66,6 +67,13 @@ class LocalModel:
             "weight_formats": sorted({product["problem"].split()[0] for product in products}),
             "precisions": sorted({product["precision"] for product in products}),
         }
+
+    def fingerprint(self) -> dict[str, list[int]]:
+        """Changes when the weights or the config are replaced. It downloads the weights if need be."""
+        self._checkpoint.fetch_weights()
+        folder = self._checkpoint.folder
+        files = [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
+        return {file.name: [file.stat().st_size, file.stat().st_mtime_ns] for file in files}
 
     @contextmanager
     def load(self, context: int, **engine_options: Any) -> Iterator[_core.Engine]:

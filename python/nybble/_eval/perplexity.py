@@ -1,5 +1,6 @@
 """Perplexity, and how far a model's predictions are from a reference's."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -61,6 +62,12 @@ def _check_comparable(model: LocalModel, reference: LocalModel, text: str, passa
     names = f"{model.settings.model} and the reference {reference.settings.model}"
     if model.vocabulary != reference.vocabulary:
         raise Error(f"{names} have vocabularies of {model.vocabulary} and {reference.vocabulary} tokens")
+    if (formats := reference.describe(len(passages[0]) + 1)["weight_formats"]) != ["bf16"]:
+        warnings.warn(
+            f"the reference {reference.settings.model} has {' and '.join(formats)} weights, so the figures "
+            "leave out what quantising those cost: name the plain model with --reference",
+            stacklevel=1,
+        )
     if cut_passages(text, reference.codec.tokenizer, len(passages), len(passages[0])) != passages:
         raise Error(f"{names} tokenise the text differently")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nybble._core import Error
-from nybble._files import read_text
+from nybble._files import MAX_FILE_BYTES, read_text
 
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _SUFFIXES = (".jsonl", ".ndjson", ".json", *_TABLE_SUFFIXES, ".parquet")
@@ -80,6 +80,7 @@ def _json_rows(path: Path) -> _Rows:
 def _table_rows(path: Path, names: Sequence[str]) -> _Rows:
     lines = io.StringIO(read_text(path), newline=None).readlines()
     start, delimiter = _find_header(path, lines, names)
+    csv.field_size_limit(MAX_FILE_BYTES)  # A cell may hold a whole article.
     reader = csv.reader(lines[start:], delimiter=delimiter, strict=True)
     try:
         header = next(reader)
@@ -90,7 +91,10 @@ def _table_rows(path: Path, names: Sequence[str]) -> _Rows:
             if any(cell.strip() for cell in row):
                 yield position, dict(zip(header, row, strict=False))
     except csv.Error as error:
-        raise Error(f"{path}, line {start + reader.line_num} is not valid CSV: {error}") from error
+        raise Error(
+            f"{path}, line {start + reader.line_num} is not valid CSV: {error}. A cell that starts with a "
+            "quotation mark must end with one, and double those inside"
+        ) from error
 
 
 def _find_header(path: Path, lines: Sequence[str], names: Sequence[str]) -> tuple[int, str]:

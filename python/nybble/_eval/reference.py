@@ -25,6 +25,12 @@ Logits = npt.NDArray[np.float32]  # [tokens, vocabulary]
 
 _HEADER = "header.json"
 _DAMAGE = (zipfile.BadZipFile, KeyError, ValueError)
+# What it means if a field of the header differs.
+_CAUSES = {
+    "passages": "other passages",
+    "model and device": "another model or device",
+    "files": "an earlier state of the model's files",
+}
 
 
 @contextmanager
@@ -35,6 +41,7 @@ def reference_logits(
     header = {
         "model and device": model.describe(len(passages[0]) + 1) | {"gpu_memory_utilization": None},
         "passages": hashlib.sha256(json.dumps(passages).encode()).hexdigest(),
+        "files": model.fingerprint() if kept else None,
     }
     with _filled_file(model, passages, header, kept) as file:
 
@@ -46,7 +53,7 @@ def reference_logits(
                 raise Error(f"{kept} is damaged, or is not a file of reference logits: {error}") from error
 
         stored = read(_HEADER, json.load)
-        for name, cause in (("passages", "other passages"), ("model and device", "another model or device")):
+        for name, cause in _CAUSES.items():
             if stored.get(name) != header[name]:
                 raise Error(f"{kept} was made with {cause}: delete it, or name another file")
         yield lambda index: read(f"{index}.npy", np.lib.format.read_array)
@@ -61,13 +68,20 @@ def _filled_file(
             yield file
         return
     _check_room(kept.parent if kept else Path(tempfile.gettempdir()), model, passages)
-    with kept.open("x+b") if kept else tempfile.TemporaryFile() as file:
+    if not kept:
+        with tempfile.TemporaryFile() as file:
+            _write(file, model, passages, header)
+            yield file
+        return
+    # The name is fixed, so that the next run overwrites what a killed one leaves.
+    partial = kept.with_name(f"{kept.name}.nybble-partial")
+    with partial.open("w+b") as file:
         try:
             _write(file, model, passages, header)
-        except BaseException:
-            if kept:
-                kept.unlink()
-            raise
+            file.flush()
+            partial.rename(kept)
+        finally:
+            partial.unlink(missing_ok=True)
         yield file
 
 

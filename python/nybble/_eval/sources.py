@@ -29,8 +29,8 @@ def find_file(source: str, split: str) -> Path:
 
 def training_source(source: str) -> str | None:
     """The training split that lies beside a test split, if there is one."""
-    if os.path.isdir(os.path.expanduser(source)):
-        return source
+    if os.path.isdir(path := os.path.expanduser(source)):
+        return source if any(Path(path).glob("train[.-]*")) else None
     folder, name = os.path.split(source)
     sibling = os.path.join(folder, name.replace("test", "train"))
     is_there = source.startswith("hf:") or os.path.exists(os.path.expanduser(sibling))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nybble import _core
-from nybble._checkpoint import Checkpoint, is_built_in
+from nybble._checkpoint import Checkpoint, require_weights
 from nybble._core import Error
 from nybble._export import config, shards, staging
 from nybble._terminal import byte_size
@@ -42,13 +42,14 @@ def save_quantized(
     progress: Callable[[int, int], None],
 ) -> int:
     """Returns the bytes of the tensors written."""
-    if is_built_in(model):
-        raise Error(f"{model} is a built-in config without weights: give a folder or a Hugging Face id")
+    require_weights(model)
     source = Checkpoint(model, revision=revision, quantize=format)
     settings = config.read_plain(source.folder)
     with staging.staged_folder(destination, source=source.folder, overwrite=overwrite) as folder:
         source.fetch_matching(_COMPANION_FILES)
         _copy_companions(source.folder, folder)
+        if not (folder / "tokenizer.json").exists():
+            warnings.warn(f"no tokenizer.json was found for {model}, so {destination} has none", stacklevel=1)
         source.fetch_weights()
         export = _core.QuantizedExport(source.folder, format)
         for message in export.warnings:
@@ -59,6 +60,10 @@ def save_quantized(
         if size > (free := shutil.disk_usage(folder).free):
             raise Error(f"{destination} needs {byte_size(size)}, and its disk has {byte_size(free)} free")
         shards.write(folder, parts, export.produce, max_shard_bytes, lambda done: progress(done, size))
+        if any(".experts." in tensor.name for tensor in tensors) and (
+            format == "nvfp4" or settings.get("model_type") != "qwen3_moe"
+        ):
+            warnings.warn("transformers 5.17 misreads these experts: see docs/quantize.md", stacklevel=1)
         # Last, so that what a killed run leaves behind cannot be taken for a model.
         settings["quantization_config"] = config.describe(format, {tensor.name for tensor in tensors})
         (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")

@@ -24,6 +24,8 @@ def staged_folder(name: str, *, source: Path, overwrite: bool) -> Iterator[Path]
             yield new
             for path in [*new.rglob("*"), new]:
                 _flush(path)
+            if destination.is_dir():
+                shutil.copymode(destination, new)
             # Asked again, because writing takes minutes. The rename itself replaces only an empty folder.
             if _must_replace(destination, overwrite):
                 destination.rename(old)

@@ -1,4 +1,4 @@
-"""Usage: check_wgmma.py BUILD_FOLDER. Reads the pipeline kernels' machine code for two silent faults.
+"""Usage: check_wgmma.py BUILD_FOLDER. Reads the wgmma kernels' machine code for two silent faults.
 
 The assembler may serialise wgmma instructions, which only costs speed. It may also let an instruction
 overwrite an operand that an unfinished wgmma still reads, which gives wrong sums now and then.
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from machine_code import cuobjdump
 
+_OBJECTS = ["**/pipeline/instances/*.cu.o", "**/attention/warpgroups.cu.o"]
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?(\S+)\s*(.*?)\s*;")
 _REGISTER = re.compile(r"R(\d+)")
 _PRODUCT = re.compile(r"[HQ]GMMA")  # 16-bit and FP8 wgmma
@@ -94,7 +95,7 @@ def _faults(code: list[Instruction]) -> list[str]:
 
 
 def main() -> int:
-    objects = list(Path(sys.argv[1]).glob("**/pipeline/instances/*.cu.o"))
+    objects = [path for pattern in _OBJECTS for path in Path(sys.argv[1]).glob(pattern)]
     if not objects:
         print("wgmma check skipped: this build has no CUDA code")
         return 0

@@ -24,8 +24,9 @@ std::string_view describe_allowed(Activations activations) {
 }  // namespace
 
 std::string LinearOp::describe() const {
-  return concat(norm ? "add_norm, then " : "", name_of(weight.format), " ", weight.columns, " -> ",
-                weight.outputs(), weight.gated ? ", gated" : "", describe_allowed(weight.activations));
+  return concat(name_of(weight.format), " ", weight.columns, " -> ", weight.outputs(),
+                weight.gated ? ", gated" : "", norm ? ", after add_norm" : "",
+                describe_allowed(weight.activations));
 }
 
 std::string MoeOp::describe() const {
@@ -44,8 +45,8 @@ std::string AddNormOp::describe() const { return concat("width ", hidden); }
 std::string RopeOp::describe() const { return describe_heads(heads, kv_format); }
 
 std::string AttentionOp::describe() const {
-  return concat(rope ? "rope, then " : "", describe_heads(heads, kv_format),
-                window > 0 ? concat(", window ", window) : "", single_runs ? ", one token a sequence" : "");
+  return concat(describe_heads(heads, kv_format), window > 0 ? concat(", window ", window) : "",
+                single_runs ? ", one token a sequence" : "", rope ? ", after rope" : "");
 }
 
 std::string SampleOp::describe() const { return concat("vocabulary ", vocabulary); }

@@ -19,6 +19,7 @@ FUNCTIONS = {
     "attention_decode": ["decode_attention"],
     "attention_rope_decode": ["decode_attention"],
     "attention_prefill": ["prefill_attention"],
+    "attention_warpgroups": ["warpgroup_attention"],
     "linear_pipelined": ["pipeline"],
     "linear_pipelined_fp8": ["quantize_input", "pipeline in fp8"],
     "linear_norm_strip": ["norm_strip"],
@@ -49,17 +50,24 @@ def function_of(traced):
     return name + " " + re.search(r"(\d+)>\(", traced)[1] if name in TILED else name
 
 
+def token_counts(role, tokens, most):
+    """Of a role's calls in a step. Logits come as many rows at a time as were planned, and the last alone."""
+    if role not in ("final_norm", "head"):
+        return [tokens]
+    return [min(most, tokens - 1 - first) for first in range(0, tokens - 1, most)] + [1]
+
+
 def planned_functions(plan, tokens):
-    """Logits come as many rows at a time as the head was planned for. Only a decode step samples."""
-    idle = {"decode_attention"} | ({"rope", "prompt_attention"} if tokens == 1 else {"rope_attention", "sample"})
-    rows = [row for row in plan["operations"] if row["role"] not in idle]
+    """Only a decode step samples."""
+    idle = {"rope", "prompt_attention"} if tokens == 1 else {"rope_attention", "sample"}
+    rows = [row for row in plan["operations"] if row["role"] not in {"decode_attention", *idle}]
     most = {row["role"]: row["tokens"][1] for row in rows}
     functions = collections.Counter()
     for row in rows:
-        for first in range(0, tokens, most[row["role"]]):
-            if row["tokens"][0] <= min(most[row["role"]], tokens - first) <= row["tokens"][1]:
+        for count in token_counts(row["role"], tokens, most[row["role"]]):
+            if row["tokens"][0] <= count <= row["tokens"][1]:
                 functions.update(FUNCTIONS[row["kernel"].removeprefix("cuda_")] * row["calls"])
-                if row["problem"].startswith("add_norm") and row["kernel"] != "cuda_linear_norm_strip":
+                if "after add_norm" in row["problem"] and row["kernel"] != "cuda_linear_norm_strip":
                     functions["add_norm"] += row["calls"]
                 if row["role"] == "rope_attention" and row["kernel"] != "cuda_attention_rope_decode":
                     functions["rope"] += row["calls"]
@@ -85,9 +93,12 @@ def test_the_kernels_launched_are_the_kernels_planned(device, model, options):
     if not plan["fits"]:
         pytest.skip(plan["memory_note"])
     llm = nybble.LLM(model, device=device, load_format="dummy", **OPTIONS, **options)
+    differences = {}
     for tokens in (1, 2, 8, 9, 33, 200, 1100):
         run = functools.partial(llm.generate, max_tokens=1) if tokens == 1 else llm.logits  # One is a graph.
         traced = gpu_launches(functools.partial(run, list(range(tokens))))
         launched = [function_of(name) for name in traced if not name.startswith("Mem")]
         counts = collections.Counter(name for name in launched if name not in HELPERS)
-        assert counts == planned_functions(plan, tokens), f"at {tokens} tokens"
+        counts.subtract(planned_functions(plan, tokens))
+        differences |= {(tokens, name): count for name, count in counts.items() if count}
+    assert not differences, f"launches beyond the plan, by tokens and function: {differences}"

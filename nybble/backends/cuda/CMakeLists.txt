@@ -24,6 +24,7 @@ set_source_files_properties(catalogue.cpp PROPERTIES
 target_sources(nybble_cuda PRIVATE
   attention/decode.cu
   attention/prefill.cu
+  attention/warpgroups.cu
   device.cu
   discovery.cu
   limits.cu

@@ -11,7 +11,10 @@ def write_profile(report: _core.DecodeBenchmark, unfused: _core.DecodeBenchmark 
     columns = [_cells(each) for each in (report, unfused) if each]
     # A role that only the fused step has comes last.
     floors = {
-        row["role"]: row["floor_microseconds"] for each in (unfused, report) if each for row in each["profile"]
+        row["role"]: row["floor_microseconds"]
+        for each in (unfused, report)
+        if each
+        for row in each["profile"]
     }
     floors |= dict.fromkeys(["all, one at a time", "the step"], report["floor_microseconds"])
     rows = [

@@ -40,7 +40,7 @@ KvCacheDtype = Annotated[
     ),
 ]
 NoFuse = Annotated[
-    bool, typer.Option("--no-fuse", help="Run q, k and v, and a dense MLP's activation, apart.")
+    bool, typer.Option("--no-fuse", help="Run the norms, q, k, v, RoPE and a dense activation apart.")
 ]
 # For commands that know the option only so as to say why it cannot apply.
 RefusedNoFuse = Annotated[bool, typer.Option("--no-fuse", hidden=True)]

@@ -42,12 +42,16 @@ Assessment assess_decode(const AttentionOp& op, int64_t tokens, const DeviceDesc
   return assessment;
 }
 
+template <int kWarps>
 Assessment assess_prefill(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
   // A block's rows are all of one sequence.
   const int64_t runs = op.single_runs ? tokens : 1;
-  const int64_t blocks_per_run = ceil_div(tokens / runs * op.heads.group(), kAttentionWarps * kPrefillRows);
-  return assess_blocks(op, runs * blocks_per_run * op.heads.kv_heads, typical_keys(op), 1.5,
-                       prefill_shared_bytes(op), device);
+  const int64_t blocks_per_run = ceil_div(tokens / runs * op.heads.group(), kWarps * kPrefillRows);
+  // A block of warpgroups has a multiprocessor to itself, so it counts as two. Its round takes about
+  // as long as theirs, for half as many rows again.
+  const bool warpgroups = kWarps == kWarpgroupAttentionWarps;
+  return assess_blocks(op, runs * blocks_per_run * op.heads.kv_heads * (warpgroups ? 2 : 1), typical_keys(op),
+                       warpgroups ? 1.55 : 1.5, prefill_shared_bytes(op), device);
 }
 
 Assessment assess_rope_decode(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
@@ -78,14 +82,17 @@ void launch_after_rope(const AttentionOp& op, const AttentionOp::Arguments& argu
 }  // namespace
 
 void add_attention_kernels(Catalogue& catalogue) {
-  const auto add = [&](std::string_view name, auto assess, decltype(Kernel<AttentionOp>::launch) launch) {
-    catalogue.add<AttentionOp>({name, Backend::kCuda, {}, assess, launch});
+  const auto add = [&](std::string_view name, auto assess, decltype(Kernel<AttentionOp>::launch) launch,
+                       const std::vector<Feature>& features = {}) {
+    catalogue.add<AttentionOp>({name, Backend::kCuda, features, assess, launch});
   };
   add("cuda_attention_decode", assess_after_rope<assess_decode>,
       NYBBLE_LAUNCHER(launch_after_rope<launch_decode_attention>));
   add("cuda_attention_rope_decode", assess_rope_decode, NYBBLE_LAUNCHER(launch_rope_attention));
-  add("cuda_attention_prefill", assess_after_rope<assess_prefill>,
+  add("cuda_attention_prefill", assess_after_rope<assess_prefill<kAttentionWarps>>,
       NYBBLE_LAUNCHER(launch_after_rope<launch_prefill_attention>));
+  add("cuda_attention_warpgroups", assess_after_rope<assess_prefill<kWarpgroupAttentionWarps>>,
+      NYBBLE_LAUNCHER(launch_after_rope<launch_warpgroup_attention>), {Feature::kWarpgroupMma});
 }
 
 }  // namespace nybble::cuda

@@ -55,19 +55,26 @@ __device__ void attend_to_dealt_pages(const AttentionParameters& parameters, con
     }
     ptx::commit_copies();
   };
-
-  token.load();
+  const auto start_first_copies = [&] {
 #pragma unroll
-  for (int turn = 0; turn < kDecodeStages; ++turn) start_copy(turn, turn);
-  token.prepare();
+    for (int turn = 0; turn < kDecodeStages; ++turn) start_copy(turn, turn);
+  };
+
+  // Either way, the queries are the first thing to be loaded.
+  if constexpr (Token::kIsRaw) {
+    token.load();
+    start_first_copies();
+    token.turn();
+  }
   const int head = lane_index() / 4;
   DecodeSoftmax<Page> softmax(head < heads.count ? token.query(head) : nullptr,
                               parameters.op.heads.dimension);
+  if constexpr (!Token::kIsRaw) start_first_copies();
   for (int turn = 0, stage = 0; pages.has(turn); ++turn, stage = stage + 1 < kDecodeStages ? stage + 1 : 0) {
     ptx::wait_for_copies<kDecodeStages - 1>();
     __syncwarp();
     const KeyRange slots = keys.slots_of(pages.page(turn));
-    token.template complete<Page>(memory.pages[stage], slots);
+    if constexpr (Token::kIsRaw) token.template complete<Page>(memory.pages[stage], slots);
     softmax.attend(memory.pages[stage], slots, parameters);
     __syncwarp();  // the stage is free
     start_copy(turn + kDecodeStages, stage);
@@ -107,7 +114,7 @@ __device__ void store_block_result(const AttentionParameters& parameters, const 
     const float4 values = merge_warps(memory, index / kHead, column, tally);
     if (partials.splits == 1) {
       float4 normalized{};
-      add_scaled(normalized, parameters.normalizer(head, tally.anchor, tally.sum), values);
+      add_scaled(normalized, parameters.normalizer(parameters.sink(head), tally.anchor, tally.sum), values);
       store_4_bf16(parameters.output(heads.token, head) + column, normalized);
     } else {
       const int token = heads.token - parameters.arguments.first_token;
@@ -152,6 +159,7 @@ __global__ void __launch_bounds__(kLargestHead)
   const int column = min(threadIdx.x, heads.dimension - 1);
 
   ptx::let_next_kernel_start();
+  const float sink = parameters.sink(head);
   ptx::wait_for_previous_kernel();
   const Tally tally =
       lane_index() < partials.splits ? partials.tallies[first_partial + lane_index()] : Tally{kNoScore, 0};
@@ -163,7 +171,7 @@ __global__ void __launch_bounds__(kLargestHead)
   }
   const float largest = warp_max(tally.anchor);
   const float factor = exp2f(tally.anchor - largest);
-  const float normalizer = parameters.normalizer(head, largest, warp_sum(factor * tally.sum));
+  const float normalizer = parameters.normalizer(sink, largest, warp_sum(factor * tally.sum));
   float merged = 0;
 #pragma unroll
   for (int split = 0; split < kMostSplits; ++split)

@@ -28,15 +28,13 @@ struct BlockHeads {
 
 class TurnedToken {
  public:
+  static constexpr bool kIsRaw = false;
+
   __device__ TurnedToken(const AttentionParameters& parameters, const BlockHeads& heads, KeyRange /*keys*/)
       : first_query_(parameters.query(heads.token, heads.first)), dimension_(parameters.op.heads.dimension) {}
 
   __device__ static KeyRange cached(KeyRange keys) { return keys; }
-  __device__ void load() {}
-  __device__ void prepare() {}
   __device__ const Bf16* query(int head) const { return first_query_ + head * dimension_; }
-  template <class Page>
-  __device__ void complete(std::byte* /*page*/, KeyRange /*slots*/) const {}
 
  private:
   const Bf16* first_query_;
@@ -47,6 +45,8 @@ class TurnedToken {
 // and hands them over in shared memory, so that nothing waits for them to pass through the cache.
 class RawToken {
  public:
+  static constexpr bool kIsRaw = true;
+
   // It may run before the previous kernel has finished.
   __device__ RawToken(const AttentionParameters& parameters, const BlockHeads& heads, KeyRange keys)
       : parameters_(parameters),
@@ -73,7 +73,7 @@ class RawToken {
 
   // Two warps write the new rows for this block, and two for the cache. If a KV head has several blocks of
   // queries, they all write the same bytes there.
-  __device__ void prepare() {
+  __device__ void turn() {
 #pragma unroll
     for (int index = 0; index < 2; ++index) {
       queries_[index].turn();

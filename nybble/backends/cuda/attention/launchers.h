@@ -9,6 +9,8 @@
 namespace nybble::cuda {
 
 constexpr int kAttentionWarps = 4;
+constexpr int kWarpgroupAttentionWarps = 12;
+constexpr int kRoundPages = 4;    // that a prefill block takes at a time
 constexpr int kPrefillRows = 16;  // of one warp: the height of a tensor-core product
 constexpr int kDecodeHeads = 8;   // of one warp: its width
 constexpr int kDecodeStages = 2;  // pages that a warp has room for
@@ -29,12 +31,11 @@ constexpr int quantized_page_bytes(int head) {
   return shared_page_bytes(head, 8, block_size(KvFormat::kMxfp8));
 }
 
-// Each warp loads one page of the next round while the block works on this one, which is bf16 by then.
+// The next round loads while the block works on this one, which is bf16 by then.
 inline int prefill_shared_bytes(const AttentionOp& op) {
   const int head = padded_head(op.heads.dimension);
   const int bf16_bytes = shared_page_bytes(head, 16);
-  return kAttentionWarps *
-         (bf16_bytes + (is_quantized(op.kv_format) ? quantized_page_bytes(head) : bf16_bytes));
+  return kRoundPages * (bf16_bytes + (is_quantized(op.kv_format) ? quantized_page_bytes(head) : bf16_bytes));
 }
 
 // Blocks that the decode kernel gives each token before it splits the keys.
@@ -60,6 +61,11 @@ inline DecodeShape decode_shape(const AttentionOp& op, int64_t tokens, const Dev
   const int page_bytes =
       shared_page_bytes(padded_head(op.heads.dimension), code_bits(op.kv_format), block_size(op.kv_format));
   shape.shared_bytes = kAttentionWarps * kDecodeStages * page_bytes;
+  // One token's blocks start early, wherever there is room. Unless at most two fit on a multiprocessor they
+  // crowd onto a few, which then cannot read a long context fast enough.
+  if (op.rope && shape.splits > 1) {
+    shape.shared_bytes = std::max(shape.shared_bytes, static_cast<int>(device.shared_memory_per_block / 3));
+  }
   return shape;
 }
 
@@ -76,5 +82,7 @@ void launch_decode_attention(const AttentionOp& op, const AttentionOp::Arguments
                              const LaunchContext& context);
 void launch_prefill_attention(const AttentionOp& op, const AttentionOp::Arguments& arguments,
                               const LaunchContext& context);
+void launch_warpgroup_attention(const AttentionOp& op, const AttentionOp::Arguments& arguments,
+                                const LaunchContext& context);
 
 }  // namespace nybble::cuda

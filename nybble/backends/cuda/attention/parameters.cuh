@@ -47,11 +47,14 @@ struct AttentionParameters {
             layout.row(arguments.cache.values, page_number, kv_head, 0).codes};
   }
 
-  // What multiplies the sum of weighted values. The sink takes part in the softmax like a key whose value is
-  // zero.
-  __device__ float normalizer(int head, float largest, float sum) const {
-    if (arguments.sinks != nullptr) sum += exp2f(arguments.sinks[head] * kLog2E - largest);
-    return arguments.cache.scales.values / sum;
+  // It takes part in the softmax like the score of a key whose value is zero.
+  __device__ float sink(int head) const {
+    return arguments.sinks != nullptr ? arguments.sinks[head] * kLog2E : -INFINITY;
+  }
+
+  // What multiplies the sum of weighted values.
+  __device__ float normalizer(float sink, float largest, float sum) const {
+    return arguments.cache.scales.values / (sum + exp2f(sink - largest));
   }
 
  private:

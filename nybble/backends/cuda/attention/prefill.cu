@@ -1,110 +1,49 @@
-// Attention for runs of many tokens. A block takes 64 rows of one sequence and one KV head, where the query
-// heads that share the KV head are neighbouring rows, so each page is loaded once for all of them.
-#include "nybble/backends/cuda/attention/prefill_softmax.cuh"
-#include "nybble/backends/cuda/launch.cuh"
-#include "nybble/backends/cuda/ptx/dependent_launch.cuh"
+// Prefill attention on mma.sync. Each warp loads the keys and values into its own registers.
+#include "nybble/backends/cuda/attention/prefill_block.cuh"
 
 namespace nybble::cuda {
 namespace {
 
-constexpr int kBlockRows = kAttentionWarps * kPrefillRows;
+struct WarpProducts {
+  static constexpr int kWarps = kAttentionWarps;
 
-// The two rows that a lane works on.
-struct LaneRows {
-  const Bf16* queries[2];
-  Bf16* outputs[2];  // null past the end of the run
-  KeyRange visible[2];
-  int heads[2];
+  __device__ static void publish() {}
+
+  template <int kHead>
+  __device__ static void score(ptx::SharedAddress keys, const uint4 (&queries)[kHead / 16],
+                               float (&scores)[2 * kRoundPages][4]) {
+    using Page = Bf16Page<kHead>;
+    const int slot = lane_index() / 16 * 8 + lane_index() % 8;
+#pragma unroll
+    for (int page = 0; page < kRoundPages; ++page) {
+#pragma unroll
+      for (int step = 0; step < kHead / 16; ++step) {
+        const uint4 key = ptx::load_matrices(keys + page * Page::kStride + step / 4 * Page::kPartBytes +
+                                             Page::place_of(slot, 2 * step % 8 + lane_index() / 8 % 2));
+        ptx::mma(scores[2 * page], queries[step], key.x, key.y);
+        ptx::mma(scores[2 * page + 1], queries[step], key.z, key.w);
+      }
+    }
+  }
+
+  template <int kHead, class WeightsOf>
+  __device__ static void add_values(ptx::SharedAddress values, WeightsOf weights_of,
+                                    float (&sums)[kHead / 8][4]) {
+    using Page = Bf16Page<kHead>;
+#pragma unroll
+    for (int page = 0; page < kRoundPages; ++page) {
+      const uint4 weights = weights_of(page);
+#pragma unroll
+      for (int step = 0; step < kHead / 16; ++step) {
+        const uint4 value = ptx::load_matrices_transposed(
+            values + page * Page::kStride + step / 4 * Page::kPartBytes +
+            Page::place_of(lane_index() % 16, 2 * step % 8 + lane_index() / 16));
+        ptx::mma(sums[2 * step], weights, value.x, value.y);
+        ptx::mma(sums[2 * step + 1], weights, value.z, value.w);
+      }
+    }
+  }
 };
-
-__device__ LaneRows find_rows(const AttentionParameters& parameters, int first_row, int rows, int run_start,
-                              int first_position, int kv_head) {
-  const int group = parameters.group;
-  LaneRows lane;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int wanted = first_row + warp_index() * kPrefillRows + half * 8 + lane_index() / 4;
-    const int row = min(wanted, rows - 1);
-    const int position = first_position + row / group;
-    lane.heads[half] = kv_head * group + row % group;
-    lane.queries[half] = parameters.query(run_start + row / group, lane.heads[half]);
-    lane.outputs[half] =
-        wanted < rows ? parameters.output(run_start + row / group, lane.heads[half]) : nullptr;
-    lane.visible[half] = {parameters.op.first_visible_key(position), position + 1};
-  }
-  return lane;
-}
-
-template <int kHead>
-__device__ void store_rows(const AttentionParameters& parameters, const LaneRows& lane,
-                           const PrefillSoftmax<kHead>& softmax) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float normalizer =
-        parameters.normalizer(lane.heads[half], softmax.largest[half], softmax.sum(half));
-#pragma unroll
-    for (int group = 0; group < kHead / 8; ++group) {
-      if (lane.outputs[half] == nullptr || group * 8 >= parameters.op.heads.dimension) continue;
-      *reinterpret_cast<uint32_t*>(lane.outputs[half] + group * 8 + lane_index() % 4 * 2) = pack_bf16(
-          softmax.values[group][2 * half] * normalizer, softmax.values[group][2 * half + 1] * normalizer);
-    }
-  }
-}
-
-// Numbers the tiles of kBlockRows rows in a step, so that a block can find its own without a running sum. A
-// sequence's tiles start at the tile that its first row would be in if rows were packed, plus one for each
-// sequence before it. That leaves at most one idle tile a sequence.
-__host__ __device__ int first_tile(int run_start, int sequence, int group) {
-  return run_start * group / kBlockRows + sequence;
-}
-
-__device__ int sequence_of_tile(const AttentionParameters& parameters, int tile) {
-  const RaggedBatch& batch = parameters.arguments.batch;
-  const int first = parameters.arguments.first_token;
-  const int group = parameters.group;
-  int passed = 0;
-  for (int sequence = first + 1 + lane_index(); sequence < batch.sequences; sequence += 32) {
-    passed += first_tile(batch.run_starts[sequence], sequence, group) <= tile ? 1 : 0;
-  }
-  return first + integer_sum(passed);
-}
-
-// A round is kAttentionWarps neighbouring pages, of which each warp loads one.
-template <int kHead, bool kQuantized>
-__device__ void attend_in_rounds(const AttentionParameters& parameters, int sequence, int kv_head,
-                                 KeyRange keys, const LaneRows& lane, PrefillSoftmax<kHead>& softmax) {
-  using Page = CachedPage<kHead, kQuantized>;
-  constexpr int kRoundBytes = kAttentionWarps * Bf16Page<kHead>::kBytes;
-  std::byte* memory = dynamic_shared_memory();
-  const int warp = warp_index();
-  // Rounds of bf16 pages alternate between the two halves of the memory. Quantised pages always arrive in the
-  // second, and are expanded into the first.
-  const auto arrival = [&](int round) {
-    return memory + (kQuantized ? 1 : round % 2) * kRoundBytes + warp * Page::kBytes;
-  };
-  DealtPages pages(parameters.arguments.batch.pages_of(sequence), keys, warp, kAttentionWarps);
-  const auto first_key = [&](int round) { return (pages.page(round) - warp) * kPageTokens; };
-  const auto start_copy = [&](int round) {
-    if (first_key(round) >= keys.end) return;
-    Page::copy(arrival(round), parameters.head_page(pages.look_up(round), kv_head), parameters.layout,
-               keys.slots_of(pages.page(round)));
-    ptx::commit_copies();
-  };
-
-  start_copy(0);
-  for (int round = 0; first_key(round) < keys.end; ++round) {
-    std::byte* ready = memory + (kQuantized ? 0 : round % 2) * kRoundBytes;
-    ptx::wait_for_copies<0>();
-    __syncthreads();  // this round has arrived, and every warp has left the last
-    if constexpr (kQuantized) {
-      Page::expand(arrival(round), ready + warp * Bf16Page<kHead>::kBytes, parameters.layout,
-                   keys.slots_of(pages.page(round)));
-      __syncthreads();
-    }
-    start_copy(round + 1);
-    softmax.template attend<kAttentionWarps>(ready, first_key(round), lane.visible);
-  }
-}
 
 // Turing would spill to fit a third block. 0 leaves the choice to the compiler.
 #if __CUDA_ARCH__ >= 800
@@ -116,46 +55,17 @@ constexpr int kLeastBlocks = 1;
 template <int kHead, bool kQuantized>
 __global__ void __launch_bounds__(kAttentionWarps * 32, kLeastBlocks)
     prefill_attention_kernel(const __grid_constant__ AttentionParameters parameters, const int end_tile) {
-  const AttentionOp& op = parameters.op;
-  const RaggedBatch& batch = parameters.arguments.batch;
-  const int group = parameters.group;
-  const int kv_head = blockIdx.x % op.heads.kv_heads;
-  const int tile = end_tile - 1 - blockIdx.x / op.heads.kv_heads;  // later rows see more keys, so start first
-
-  ptx::let_next_kernel_start();
-  ptx::wait_for_previous_kernel();
-  const int sequence = sequence_of_tile(parameters, tile);
-  const int run_start = batch.run_starts[sequence];
-  const int rows = (batch.run_starts[sequence + 1] - run_start) * group;
-  const int first_row = (tile - first_tile(run_start, sequence, group)) * kBlockRows;
-  if (first_row >= rows) return;
-  const int first_position = batch.positions[run_start];
-  const KeyRange keys{op.first_visible_key(first_position + first_row / group),
-                      first_position + (min(first_row + kBlockRows, rows) - 1) / group + 1};
-
-  const LaneRows lane = find_rows(parameters, first_row, rows, run_start, first_position, kv_head);
-  PrefillSoftmax<kHead> softmax(lane.queries, parameters);
-  attend_in_rounds<kHead, kQuantized>(parameters, sequence, kv_head, keys, lane, softmax);
-  store_rows(parameters, lane, softmax);
-}
-
-template <int kHead>
-auto kernel_for(KvFormat format) {
-  return is_quantized(format) ? prefill_attention_kernel<kHead, true>
-                              : prefill_attention_kernel<kHead, false>;
+  attend_to_tile<kHead, kQuantized, WarpProducts>(parameters, end_tile);
 }
 
 }  // namespace
 
 void launch_prefill_attention(const AttentionOp& op, const AttentionOp::Arguments& arguments,
                               const LaunchContext& context) {
-  const int group = op.heads.group();
-  const int end_tile = first_tile(static_cast<int>(arguments.queries.rows), arguments.batch.sequences, group);
-  const int tiles = end_tile - first_tile(arguments.first_token, arguments.first_token, group);
-  const auto kernel = padded_head(op.heads.dimension) == 64 ? kernel_for<64>(op.kv_format)
-                                                            : kernel_for<kLargestHead>(op.kv_format);
-  launch(kernel, {dim3(tiles * op.heads.kv_heads), kAttentionWarps * 32, prefill_shared_bytes(op)}, context,
-         AttentionParameters{op, arguments}, end_tile);
+  const auto kernel_for = []<class Head, class Quantized>(Head, Quantized) {
+    return &prefill_attention_kernel<Head::value, Quantized::value>;
+  };
+  launch_tiles<WarpProducts::kWarps>(kernel_for, op, arguments, context);
 }
 
 }  // namespace nybble::cuda

@@ -9,12 +9,19 @@
 
 namespace nybble::cuda {
 
-// A page's keys, then its values, as tensor cores read them.
+// A round of pages lies in shared memory as wgmma reads it: the keys and then the values, each cut into parts
+// of 64 columns. A part has a swizzled row of 128 bytes for each of the round's slots.
 template <int kHead>
 struct Bf16Page {
-  static constexpr int kRowBytes = kHead * 2;
-  static constexpr int kValuesOffset = kPageTokens * kRowBytes;
-  static constexpr int kBytes = shared_page_bytes(kHead, 16);
+  static constexpr int kStride = kPageTokens * 128;  // from one page of a round to the next
+  static constexpr int kPartBytes = kRoundPages * kStride;
+  static constexpr int kValuesOffset = kHead / 64 * kPartBytes;
+  static constexpr int kRoundBytes = kRoundPages * shared_page_bytes(kHead, 16);
+
+  // Of a chunk of eight elements, from the start of its page.
+  __device__ static int place_of(int slot, int chunk) {
+    return chunk / 8 * kPartBytes + ptx::swizzled<128>(slot, chunk % 8);
+  }
 
   // Calls visit(slot, chunk) for this lane's chunks of eight elements.
   template <class Visit>
@@ -31,7 +38,7 @@ struct Bf16Page {
     for_each_chunk([&](int slot, int chunk) {
       const bool valid = slots.contains(slot) && chunk * 16 < layout.row_bytes;
       const int offset = slot * layout.row_bytes + chunk * 16;
-      const ptx::SharedAddress row = ptx::shared_address(target) + ptx::swizzled<kRowBytes>(slot, chunk);
+      const ptx::SharedAddress row = ptx::shared_address(target) + place_of(slot, chunk);
       ptx::copy_16_or_zero(row, source.keys + offset, valid);
       ptx::copy_16_or_zero(row + kValuesOffset, source.values + offset, valid);
     });
@@ -41,8 +48,8 @@ struct Bf16Page {
 // A page's keys, then its values, each with the bytes that it has in the cache.
 template <int kHead>
 struct QuantizedPage {
-  static constexpr int kBytes = quantized_page_bytes(kHead);
-  static constexpr int kValuesOffset = kBytes / 2;
+  static constexpr int kStride = quantized_page_bytes(kHead);
+  static constexpr int kValuesOffset = kStride / 2;
 
   // Starts the copy. The codes of other slots are left out.
   __device__ static void copy(std::byte* target, HeadPage source, const KvLayout& layout, KeyRange slots) {
@@ -92,8 +99,8 @@ struct QuantizedPage {
           pairs = scale_pairs(pairs, block_scale(stored + tensor * kValuesOffset, layout, slots, slot,
                                                  chunk * 8 / Codes::kBlock));
         }
-        *reinterpret_cast<uint4*>(target + tensor * Target::kValuesOffset +
-                                  ptx::swizzled<Target::kRowBytes>(slot, chunk)) = pairs;
+        *reinterpret_cast<uint4*>(target + tensor * Target::kValuesOffset + Target::place_of(slot, chunk)) =
+            pairs;
       }
     });
   }

@@ -6,7 +6,10 @@
 namespace nybble::cuda {
 
 // Lane 4·g + t works on rows g (half 0) and g + 8 (half 1).
-template <int kHead>
+//
+// Products::score(keys, queries, scores) and Products::add_values(values, weights, sums) multiply by a round
+// of Bf16Pages, with operands in the layouts of mma().
+template <int kHead, class Products>
 class PrefillSoftmax {
  public:
   float values[kHead / 8][4] = {};  // Σ 2^(score - largest) · value, as C operands
@@ -26,41 +29,26 @@ class PrefillSoftmax {
     }
   }
 
-  // Takes in kPages neighbouring Bf16Pages, of which each row sees only its `visible` keys.
-  template <int kPages>
-  __device__ void attend(const std::byte* first_page, int first_key, const KeyRange (&visible)[2]) {
-    const ptx::SharedAddress pages = ptx::shared_address(first_page);
-    float scores[2 * kPages][4] = {};
-#pragma unroll
-    for (int page = 0; page < kPages; ++page) {
-      score_page(pages + page * Page::kBytes, scores[2 * page], scores[2 * page + 1]);
-    }
+  // Takes in a round, of which each row sees only its `visible` keys.
+  __device__ void attend(const std::byte* round, int first_key, const KeyRange (&visible)[2]) {
+    const ptx::SharedAddress keys = ptx::shared_address(round);
+    float scores[2 * kRoundPages][4] = {};
+    Products::template score<kHead>(keys, queries_, scores);
     exponentiate(scores, 0, first_key, visible[0]);
     exponentiate(scores, 1, first_key, visible[1]);
-#pragma unroll
-    for (int page = 0; page < kPages; ++page) {
-      add_page_values(pages + page * Page::kBytes + Page::kValuesOffset, scores[2 * page],
-                      scores[2 * page + 1]);
-    }
+    const auto weights = [&](int page) {
+      const float(&early)[4] = scores[2 * page];
+      const float(&late)[4] = scores[2 * page + 1];
+      return uint4{pack_bf16(early[0], early[1]), pack_bf16(early[2], early[3]), pack_bf16(late[0], late[1]),
+                   pack_bf16(late[2], late[3])};
+    };
+    Products::template add_values<kHead>(keys + Bf16Page<kHead>::kValuesOffset, weights, values);
   }
 
   // Σ 2^(score - largest) over a row.
   __device__ float sum(int half) const { return warp_sum<4>(sums_[half]); }
 
  private:
-  using Page = Bf16Page<kHead>;
-
-  __device__ void score_page(ptx::SharedAddress keys, float (&early)[4], float (&late)[4]) const {
-    const int slot = lane_index() / 16 * 8 + lane_index() % 8;
-#pragma unroll
-    for (int step = 0; step < kHead / 16; ++step) {
-      const uint4 key =
-          ptx::load_matrices(keys + ptx::swizzled<Page::kRowBytes>(slot, 2 * step + lane_index() / 8 % 2));
-      ptx::mma(early, queries_[step], key.x, key.y);
-      ptx::mma(late, queries_[step], key.z, key.w);
-    }
-  }
-
   // Turns one row's scores into weights, and rescales what came before to the new largest score.
   template <int kGroups>
   __device__ void exponentiate(float (&scores)[kGroups][4], int half, int first_key, KeyRange visible) {
@@ -90,18 +78,6 @@ class PrefillSoftmax {
     for (auto& group : values) {
       group[2 * half] *= correction;
       group[2 * half + 1] *= correction;
-    }
-  }
-
-  __device__ void add_page_values(ptx::SharedAddress page, const float (&early)[4], const float (&late)[4]) {
-    const uint4 weights{pack_bf16(early[0], early[1]), pack_bf16(early[2], early[3]),
-                        pack_bf16(late[0], late[1]), pack_bf16(late[2], late[3])};
-#pragma unroll
-    for (int step = 0; step < kHead / 16; ++step) {
-      const uint4 value = ptx::load_matrices_transposed(
-          page + ptx::swizzled<Page::kRowBytes>(lane_index() % 16, 2 * step + lane_index() / 16));
-      ptx::mma(values[2 * step], weights, value.x, value.y);
-      ptx::mma(values[2 * step + 1], weights, value.z, value.w);
     }
   }
 

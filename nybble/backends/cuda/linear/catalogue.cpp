@@ -16,7 +16,7 @@ Assessment assess_strip(const LinearOp& op, int64_t tokens, const DeviceDescript
   Assessment assessment{
       .microseconds = strip_product_microseconds(op.weight, crowding * static_cast<double>(blocks),
                                                  static_cast<double>(op.weight.bytes_per_expert()), device),
-      .shared_memory_bytes = int64_t{warps_per_strip(op.weight, blocks, kTokens, device)} *
+      .shared_memory_bytes = int64_t{linear_strip_warps(op.weight, blocks, kTokens, device)} *
                              strip_ring_bytes(op.weight.format, kTokens)};
   assess_product(op.weight, ProductKind::kStrip, device, assessment);
   return assessment;

@@ -18,14 +18,22 @@ struct NormStripShape {
 
   static NormStripShape of(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
     const StripGeometry geometry = StripGeometry::of(op.weight);
-    int warps = warps_per_strip(op.weight, geometry.strips * tokens, 1, device);
-    if (const char* w = getenv("NW"); w && geometry.strips > 100) warps = atoi(w);  // EXPERIMENT
+    // More warps than a plain strip gets: they also share the pass over the row.
+    const int warps = warps_per_strip(op.weight, geometry.strips * tokens, 1, device, 28);
     const int64_t product_bytes =
         int64_t{warps} * strip_ring_bytes(op.weight.format, 1) + int64_t{geometry.tiles} * kInputTileBytes;
     return {(geometry.strips + 1) * tokens, warps,
             std::max(product_bytes, norm_shared_bytes({op.weight.columns}))};
   }
 };
+
+// Once one token's rings hold the whole strip, more warps only make the block wait longer for room to start.
+inline int linear_strip_warps(const WeightShape& shape, int64_t blocks, int tokens,
+                              const DeviceDescription& device) {
+  const int warps = warps_per_strip(shape, blocks, tokens, device);
+  const int enough = ceil_div(StripGeometry::of(shape).tiles, strip_stages(shape.format));
+  return tokens == 1 ? std::min(warps, std::max(enough, kFewestStripWarps)) : warps;
+}
 
 // kTokens is 1 or 8.
 template <int kTokens>

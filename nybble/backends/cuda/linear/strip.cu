@@ -48,9 +48,7 @@ void launch_strip_linear(const LinearOp& op, const LinearOp::Arguments& argument
                               op.activation,
                               ceil_div(tokens, kTokens)};
   const int64_t blocks = int64_t{parameters.weight.geometry.strips} * parameters.token_groups;
-  int warps = warps_per_strip(op.weight, blocks, kTokens, *context.device);
-  if (const char* w = getenv("OW"); w && kTokens == 1 && blocks > 100 && blocks < 200)
-    warps = atoi(w);  // EXPERIMENT
+  const int warps = linear_strip_warps(op.weight, blocks, kTokens, *context.device);
   const auto launch_for = [&]<class Tile>(Tile) {
     launch(strip_linear_kernel<Tile, kTokens>,
            {dim3(blocks), warps * 32, warps * strip_ring_bytes(Tile::kFormat, kTokens)}, context, parameters);

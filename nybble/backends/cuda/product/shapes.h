@@ -35,6 +35,8 @@ NYBBLE_HOST_DEVICE inline BandPlace place_in_band(int index, int token_tiles, in
 // Strip products (strip_product.cuh): each warp streams part of one strip past 1 or 8 tokens.
 
 constexpr int kMostStripWarps = 16;  // in a block
+constexpr int kFewestStripWarps =
+    6;  // many short blocks spread over the processors better than few long ones
 
 NYBBLE_HOST_DEVICE constexpr int strip_stages(WeightFormat format) {
   return is_fp4(format) ? 6 : format == WeightFormat::kFp8 ? 3 : 2;
@@ -46,13 +48,11 @@ NYBBLE_HOST_DEVICE constexpr int strip_ring_bytes(WeightFormat format, int token
 
 // How many warps share a strip: enough to keep memory busy, and few enough that the next kernel fits beside.
 inline int warps_per_strip(const WeightShape& shape, int64_t strips, int tokens,
-                           const DeviceDescription& device) {
-  constexpr int kWarpsPerProcessor = 24;
-  constexpr int kFewestWarps = 6;  // many short blocks spread over the processors better than few long ones
+                           const DeviceDescription& device, int warps_per_processor = 24) {
   const int64_t affordable = device.shared_memory_per_block / 2 / strip_ring_bytes(shape.format, tokens);
   const int64_t most = std::min<int64_t>({kMostStripWarps, affordable, StripGeometry::of(shape).tiles});
   const int64_t wanted =
-      std::max<int64_t>(kFewestWarps, kWarpsPerProcessor * int64_t{device.processors} / strips);
+      std::max<int64_t>(kFewestStripWarps, warps_per_processor * int64_t{device.processors} / strips);
   return static_cast<int>(std::max<int64_t>(1, std::min(wanted, most)));
 }
 

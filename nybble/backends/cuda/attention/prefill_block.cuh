@@ -1,0 +1,165 @@
+// Attention for runs of many tokens. A block takes 16 rows a warp of one sequence and one KV head, where the
+// query heads that share the KV head are neighbouring rows, so each page is loaded once for all of them.
+//
+// Besides what PrefillSoftmax asks of them, Products give the block's kWarps, and publish(), which a warp
+// calls between writing a page and the barrier before its use.
+#pragma once
+
+#include "nybble/backends/cuda/attention/prefill_softmax.cuh"
+#include "nybble/backends/cuda/launch.cuh"
+#include "nybble/backends/cuda/ptx/dependent_launch.cuh"
+
+namespace nybble::cuda {
+
+// The two rows that a lane works on.
+struct LaneRows {
+  const Bf16* queries[2];
+  Bf16* outputs[2];  // null past the end of the run
+  KeyRange visible[2];
+  int heads[2];
+};
+
+__device__ inline LaneRows find_rows(const AttentionParameters& parameters, int first_row, int rows,
+                                     int run_start, int first_position, int kv_head) {
+  const int group = parameters.group;
+  LaneRows lane;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int wanted = first_row + warp_index() * kPrefillRows + half * 8 + lane_index() / 4;
+    const int row = min(wanted, rows - 1);
+    const int position = first_position + row / group;
+    lane.heads[half] = kv_head * group + row % group;
+    lane.queries[half] = parameters.query(run_start + row / group, lane.heads[half]);
+    lane.outputs[half] =
+        wanted < rows ? parameters.output(run_start + row / group, lane.heads[half]) : nullptr;
+    lane.visible[half] = {parameters.op.first_visible_key(position), position + 1};
+  }
+  return lane;
+}
+
+template <int kHead, class Products>
+__device__ void store_rows(const AttentionParameters& parameters, const LaneRows& lane,
+                           const PrefillSoftmax<kHead, Products>& softmax) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float normalizer =
+        parameters.normalizer(parameters.sink(lane.heads[half]), softmax.largest[half], softmax.sum(half));
+#pragma unroll
+    for (int group = 0; group < kHead / 8; ++group) {
+      if (lane.outputs[half] == nullptr || group * 8 >= parameters.op.heads.dimension) continue;
+      *reinterpret_cast<uint32_t*>(lane.outputs[half] + group * 8 + lane_index() % 4 * 2) = pack_bf16(
+          softmax.values[group][2 * half] * normalizer, softmax.values[group][2 * half + 1] * normalizer);
+    }
+  }
+}
+
+// Numbers the tiles of kBlockRows rows in a step, so that a block can find its own without a running sum. A
+// sequence's tiles start at the tile that its first row would be in if rows were packed, plus one for each
+// sequence before it. That leaves at most one idle tile a sequence.
+template <int kBlockRows>
+__host__ __device__ int first_tile(int run_start, int sequence, int group) {
+  return run_start * group / kBlockRows + sequence;
+}
+
+template <int kBlockRows>
+__device__ int sequence_of_tile(const AttentionParameters& parameters, int tile) {
+  const RaggedBatch& batch = parameters.arguments.batch;
+  const int first = parameters.arguments.first_token;
+  const int group = parameters.group;
+  int passed = 0;
+  for (int sequence = first + 1 + lane_index(); sequence < batch.sequences; sequence += 32) {
+    passed += first_tile<kBlockRows>(batch.run_starts[sequence], sequence, group) <= tile ? 1 : 0;
+  }
+  return first + integer_sum(passed);
+}
+
+// A round is kRoundPages neighbouring pages, of which each of the first warps loads one.
+template <int kHead, bool kQuantized, class Products>
+__device__ void attend_in_rounds(const AttentionParameters& parameters, int sequence, int kv_head,
+                                 KeyRange keys, const LaneRows& lane,
+                                 PrefillSoftmax<kHead, Products>& softmax) {
+  using Page = CachedPage<kHead, kQuantized>;
+  constexpr int kRoundBytes = Bf16Page<kHead>::kRoundBytes;
+  std::byte* memory = dynamic_shared_memory();
+  const int warp = warp_index() % kRoundPages;
+  const bool loads = Products::kWarps == kRoundPages || warp_index() < kRoundPages;
+  // Rounds of bf16 pages alternate between the two halves of the memory. Quantised pages always arrive in the
+  // second, and are expanded into the first.
+  const auto arrival = [&](int round) {
+    return memory + (kQuantized ? 1 : round % 2) * kRoundBytes + warp * Page::kStride;
+  };
+  DealtPages pages(parameters.arguments.batch.pages_of(sequence), keys, warp, kRoundPages);
+  const auto first_key = [&](int round) { return (pages.page(round) - warp) * kPageTokens; };
+  const auto start_copy = [&](int round) {
+    if (!loads || first_key(round) >= keys.end) return;
+    Page::copy(arrival(round), parameters.head_page(pages.look_up(round), kv_head), parameters.layout,
+               keys.slots_of(pages.page(round)));
+    ptx::commit_copies();
+  };
+
+  start_copy(0);
+  for (int round = 0; first_key(round) < keys.end; ++round) {
+    std::byte* ready = memory + (kQuantized ? 0 : round % 2) * kRoundBytes;
+    ptx::wait_for_copies<0>();
+    if (!kQuantized && loads) Products::publish();
+    __syncthreads();  // this round has arrived, and every warp has left the last
+    if constexpr (kQuantized) {
+      if (loads) {
+        Page::expand(arrival(round), ready + warp * Bf16Page<kHead>::kStride, parameters.layout,
+                     keys.slots_of(pages.page(round)));
+        Products::publish();
+      }
+      __syncthreads();
+    }
+    start_copy(round + 1);
+    softmax.attend(ready, first_key(round), lane.visible);
+  }
+}
+
+template <int kHead, bool kQuantized, class Products>
+__device__ void attend_to_tile(const AttentionParameters& parameters, int end_tile) {
+  constexpr int kBlockRows = Products::kWarps * kPrefillRows;
+  const AttentionOp& op = parameters.op;
+  const RaggedBatch& batch = parameters.arguments.batch;
+  const int group = parameters.group;
+  const int kv_head = blockIdx.x % op.heads.kv_heads;
+  const int tile = end_tile - 1 - blockIdx.x / op.heads.kv_heads;  // later rows see more keys, so start first
+
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+  const int sequence = sequence_of_tile<kBlockRows>(parameters, tile);
+  const int run_start = batch.run_starts[sequence];
+  const int rows = (batch.run_starts[sequence + 1] - run_start) * group;
+  const int first_row = (tile - first_tile<kBlockRows>(run_start, sequence, group)) * kBlockRows;
+  if (first_row >= rows) return;
+  const int first_position = batch.positions[run_start];
+  const KeyRange keys{op.first_visible_key(first_position + first_row / group),
+                      first_position + (min(first_row + kBlockRows, rows) - 1) / group + 1};
+
+  const LaneRows lane = find_rows(parameters, first_row, rows, run_start, first_position, kv_head);
+  PrefillSoftmax<kHead, Products> softmax(lane.queries, parameters);
+  attend_in_rounds<kHead, kQuantized>(parameters, sequence, kv_head, keys, lane, softmax);
+  store_rows(parameters, lane, softmax);
+}
+
+// kernel_for(head, quantized) takes two compile-time constants, and gives a kernel that calls
+// attend_to_tile().
+template <int kWarps, class KernelFor>
+void launch_tiles(KernelFor kernel_for, const AttentionOp& op, const AttentionOp::Arguments& arguments,
+                  const LaunchContext& context) {
+  constexpr int kBlockRows = kWarps * kPrefillRows;
+  const int group = op.heads.group();
+  const int end_tile =
+      first_tile<kBlockRows>(static_cast<int>(arguments.queries.rows), arguments.batch.sequences, group);
+  const int tiles = end_tile - first_tile<kBlockRows>(arguments.first_token, arguments.first_token, group);
+  const auto for_head = [&](auto head) {
+    return is_quantized(op.kv_format) ? kernel_for(head, std::true_type{})
+                                      : kernel_for(head, std::false_type{});
+  };
+  launch(padded_head(op.heads.dimension) == 64 ? for_head(std::integral_constant<int, 64>{})
+                                               : for_head(std::integral_constant<int, kLargestHead>{}),
+         {dim3(tiles * op.heads.kv_heads), kWarps * 32, prefill_shared_bytes(op)}, context,
+         AttentionParameters{op, arguments}, end_tile);
+}
+
+}  // namespace nybble::cuda

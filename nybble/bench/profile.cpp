@@ -49,6 +49,7 @@ std::vector<RoleProfile> profile_step(Engine& engine, int64_t context) {
       decoder.sample({decoder.logits(1), step.draws.sampling, reinterpret_cast<int32_t*>(draw.get())});
     };
     role.launches = device.count_launches(queue).value_or(role.launches);
+    require(role.launches > 0, "a decode step launches nothing for the role ", role.role);
     // Several steps to a graph, or a short role's time would be that of launching the graph.
     const int64_t steps = Method::of(device).least_calls;
     role.microseconds = time_calls(device, steps, [&] {

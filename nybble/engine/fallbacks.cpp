@@ -30,6 +30,7 @@ void add_unused_devices(Backend used, std::vector<std::string>& warnings) {
 
 // The worst loss to a kernel that the device has, but that declines the problem.
 std::optional<std::string> declined_kernel(const RolePlan& operation) {
+  if (operation.role == "rope_attention") return std::nullopt;  // decode_attention gives the same reasons
   std::optional<std::string> warning;
   double worst = kNotableSlowdown;
   for (const TokenRangePlan& range : operation.plan.ranges) {

@@ -7,6 +7,7 @@ namespace {
 
 LinearOp checked(const LinearOp& op) {
   op.validate_settings();
+  require(!op.norm || op.norm->hidden == op.weight.columns, "linear: the norm must be as wide as the input");
   return op;
 }
 
@@ -26,8 +27,9 @@ void Linear::run(const MatrixView& input, const MatrixView& output, const Launch
   operation_.run({input, packed_, output}, context);
 }
 
-void Linear::run(const AddNormOp::Arguments& norm, const MatrixView& output,
-                 const LaunchContext& context) const {
+void Linear::run_after_norm(const AddNormOp::Arguments& norm, const MatrixView& output,
+                            const LaunchContext& context) const {
+  require(op().norm.has_value(), "linear: this layer was made without a norm");
   operation_.run({norm.output, packed_, output, norm}, context);
 }
 

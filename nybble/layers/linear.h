@@ -19,8 +19,9 @@ class Linear {
 
   // input [tokens, columns] → output [tokens, outputs]
   void run(const MatrixView& input, const MatrixView& output, const LaunchContext& context) const;
-  // The input is the norm's output, which a layer that was given a norm writes first.
-  void run(const AddNormOp::Arguments& norm, const MatrixView& output, const LaunchContext& context) const;
+  // For a layer that was given a norm. It writes the norm's output, which is the product's input.
+  void run_after_norm(const AddNormOp::Arguments& norm, const MatrixView& output,
+                      const LaunchContext& context) const;
 
   [[nodiscard]] const LinearOp& op() const { return operation_.op(); }
   [[nodiscard]] const OperationPlan& plan() const { return operation_.plan(); }

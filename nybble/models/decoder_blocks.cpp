@@ -88,7 +88,9 @@ void NormedLinear::run(const StepBuffers& step, AddNormOp::Arguments norm, const
   norm.weight = norm_weight_.address();
   norm.output = step.normed;
   if (norm_ && step.runs("norm")) norm_->run(norm, step.context);
-  if (step.runs(role_)) linear_.run(norm, output, step.context);
+  if (!step.runs(role_)) return;
+  if (norm_) return linear_.run(step.normed, output, step.context);
+  linear_.run_after_norm(norm, output, step.context);
 }
 
 FinalNorm::FinalNorm(Model& model, const Planning& planning)

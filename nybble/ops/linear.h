@@ -22,8 +22,8 @@ struct LinearOp {
     MatrixView input;  // [tokens, weight.columns]
     PackedWeight weight;
     MatrixView output;  // [tokens, weight.outputs()], in the input's dtype or float32
-    // Its output is `input`. It selects no rows, and its sum is apart from its residual, which many blocks
-    // may be reading.
+    // Its output is `input`. It selects no rows. Nothing may be written over its residual or update,
+    // which many blocks may be reading.
     AddNormOp::Arguments norm = {};
 
     [[nodiscard]] int64_t tokens() const { return input.rows; }

@@ -53,6 +53,8 @@ void LinearOp::validate(const Arguments& arguments, const DeviceDescription& dev
   check.that(
       first.sum.data != nullptr && first.sum.data != first.residual.data && first.selected_rows == nullptr,
       "the norm must write its sum apart from its residual, and select no rows");
+  check.that(first.update.data != first.output.data && first.update.data != arguments.output.data,
+             "the norm's update must be apart from both outputs, because many blocks may be reading it");
 }
 
 void MoeOp::validate_settings() const {
@@ -131,6 +133,11 @@ void AttentionOp::validate(const Arguments& arguments, const DeviceDescription& 
   check.that(qkv.data == arguments.queries.data && qkv.row_stride == arguments.queries.row_stride &&
                  qkv.rows == arguments.tokens() && arguments.first_token == 0,
              "its rope must take the tokens of the queries");
+  check.that(arguments.rope.cache.keys == arguments.cache.keys &&
+                 arguments.rope.cache.values == arguments.cache.values &&
+                 arguments.rope.batch.positions == batch.positions &&
+                 arguments.rope.batch.page_table == batch.page_table,
+             "its rope must be given the same batch and cache");
 }
 
 void SampleOp::validate(const Arguments& arguments, const DeviceDescription& device) const {

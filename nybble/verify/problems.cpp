@@ -69,11 +69,14 @@ template <>
 std::vector<Problem<AttentionOp>> problems() {
   std::vector<Problem<AttentionOp>> all;
   for (const KvFormat format : kKvFormats) {
-    all.push_back({{.heads = {8, 2, 64}, .scale = 0.125F, .window = 40, .kv_format = format}});
-    all.push_back({{.heads = {is_quantized(format) ? 2 : 4, 2, 128}, .scale = 0.09F, .kv_format = format}});
-    AttentionOp after_rope = all.back().op;
-    after_rope.rope = {.heads = after_rope.heads, .kv_format = format};
-    all.push_back({after_rope});
+    const AttentionOp windowed{.heads = {8, 2, 64}, .scale = 0.125F, .window = 40, .kv_format = format};
+    const AttentionOp wide{
+        .heads = {is_quantized(format) ? 2 : 4, 2, 128}, .scale = 0.09F, .kv_format = format};
+    for (AttentionOp op : {windowed, wide}) {
+      all.push_back({op});
+      op.rope = {.heads = op.heads, .kv_format = format};
+      all.push_back({op});
+    }
   }
   return all;
 }

@@ -130,7 +130,7 @@ AttentionOp::Arguments arguments(const AttentionOp& op, Trial& trial) {
   const RopeOp::Arguments rope = op.rope ? rope_arguments(*op.rope, trial, cache) : RopeOp::Arguments{};
   return {.queries = op.rope ? rope.qkv.slice_columns(0, width) : trial.activations(width),
           .sinks = op.window > 0 ? floats(trial, op.heads.query_heads) : nullptr,  // as in gpt-oss
-          .batch = batch(trial),
+          .batch = op.rope ? rope.batch : batch(trial),
           .cache = cache,
           .output = trial.output(trial.activation_dtype(), width),
           .rope = rope};

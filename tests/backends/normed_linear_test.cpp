@@ -56,6 +56,22 @@ TEST_P(NormedLinear, WithoutAnUpdateTheSumIsACopy) {
   expect_agreement({WeightFormat::kBFloat16, 1, 128, 2048}, 3, false);
 }
 
+TEST(NormedLinearArguments, AnUpdateThatWouldBeOverwrittenIsRefused) {
+  const auto device = open_device("reference");
+  const LinearOp op{.weight = {WeightFormat::kBFloat16, 1, 32, 32}, .norm = AddNormOp{32}};
+  const LoadedWeights weights(*device, random_weights(op.weight, 1));
+  Rig rig(*device);
+  const auto row = [&](const char* name) { return rig.output(name, 1, 32, DType::kFloat32); };
+  const MatrixView normed = row("normed");
+  const AddNormOp::Arguments norm{row("residual"), normed,  row("weight").row<float>(0),
+                                  normed,          nullptr, row("sum")};
+  const LinearOp::Arguments arguments{normed, weights.packed, row("output"), norm};
+  EXPECT_THROW(op.validate(arguments, device->description()), Error);
+  LinearOp::Arguments apart = arguments;
+  apart.norm.update = row("update");
+  EXPECT_NO_THROW(op.validate(apart, device->description()));
+}
+
 NYBBLE_TEST_AGAINST_REFERENCE(NormedLinear, LinearOp);
 
 }  // namespace

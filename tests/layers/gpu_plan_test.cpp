@@ -37,7 +37,8 @@ TEST(GpuPlan, FewTokensKeepTheirKernels) {
     EXPECT_EQ(choice(qkv, device, 8), "cuda_linear_strip_8");
     const AttentionOp attention{{32, 4, 128}};
     EXPECT_EQ(choice(attention, device, 1), "cuda_attention_decode");
-    EXPECT_EQ(choice(attention, device, 2048), "cuda_attention_prefill");
+    EXPECT_EQ(choice(attention, device, 2048),
+              device == "h100" ? "cuda_attention_warpgroups" : "cuda_attention_prefill");
     for (const int64_t sequences : {1, 64, 512, 2048}) {
       EXPECT_EQ(choice(AttentionOp{.heads = {64, 8, 64}, .single_runs = true}, device, sequences),
                 "cuda_attention_decode");

@@ -16,7 +16,9 @@ FORMATS = ["nvfp4", "mxfp4", "fp8"]
 # For normal weights. Without the search for block scales, FP4 gives 0.095 and 0.115.
 WEIGHT_ERRORS = {"nvfp4": 0.083, "mxfp4": 0.1135, "fp8": 0.027}
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:nybble")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning:nybble", "ignore:no tokenizer.json", "ignore:transformers 5.17 misreads"
+)
 
 
 def export(checkpoint, folder, format, max_shard_bytes=200_000):
@@ -96,6 +98,14 @@ def test_transformers_loads_a_dense_model(tmp_path, format):
     model, report = AutoModelForCausalLM.from_pretrained(output, output_loading_info=True)
     assert not any(report.values())
     assert_agrees(run_oracle(model), load(output).logits(TOKENS), "cpu")
+
+
+def test_what_the_output_is_not_fit_for_is_pointed_out(tmp_path):
+    with pytest.warns(UserWarning) as caught:
+        export(make_checkpoint("granitemoe", "bf16"), tmp_path, "fp8")
+    messages = " ".join(str(warning.message) for warning in caught)
+    assert "no tokenizer.json" in messages
+    assert "misreads these experts" in messages
 
 
 def test_projections_that_engines_fuse_share_a_global_scale(tmp_path):

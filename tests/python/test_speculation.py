@@ -56,6 +56,7 @@ def test_serve_counts_accepted_tokens(pristine_chat_model):
 
 def test_bench_decode_times_verify_steps(pristine_chat_model, fast_device):
     command = ("bench", "decode", pristine_chat_model, "--context", 32, "--device", fast_device)
+    command += ("--max-tokens", 16)
     steps = json.loads(succeed(*command, "--num-speculative-tokens", "0,4", "--json").stdout)["verify_steps"]
     assert [step["draft_tokens"] for step in steps] == [0, 4]
     assert min(step["microseconds"] for step in steps) > 0

@@ -125,6 +125,7 @@ class PretendGpu final : public Device {
   Fence queue_fence() override { return host_.queue_fence(); }
   void pack(const WeightMatrix&, const PackedWeight&, int64_t, int64_t) override {}
   Graph capture(std::function<void()> work) override { return work; }
+  std::optional<int64_t> count_launches(const std::function<void()>& /*work*/) override { return {}; }
   double time_microseconds(const std::function<void()>&) override { return 0; }
   MeasuredLimits measure_limits() override { return {}; }
 

@@ -129,7 +129,7 @@ def decode(
         model, revision=revision, load_format=load_format, quantize=quantize, quantize_head=quantize_head
     )
 
-    def measure(fuse: bool) -> _core.DecodeBenchmark:
+    def measure(fuse: bool, drafts: list[int]) -> _core.DecodeBenchmark:
         engine_options = _arguments.engine_options(
             device=device,
             activations=activations,
@@ -150,8 +150,8 @@ def decode(
                 progress=progress,
             )
 
-    report = measure(fuse=not no_fuse)
-    unfused = measure(fuse=False) if profile and not no_fuse else None
+    report = measure(fuse=not no_fuse, drafts=drafts)
+    unfused = measure(fuse=False, drafts=[]) if profile and not no_fuse else None
     for message in report["warnings"]:
         warnings.warn(message, stacklevel=1)
     _warn_if_below_floor([(report["step_microseconds"], report["floor_microseconds"])])

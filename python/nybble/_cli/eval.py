@@ -116,7 +116,7 @@ def _read_shots(source: str, count: int) -> "list[Problem]":
 
 
 def perplexity(
-    model: options.Model,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hugging Face id.")],
     data: _Data = _WIKITEXT,
     fields: Annotated[
         list[str] | None,

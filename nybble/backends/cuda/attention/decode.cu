@@ -125,8 +125,15 @@ __device__ void store_block_result(const AttentionParameters& parameters, const 
   }
 }
 
+// Blackwell would spill to fit more blocks. 0 leaves the choice to the compiler.
+#if __CUDA_ARCH__ >= 1000
+constexpr int kLeastBlocks = 3;
+#else
+constexpr int kLeastBlocks = 0;
+#endif
+
 template <int kHead, class Codes, class Token>
-__global__ void __launch_bounds__(kAttentionWarps * 32)
+__global__ void __launch_bounds__(kAttentionWarps * 32, kLeastBlocks)
     decode_attention_kernel(const __grid_constant__ AttentionParameters parameters, const Partials partials) {
   using Page = DecodePage<kHead, Codes>;
   using Memory = WarpMemory<Page>;

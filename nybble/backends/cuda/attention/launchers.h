@@ -63,7 +63,7 @@ inline DecodeShape decode_shape(const AttentionOp& op, int64_t tokens, const Dev
   shape.shared_bytes = kAttentionWarps * kDecodeStages * page_bytes;
   // One token's blocks start early, wherever there is room. Unless at most two fit on a multiprocessor they
   // crowd onto a few, which then cannot read a long context fast enough.
-  if (op.rope && shape.splits > 1) {
+  if (op.rope && tokens == 1 && shape.splits > 1) {
     shape.shared_bytes = std::max(shape.shared_bytes, static_cast<int>(device.shared_memory_per_block / 3));
   }
   return shape;

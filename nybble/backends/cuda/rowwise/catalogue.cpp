@@ -29,7 +29,11 @@ Assessment assess_rope(const RopeOp& op, int64_t tokens, const DeviceDescription
 Assessment assess_add_norm(const AddNormOp& op, int64_t tokens, const DeviceDescription& device) {
   Assessment assessment = assess_one_pass(tokens * op.hidden * 12, device);
   assessment.reject_unless(op.hidden % 8 == 0, "needs a width that is a multiple of 8, not ", op.hidden);
-  assessment.shared_memory_bytes = norm_shared_bytes(op) + 1024;  // and the warps' sums, padded
+  constexpr int64_t kSumBytes = 1024;  // the warps' sums, padded
+  const int64_t widest = (device.shared_memory_per_block - kSumBytes) / norm_shared_bytes({.hidden = 1});
+  assessment.reject_unless(op.hidden <= widest, "needs a norm's width to be at most ", widest, ", not ",
+                           op.hidden);
+  if (op.hidden <= widest) assessment.shared_memory_bytes = norm_shared_bytes(op) + kSumBytes;
   return assessment;
 }
 

@@ -8,3 +8,6 @@ nybble_test(backends
           product_runs.cpp quantize_test.cpp real_shape_test.cpp
           rope_attention_test.cpp rope_test.cpp sample_test.cpp scales_test.cpp
   USES test_support)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  target_sources(test_backends PRIVATE avx512_test.cpp)
+endif()

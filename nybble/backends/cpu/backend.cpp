@@ -14,7 +14,7 @@ namespace {
 class CpuDevice final : public host::HostDevice {
  public:
   CpuDevice()
-      : HostDevice({.name = "CPU with AVX2",
+      : HostDevice({.name = has_avx512_vnni() ? "CPU with AVX2 and AVX-512 VNNI" : "CPU with AVX2",
                     .backend = Backend::kCpu,
                     .features = {Feature::kAvx2},
                     .bytes_per_second = 40e9,
@@ -30,7 +30,9 @@ class CpuDevice final : public host::HostDevice {
     return cpu::read_memory(memory, bytes);
   }
 
-  [[nodiscard]] double run_arithmetic() const override { return run_int8_products(); }
+  [[nodiscard]] double run_arithmetic() const override {
+    return has_avx512_vnni() ? avx512::run_int8_products() : run_int8_products();
+  }
 };
 
 // Not every compiler's __builtin_cpu_supports knows this one.
@@ -59,6 +61,8 @@ std::optional<std::string> why_unavailable() {
   return "the CPU back end needs a processor with AVX2, FMA and F16C; the slow 'reference' device runs "
          "anywhere";
 }
+
+bool has_avx512_vnni() { return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni"); }
 
 std::unique_ptr<Device> open_device() {
   if (const auto reason = why_unavailable()) fail(*reason);

@@ -16,4 +16,7 @@ int64_t packed_bytes(const WeightShape& shape);
 std::optional<std::string> why_unavailable();
 std::unique_ptr<Device> open_device();
 
+// Whether FP4 products can take the routines in avx512/.
+bool has_avx512_vnni();
+
 }  // namespace nybble::cpu

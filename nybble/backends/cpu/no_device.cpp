@@ -12,4 +12,6 @@ std::optional<std::string> why_unavailable() {
 
 std::unique_ptr<Device> open_device() { fail(*why_unavailable()); }
 
+bool has_avx512_vnni() { return false; }
+
 }  // namespace nybble::cpu

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 
+#include "nybble/backends/cpu/backend.h"
 #include "nybble/backends/cpu/kernels.h"
 #include "nybble/backends/cpu/weights.h"
 #include "nybble/core/parallel_for.h"
@@ -26,6 +27,23 @@ int64_t share_tiles(int64_t tiles, int64_t bytes_each) {
   constexpr int64_t kLeastBytes = 32 << 10;
   constexpr int64_t kTasksPerThread = 8;
   return std::max(ceil_div(kLeastBytes, bytes_each), ceil_div(tiles, kTasksPerThread * thread_count()));
+}
+
+auto fp4_routine(WeightFormat format) {
+  static const bool wide = has_avx512_vnni();
+  if (format == WeightFormat::kNvfp4) return wide ? avx512::multiply_nvfp4 : multiply_nvfp4;
+  return wide ? avx512::multiply_mxfp4 : multiply_mxfp4;
+}
+
+// Copies of a constant length become a few moves, where others are a call that costs more than the copy.
+void copy_outputs(const float* products, int64_t outputs, float* row) {
+  if (outputs == kTileRows) {
+    std::memcpy(row, products, kTileRows * sizeof(float));
+  } else if (outputs == kHalfTileRows) {
+    std::memcpy(row, products, kHalfTileRows * sizeof(float));
+  } else {
+    std::copy_n(products, outputs, row);
+  }
 }
 
 }  // namespace
@@ -78,8 +96,8 @@ int64_t PanelProducts::multiply(const Panel& panel, int64_t tile, float* product
   const std::byte* weights = tile_start(weight_, panel.expert, tile);
   const std::byte* activations = storage_ + panel.first_slot * slot_bytes_;
   if (is_fp4(shape.format)) {
-    (shape.format == WeightFormat::kNvfp4 ? multiply_nvfp4 : multiply_mxfp4)(
-        weights, shape.columns, reinterpret_cast<const QuantizedBlock*>(activations), panel.slots, products);
+    fp4_routine(shape.format)(weights, shape.columns, reinterpret_cast<const QuantizedBlock*>(activations),
+                              panel.slots, products);
   } else {
     (shape.format == WeightFormat::kFp8 ? multiply_fp8 : multiply_bfloat16)(
         weights, shape.columns, reinterpret_cast<const float*>(activations),
@@ -110,8 +128,8 @@ void PanelProducts::write(const MatrixView& output) const {
       const int64_t tile = item % tiles;
       const int64_t outputs = multiply(panel, tile, products.data());
       for (int64_t index = 0; index < panel.slots; ++index) {
-        std::copy_n(&products[index * kTileRows], outputs,
-                    output.row<float>(panel.first_slot + index) + tile * outputs_per_tile(weight_.shape));
+        copy_outputs(&products[index * kTileRows], outputs,
+                     output.row<float>(panel.first_slot + index) + tile * outputs_per_tile(weight_.shape));
       }
     }
   });

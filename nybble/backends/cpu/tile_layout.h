@@ -7,7 +7,7 @@
 //   MXFP4  for each block:   16 scale bytes, then for each 8 columns, 16 rows × 4 bytes of codes
 //   NVFP4  16 float32 global scales, then blocks as for MXFP4
 //
-// The AVX2 files include this header, so it holds no functions: see vector_routines.h.
+// The AVX2 and AVX-512 files include this header, so it holds no functions: see vector_routines.h.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,8 @@ namespace nybble::cpu {
 constexpr int kTileRows = 16;
 constexpr int kHalfTileRows = kTileRows / 2;
 constexpr int kLaneBytes = 4;
-constexpr int kLaneColumns = 8;  // of FP4 codes, in checkpoint order
+constexpr int kLaneColumns = 8;                                   // of FP4 codes, in checkpoint order
+constexpr int64_t kGroupBytes = int64_t{kTileRows} * kLaneBytes;  // of the codes of kLaneColumns columns
 constexpr int64_t kFloatScaleBytes = kTileRows * sizeof(float);
 constexpr int64_t kFp8ScaleColumns = 128;
 constexpr float kFp8ScaleFactor = 256;  // E4M3's bits, read as fp16, are this much too small

@@ -1,9 +1,9 @@
-// The inner loops of the CPU kernels. They are in avx2/, the only files compiled for AVX2, and are called
-// only after why_unavailable() has checked the processor.
+// The inner loops of the CPU kernels. They are in avx2/ and avx512/, the only files compiled for those
+// extensions, and are called only after why_unavailable() or has_avx512_vnni() has checked the processor.
 //
 // Those files must define no inline function or template instance that another file could define too: the
 // linker keeps one copy, and might give the AVX2 one to callers on any processor. So this header has only
-// plain data and declarations, and avx2/ uses nothing else of the project or of the C++ library.
+// plain data and declarations, and they use nothing else of the project or of the C++ library.
 #pragma once
 
 #include <cstddef>
@@ -19,11 +19,16 @@ namespace nybble::cpu {
 constexpr int kPanelTokens = 48;
 constexpr int kQuantizedColumns = 16;
 
+// Twice an E2M1 value is an integer from -12 to 12. The multiplying instructions need one side unsigned, so
+// it is raised by this much.
+constexpr int kWeightOffset = 12;
+constexpr uint8_t kRaisedWeights[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
 // Consecutive activations of one token, as int8.
 struct QuantizedBlock {
   int8_t values[kQuantizedColumns];  // of each 8, the even ones and then the odd ones, as nibbles unpack
   float scale;
-  int16_t corrections[2];  // cancel the offset that makes the weights unsigned
+  int32_t correction;  // cancels kWeightOffset
 };
 
 // Writes columns / kQuantizedColumns blocks, `stride` blocks apart.
@@ -131,5 +136,14 @@ void encode_e4m3(const float* values, const float* multipliers, int size, int64_
 // For measuring the machine, as HostDevice describes.
 uint64_t read_memory(const std::byte* memory, int64_t bytes);
 double run_int8_products();
+
+// These give the bits that their namesakes above give, sooner.
+namespace avx512 {
+void multiply_nvfp4(const std::byte* tile, int64_t columns, const QuantizedBlock* panel, int tokens,
+                    float* products);
+void multiply_mxfp4(const std::byte* tile, int64_t columns, const QuantizedBlock* panel, int tokens,
+                    float* products);
+double run_int8_products();
+}  // namespace avx512
 
 }  // namespace nybble::cpu

@@ -1,20 +1,15 @@
-// FP4 weights times int8 activations. Twice an E2M1 value is an integer from -12 to 12, so the 16 products of
-// a block are summed exactly in integers, and scaled once in float32.
+// FP4 weights times int8 activations. The 16 products of a block are summed exactly in integers, and scaled
+// once in float32.
 #include "nybble/backends/cpu/avx2/vector_math.h"
 #include "nybble/backends/cpu/vector_routines.h"
 
 namespace nybble::cpu {
 namespace {
 
-// The multiplying instruction needs one side unsigned, so weights are raised by this much.
-constexpr int kWeightOffset = 12;
-constexpr int64_t kGroupBytes = int64_t{kTileRows} * kLaneBytes;  // of the codes of kLaneColumns columns
-
 struct Nvfp4Scales {
   static constexpr int kColumns = 16;
-  static constexpr float kLostFactor = 256;
 
-  // E4M3's bits, moved into an fp16, give its value over kLostFactor: subnormals too, and at full speed.
+  // E4M3's bits, moved into an fp16, give its value over kFp8ScaleFactor: subnormals too, and at full speed.
   static __m256 decode(__m128i bytes) {
     const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(bytes), 7);
     return _mm256_cvtph_ps(
@@ -38,7 +33,7 @@ struct Weights {
 
 Weights expand(const std::byte* codes) {
   const __m256i table =
-      _mm256_broadcastsi128_si256(_mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0));
+      _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(kRaisedWeights)));
   const __m256i nibble = _mm256_set1_epi8(15);
   Weights weights;
   for (int64_t group = 0; group < 2; ++group) {
@@ -54,7 +49,7 @@ __m256i broadcast_word(const void* address) { return _mm256_broadcastd_epi32(_mm
 // sums [kTileRows] += scales · (weights · block), for both halves of a tile.
 inline void accumulate(const Weights (&weights)[2], const __m256 (&scales)[2], const QuantizedBlock& block,
                        __m256* sums) {
-  __m256i pairs[2] = {broadcast_word(block.corrections), broadcast_word(block.corrections)};
+  __m256i pairs[2] = {};
   for (int64_t quarter = 0; quarter < 4; ++quarter) {
     const __m256i activations = broadcast_word(block.values + 4 * quarter);
     for (int half = 0; half < 2; ++half) {
@@ -63,7 +58,8 @@ inline void accumulate(const Weights (&weights)[2], const __m256 (&scales)[2], c
     }
   }
   for (int half = 0; half < 2; ++half) {
-    const __m256 products = _mm256_cvtepi32_ps(_mm256_madd_epi16(pairs[half], _mm256_set1_epi16(1)));
+    const __m256 products = _mm256_cvtepi32_ps(_mm256_add_epi32(
+        _mm256_madd_epi16(pairs[half], _mm256_set1_epi16(1)), broadcast_word(&block.correction)));
     // The weights' scale comes last: times the block's, an extreme one could overflow where the product is 0.
     sums[half] = _mm256_fmadd_ps(products * splat(block.scale), scales[half], sums[half]);
   }
@@ -127,7 +123,7 @@ void quantize_block(const float* values, QuantizedBlock& block) {
   __m128i excess = _mm_maddubs_epi16(_mm_set1_epi8(kWeightOffset), bytes);
   excess = _mm_add_epi16(excess, _mm_srli_si128(excess, 8));
   excess = _mm_add_epi16(excess, _mm_srli_si128(excess, 4));
-  _mm_storeu_si32(block.corrections, _mm_sub_epi16(_mm_setzero_si128(), excess));
+  block.correction = _mm_cvtsi128_si32(_mm_madd_epi16(excess, _mm_set1_epi16(-1)));
 }
 
 }  // namespace
@@ -143,7 +139,7 @@ void multiply_nvfp4(const std::byte* tile, int64_t columns, const QuantizedBlock
   multiply<Nvfp4Scales>(tile + kFloatScaleBytes, columns, panel, tokens, products);
   const auto* global_scales = reinterpret_cast<const float*>(tile);
   for (int64_t first = 0; first < int64_t{tokens} * kTileRows; first += kLanes) {
-    const __m256 sums = _mm256_loadu_ps(products + first) * splat(Nvfp4Scales::kLostFactor);
+    const __m256 sums = _mm256_loadu_ps(products + first) * splat(kFp8ScaleFactor);
     _mm256_storeu_ps(products + first, sums * _mm256_loadu_ps(global_scales + first % kTileRows));
   }
 }

@@ -43,7 +43,7 @@ void pack_fp4_row(const WeightMatrix& source, int64_t row, std::byte* tile, int6
     for (int group = 0; group < groups; ++group) {
       std::memcpy(tile + lane * kLaneBytes, codes, kLaneBytes);
       codes += kLaneBytes;
-      tile += int64_t{kTileRows} * kLaneBytes;
+      tile += kGroupBytes;
     }
   }
 }

@@ -59,11 +59,12 @@ DecodeResult benchmark_decode(Model model, const DecodeOptions& options, const P
   result.output_tokens = options.output_tokens.value_or(result.device.backend == Backend::kCuda ? 256 : 16);
   check_options(options.engine, model.max_positions);
   const int64_t limit = options.engine.max_model_len.value_or(model.max_positions);
-  require(result.context_tokens >= 1, "context_tokens must be at least 1, not ", result.context_tokens);
-  require(result.output_tokens >= 1, "output_tokens must be at least 1, not ", result.output_tokens);
+  require(result.context_tokens >= 1, "the context must be at least 1 token, not ", result.context_tokens);
+  require(result.output_tokens >= 1, "the steps to time (--max-tokens) must be at least 1, not ",
+          result.output_tokens);
   require(result.output_tokens < limit - result.context_tokens, result.context_tokens,
           " tokens of context and ", result.output_tokens, " of output must together be fewer than ",
-          "max_model_len, ", limit);
+          "the model's context length, ", limit);
 
   EngineOptions engine_options = options.engine;
   if (!engine_options.max_model_len) {

@@ -64,7 +64,8 @@ std::optional<SpeculationOptions> speculation_to_time(std::span<const int64_t> d
     // The step after a timed one must ask for a draft too.
     const int64_t least_steps = std::max<int64_t>(length + 1, 3);
     require(decode_steps >= least_steps, "to time a step that verifies ", length,
-            " drafted tokens, output_tokens must be at least ", least_steps, ", not ", decode_steps);
+            " drafted tokens, the steps to time (--max-tokens) must be at least ", least_steps, ", not ",
+            decode_steps);
   }
   return SpeculationOptions{std::max<int64_t>(std::ranges::max(draft_lengths), 1)};
 }

@@ -91,7 +91,7 @@ TEST(Refusal, BadArgumentsAreNamed) {
   moe_refuses({{"bf16", 64, 64, 4, 2}, {1}, "reference", {}, 0, "fp16"}, "need nvfp4 or mxfp4");
   moe_refuses({{"nvfp4", 64, 64, 4, 2}, {1}, "reference", {}, 0, "fp8"}, "need mxfp4");
   EXPECT_THAT([] { benchmark_decode(tiny_model(512), {{.device = "reference"}}); },
-              refuses_with("max_model_len, 512"));
+              refuses_with("context length, 512"));
 }
 
 TEST(Fp8Bench, GivesBothErrorsAndDoublesTheRateOfTheFloor) {

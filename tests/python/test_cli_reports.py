@@ -1,11 +1,12 @@
 """`nybble plan` and `nybble bench`."""
 
 import json
+import re
 
 import pytest
 
 from command_line import refusal, succeed
-from nybble._cli.bench import _warn_if_below_floor
+from nybble._cli.output import warn_if_below_floor
 from text_files import write_json
 
 SMALL_MOE = ("--hidden", 256, "--width", 128, "--experts", 8, "--top-k", 2, "--tokens", "1,5")
@@ -128,14 +129,18 @@ def test_bench_decode_profile(chat_model, fast_device):
     assert all(row["microseconds"] > 0 for row in fused.values())
     floor = sum(row["floor_microseconds"] for row in fused.values())
     assert floor == pytest.approx(result["floor_microseconds"])
-    assert "Unfused launches" in succeed(*arguments, "--device", fast_device).stdout
+    table = succeed(*arguments, "--device", fast_device).stdout.partition("Unfused µs")[2]
+    rows = {name: figures.split() for name, figures in re.findall(r"([a-z][a-z_, ]*[a-z]) +(\d.*)", table)}
+    *roles, total, _ = rows.values()
+    assert len(rows["rope and attention"]) == 5
+    assert sum(int(row[0]) for row in roles) == pytest.approx(int(total[0]), abs=len(roles) / 2)
 
 
 def test_a_time_below_its_floor_is_explained(recwarn):
-    _warn_if_below_floor([(20.0, 15.0)])
+    warn_if_below_floor([(20.0, 15.0)])
     assert not recwarn
     with pytest.warns(UserWarning, match="caches"):
-        _warn_if_below_floor([(20.0, 15.0), (14.0, 15.0)])
+        warn_if_below_floor([(20.0, 15.0), (14.0, 15.0)])
 
 
 @pytest.mark.parametrize(
@@ -165,6 +170,7 @@ def test_a_time_below_its_floor_is_explained(recwarn):
         ("bench quantize --experts 0", "experts"),
         ("plan gpt-oss-20b --kernel mhc_pre=avx2_mhc_pre", "mhc_pre"),
         ("bench decode --context 0", "context"),
+        ("bench decode --max-tokens 4 --num-speculative-tokens 4", "(--max-tokens) must be at least 5"),
     ],
 )
 def test_mistakes(command, message):

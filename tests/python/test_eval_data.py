@@ -133,6 +133,16 @@ def test_a_corpus_is_plain_text_or_fields(tmp_path):
         read_corpus(tmp_path / "wiki.test.raw", ["text"])
 
 
+def test_text_comes_before_a_question(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"question": "Why?", "text": "Because"}')
+    assert read_corpus(tmp_path / "a.jsonl", []) == "Because"
+
+
+def test_a_folder_may_hold_plain_text(tmp_path):
+    (tmp_path / "test.txt").touch()
+    assert find_file(str(tmp_path), "test", takes_text=True) == tmp_path / "test.txt"
+
+
 def test_passages_are_whole_and_consecutive(tmp_path):
     tokenizer = Tokenizer(write_byte_tokenizer(tmp_path))
 
@@ -172,6 +182,13 @@ def test_gsm8k_comes_from_the_hub_and_then_from_the_cache(hub, chat_model):
         report = json.loads(succeed(*command, HF_HUB_OFFLINE=offline).stdout)
         assert (report["shots"], report["results"][0]["expected"]) == (1, "5")
     assert hub.downloads == files
+
+
+def test_without_the_hub_the_option_for_a_file_is_named(hub, chat_model, tmp_path):
+    (tmp_path / "a.jsonl").write_text(LINES, encoding="utf-8")
+    assert "--data can name" in refusal("eval", "perplexity", chat_model, HF_HUB_OFFLINE="1")
+    message = refusal("eval", "gsm8k", chat_model, "--data", tmp_path / "a.jsonl", HF_HUB_OFFLINE="1")
+    assert "--shot-data can name" in message
 
 
 def test_perplexity_reads_a_revision_on_the_hub(hub, chat_model):

@@ -10,9 +10,11 @@ import pytest
 import nybble
 from command_line import refusal, succeed
 from nybble._eval import intervals
-from nybble._eval.completers import Job, LocalCompleter, ServerCompleter
+from nybble._eval.completion import Job
 from nybble._eval.gsm8k import final_answer
+from nybble._eval.local_completer import LocalCompleter
 from nybble._eval.model import LocalModel, ModelSettings
+from nybble._eval.server_completer import ServerCompleter
 from scripted_server import scripted_server
 from serving import serve
 from text_files import write_json

@@ -3,6 +3,9 @@
 import json
 import math
 import shutil
+import signal
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -93,6 +96,8 @@ def test_kept_logits_are_reused_only_for_the_same_work(command, chat_model, tmp_
     command = (*command, "--quantize", "mxfp4", "--reference-logits", kept)
     first, written = report_of(*command), kept.stat().st_mtime_ns
     assert report_of(*command) == first
+    respelled = [f"{chat_model}/" if argument == chat_model else argument for argument in command]
+    assert report_of(*respelled)["kl_divergence"] == first["kl_divergence"]
     assert kept.stat().st_mtime_ns == written
     assert "other passages" in refusal(*command, "--passage-tokens", 30)
     assert "another model" in refusal(*command, "--reference", shutil.copytree(chat_model, tmp_path / "copy"))
@@ -100,6 +105,18 @@ def test_kept_logits_are_reused_only_for_the_same_work(command, chat_model, tmp_
     assert "earlier state" in refusal(*command)
     kept.write_bytes(kept.read_bytes()[:-100])
     assert "is damaged" in refusal(*command)
+
+
+def test_a_terminated_run_leaves_no_file(command, tmp_path):
+    script = (
+        "import numpy, signal, nybble._cli\n"
+        "numpy.lib.format.write_array = lambda *arguments: signal.raise_signal(signal.SIGTERM)\n"
+        "nybble._cli.main()"
+    )
+    arguments = map(str, (*command, "--reference-logits", tmp_path / "logits.npz"))
+    result = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, check=False)
+    assert result.returncode == 128 + signal.SIGTERM
+    assert not list(tmp_path.glob("logits.npz*"))
 
 
 def test_an_interrupted_reference_leaves_no_file(chat_model, tmp_path, monkeypatch):

@@ -91,12 +91,17 @@ def test_compressed_tensors_reads_the_same_weights(tmp_path, family, format):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_transformers_loads_a_dense_model(tmp_path, format):
+@pytest.mark.parametrize(
+    ("dialect", "dtype"), [("bf16", "bfloat16"), ("fp16", "float16"), ("fp32", "float32")]
+)
+def test_transformers_loads_a_dense_model(tmp_path, format, dialect, dtype):
     pytest.importorskip("compressed_tensors")
-    checkpoint = make_checkpoint("llama")
+    checkpoint = make_checkpoint("llama", dialect)
+    checkpoint.config["dtype"] = dtype
     _, output = export(checkpoint, tmp_path, format)
     model, report = AutoModelForCausalLM.from_pretrained(output, output_loading_info=True)
     assert not any(report.values())
+    assert model(torch.tensor([TOKENS])).logits.isfinite().all()  # in the type that it loaded as
     assert_agrees(run_oracle(model), load(output).logits(TOKENS), "cpu")
 
 

@@ -8,7 +8,19 @@ from typing import Annotated, Any
 import typer
 
 import nybble
-from nybble._cli import bench, bench_fusions, bench_serve, eval, plan, quantize, run, selftest, serve
+from nybble._cli import (
+    bench_decode,
+    bench_fusions,
+    bench_moe,
+    bench_serve,
+    eval_gsm8k,
+    eval_perplexity,
+    plan,
+    quantize,
+    run,
+    selftest,
+    serve,
+)
 from nybble._terminal import note
 
 # Plain help and usage errors: rich would read them as markup, and is slow to import.
@@ -22,16 +34,16 @@ _app.command()(quantize.quantize)
 _app.command()(selftest.selftest)
 
 _bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
-_bench.command()(bench.moe)
+_bench.command()(bench_moe.moe)
 _bench.command()(bench_fusions.mhc)
 _bench.command()(bench_fusions.quantize)
-_bench.command()(bench.decode)
+_bench.command()(bench_decode.decode)
 _bench.command()(bench_serve.serve)
 _app.add_typer(_bench, name="bench", help="Time kernels and models beside the limits of the hardware.")
 
 _evaluate = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
-_evaluate.command()(eval.gsm8k)
-_evaluate.command()(eval.perplexity)
+_evaluate.command()(eval_gsm8k.gsm8k)
+_evaluate.command()(eval_perplexity.perplexity)
 _app.add_typer(_evaluate, name="eval", help="Measure a model's accuracy, and what quantising costs.")
 
 

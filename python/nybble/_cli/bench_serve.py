@@ -78,7 +78,7 @@ def serve(
         # With a fixed default, a second run would find its prompts in the server's prefix cache.
         seed=secrets.randbits(32) if seed is None else seed,
     )
-    client = Client(_server_url(base_url, host, port), api_key)
+    client = Client(_server_url(host, port) if base_url is None else base_url, api_key)
     with progress_bar("Requests") as progress:
         report = run_benchmark(client, model and _arguments.text("--model", model), settings, progress)
     for message in report["warnings"]:
@@ -101,11 +101,8 @@ def _path(endpoint: str) -> str:
     return path
 
 
-def _server_url(base_url: str | None, host: str, port: int) -> str:
-    if base_url is None:
-        return f"http://[{host.strip('[]')}]:{port}" if ":" in host else f"http://{host}:{port}"
-    # OpenAI's clients take a base URL with /v1, and vLLM's benchmark one without.
-    return base_url.rstrip("/").removesuffix("/v1")
+def _server_url(host: str, port: int) -> str:
+    return f"http://[{host.strip('[]')}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _write(report: dict[str, Any]) -> None:

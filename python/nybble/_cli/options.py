@@ -7,6 +7,8 @@ import typer
 
 from nybble import _arguments
 
+BENCHMARK_MODEL = "qwen3-30b-a3b"  # When none is named.
+
 Model = Annotated[
     str,
     typer.Argument(

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -56,3 +57,12 @@ def _without_nan(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_nan(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def warn_if_below_floor(times_and_floors: Iterable[tuple[float, float]]) -> None:
+    if any(time < floor for time, floor in times_and_floors):
+        warnings.warn(
+            "a time is below its floor, which assumes that weights come from main memory: "
+            "they fit in the caches, or the machine was busy while its limits were measured",
+            stacklevel=1,
+        )

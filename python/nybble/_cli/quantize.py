@@ -1,14 +1,13 @@
 """`nybble quantize`."""
 
 import re
-import signal
-import sys
 import time
 from typing import Annotated
 
 import typer
 
 from nybble._cli import options
+from nybble._cli.signals import unwind_on_signals
 from nybble._export.checkpoint import save_quantized
 from nybble._export.config import FORMATS
 from nybble._terminal import byte_size, note, progress_bar
@@ -31,7 +30,7 @@ def quantize(
     if format not in FORMATS:
         raise typer.BadParameter(f"{format!r} is not one of {', '.join(FORMATS)}", param_hint="--format")
     max_shard_bytes = _parse_size(max_shard_size)
-    _unwind_on_signals()
+    unwind_on_signals()
     started = time.perf_counter()
     with progress_bar("Quantising") as progress:
         size = save_quantized(
@@ -52,10 +51,3 @@ def _parse_size(text: str) -> int:
         if size := int(float(number) * (1024 if binary else 1000) ** ("KMG".index(prefix) + 1)):
             return size
     raise typer.BadParameter(f"{text!r} is not a size such as 500MB or 2GiB", param_hint="--max-shard-size")
-
-
-def _unwind_on_signals() -> None:
-    """By default these end the process at once, and would leave the unfinished files on the disk."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, lambda received, frame: sys.exit(128 + received))

@@ -10,7 +10,7 @@ from typing import Any
 
 from nybble._core import Error
 from nybble._eval import intervals
-from nybble._eval.completers import Completer, Job
+from nybble._eval.completion import Completer, Job
 from nybble._eval.records import read_records
 
 # Those of vLLM's gsm8k_eval.py.
@@ -33,7 +33,7 @@ def read_problems(path: Path) -> list[Problem]:
     for record in read_records(path, ["question"]):
         question, solution = (record.text(name).strip() for name in ("question", "answer"))
         # Guessing at a solution's last number could mark right replies as wrong.
-        final = solution.rpartition(_ANSWER_MARK)[2].strip().removeprefix("$")
+        final = solution.rpartition(_ANSWER_MARK)[2].strip().removeprefix("$").replace("\u2212", "-")
         if not question:
             raise Error(f"{record.place} has an empty question")
         if not _NUMBER.fullmatch(final):

@@ -68,6 +68,10 @@ class LocalModel:
             "precisions": sorted({product["precision"] for product in products}),
         }
 
+    def folder(self) -> str:
+        """Where its files are, however the user spelled that."""
+        return str(self._checkpoint.folder.resolve())
+
     def fingerprint(self) -> dict[str, list[int]]:
         """Changes when the weights or the config are replaced. It downloads the weights if need be."""
         self._checkpoint.fetch_weights()

@@ -21,7 +21,8 @@ def read_corpus(path: Path, fields: Sequence[str]) -> str:
         text = read_text(path).replace("\r", "\n")
     else:
         records = read_records(path, fields or ["text", "question"])
-        fields = fields or (["question", "answer"] if "question" in records[0].fields else ["text"])
+        is_problem = "question" in records[0].fields and "text" not in records[0].fields
+        fields = fields or (["question", "answer"] if is_problem else ["text"])
         text = "\n\n".join("\n".join(map(record.text, fields)) for record in records)
     if "\0" in text:
         raise Error(f"{path} is not text: it has NUL characters")

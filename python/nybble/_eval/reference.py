@@ -39,7 +39,8 @@ def reference_logits(
 ) -> Iterator[Callable[[int], Logits]]:
     """Gives a function of a passage's index. The file `kept` is reused if it exists, and else written."""
     header = {
-        "model and device": model.describe(len(passages[0]) + 1) | {"gpu_memory_utilization": None},
+        "model and device": model.describe(len(passages[0]) + 1)
+        | {"model": model.folder(), "gpu_memory_utilization": None},
         "passages": hashlib.sha256(json.dumps(passages).encode()).hexdigest(),
         "files": model.fingerprint() if kept else None,
     }

@@ -11,7 +11,7 @@ _HUB_FORM = "hf://datasets/OWNER/NAME[@REVISION]/FILE"
 _HUB_FILE = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([^/]+))?/(.+)")
 
 
-def find_file(source: str, split: str) -> Path:
+def find_file(source: str, split: str, *, takes_text: bool = False) -> Path:
     """`source` is a file, a folder with a file for the split, or a file on the Hub."""
     if source.startswith("hf:"):
         return _download(source)
@@ -20,7 +20,10 @@ def find_file(source: str, split: str) -> Path:
         raise Error(f"'{source}' is not a file, a folder or of the form {_HUB_FORM}")
     if not path.is_dir():
         return path
-    files = sorted(file for file in path.glob(f"{split}[.-]*") if holds_records(file))
+    named = sorted(path.glob(f"{split}[.-]*"))
+    files = list(filter(holds_records, named))
+    if takes_text and not files:
+        files = [file for file in named if file.suffix.lower() == ".txt"]
     if len(files) != 1:
         found = ", ".join(file.name for file in files) or "none"
         raise Error(f"{source} must hold one file such as {split}.jsonl, and has {found}: name the file")

@@ -63,9 +63,13 @@ def save_quantized(
         if any(".experts." in tensor.name for tensor in tensors) and (
             format == "nvfp4" or settings.get("model_type") != "qwen3_moe"
         ):
-            warnings.warn("transformers 5.17 misreads these experts: see docs/quantize.md", stacklevel=1)
+            warnings.warn(
+                "transformers 5.17 misreads these experts: it will load them and give wrong results. "
+                "nybble and compressed-tensors read them correctly",
+                stacklevel=1,
+            )
         # Last, so that what a killed run leaves behind cannot be taken for a model.
-        settings["quantization_config"] = config.describe(format, {tensor.name for tensor in tensors})
+        settings = config.quantized(settings, format, {tensor.name for tensor in tensors})
         (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
     return size
 

@@ -33,7 +33,17 @@ def read_plain(folder: Path) -> dict[str, Any]:
     return config
 
 
-def describe(format: str, tensor_names: set[str]) -> dict[str, Any]:
+def quantized(plain: dict[str, Any], format: str, tensor_names: set[str]) -> dict[str, Any]:
+    config = plain | {"quantization_config": _describe(format, tensor_names)}
+    if format != "fp8":
+        # compressed-tensors expands FP4 to bf16, and transformers needs the other tensors to be of that type.
+        config |= dict.fromkeys(
+            [key for key in ("dtype", "torch_dtype") if key in plain] or ["dtype"], "bfloat16"
+        )
+    return config
+
+
+def _describe(format: str, tensor_names: set[str]) -> dict[str, Any]:
     """The quantization_config for these tensors. Activations stay as they are, as with --quantize."""
     name, weights = FORMATS[format]
     plain_modules = {

@@ -38,9 +38,10 @@ class Run:
 
 class Client:
     def __init__(self, base_url: str, api_key: str | None) -> None:
-        self.base_url = base_url
+        # OpenAI's clients take a base URL with /v1, and vLLM's benchmark one without.
+        self.base_url = base_url.rstrip("/").removesuffix("/v1")
         try:
-            url = urlsplit(base_url)
+            url = urlsplit(self.base_url)
             self._host = (url.hostname or "").encode("idna").decode()
             self._port = url.port or (443 if url.scheme == "https" else 80)
             self._prefix = quote(url.path, safe="/%")

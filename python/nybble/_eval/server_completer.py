@@ -1,97 +1,21 @@
-"""Greedy completion of many prompts, on a local model or a server. A failure is never scored as a reply."""
+"""Completes prompts on an OpenAI-compatible server."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 
 import aiohttp
 import msgspec
 
-from nybble import _core
 from nybble._core import Error
-from nybble._eval.model import LocalModel
+from nybble._eval.completion import Job, Reply
 from nybble._load.client import Client
 from nybble._load.reply import Usage, error_message
 from nybble._open_files import raise_open_file_limit
-from nybble._text.detokenizer import TextStream
 from nybble._text.scanner import Scanner
 
-# Python handles Ctrl-C only between waits.
-_WAIT_SECONDS = 0.1
 _REQUEST_SECONDS = 60 * 60
 _BUSY = (429, 503)
 _RETRY_SECONDS = (0.25, 1, 4, 16)
-
-
-@dataclass(frozen=True)
-class Job:
-    prompts: Sequence[str]
-    stop_strings: Sequence[str]
-    max_tokens: int
-    concurrency: int
-    progress: Callable[[int, int], None]
-
-
-@dataclass
-class Reply:
-    text: str = ""  # Up to the first stop string.
-    tokens: int = 0
-    is_cut: bool = False  # By the token limit.
-
-
-class Completer(Protocol):
-    def complete(self, job: Job) -> tuple[list[Reply], dict[str, Any]]:
-        """The replies in the prompts' order, and a description of what wrote them."""
-
-
-class LocalCompleter:
-    def __init__(self, model: LocalModel) -> None:
-        self._model = model
-
-    def complete(self, job: Job) -> tuple[list[Reply], dict[str, Any]]:
-        codec = self._model.codec
-        prompts = [codec.encode(prompt) for prompt in job.prompts]
-        context = max(len(prompt.token_ids) for prompt in prompts) + job.max_tokens
-        description = self._model.describe(context)
-        # Not the checkpoint's defaults, whose penalties would change the answers.
-        greedy = _core.SamplingParameters(max_tokens=job.max_tokens, temperature=0)
-        readers = [_Reader(codec.stream_after(prompt), job.stop_strings) for prompt in prompts]
-        with self._model.load(context, max_num_seqs=job.concurrency, enable_prefix_caching=True) as engine:
-            requests = engine.add_requests([(prompt.token_ids, greedy) for prompt in prompts])
-            unfinished = dict(zip(requests, readers, strict=True))
-            # All are read as they arrive, or a request would run on past its stop string.
-            while unfinished:
-                for output in engine.take_outputs(_WAIT_SECONDS):
-                    if output.request in unfinished and unfinished[output.request].read(output):
-                        engine.cancel(output.request)
-                        del unfinished[output.request]
-                        job.progress(len(readers) - len(unfinished), len(readers))
-        return [reader.reply for reader in readers], description
-
-
-class _Reader:
-    def __init__(self, text: TextStream, stop_strings: Sequence[str]) -> None:
-        self.reply = Reply()
-        self._text = text
-        self._scanner = Scanner(stop_strings)
-
-    def read(self, output: _core.RequestOutput) -> bool:
-        """Whether the reply is complete."""
-        if output.finish_reason == "error":
-            raise Error(output.error)
-        has_end_token = output.finish_reason == "stop"
-        for token in output.tokens[:-1] if has_end_token else output.tokens:
-            self.reply.tokens += 1
-            text, stop_string, _ = self._scanner.push(self._text.push(token))
-            self.reply.text += text
-            if stop_string:
-                return True
-        if output.finish_reason:
-            self.reply.tokens += has_end_token
-            self.reply.text += self._scanner.flush() + self._text.finish()
-            self.reply.is_cut = not has_end_token
-        return bool(output.finish_reason)
 
 
 class _Choice(msgspec.Struct):
@@ -108,10 +32,11 @@ class ServerCompleter:
     """Without a `model`, it takes the first that the server lists."""
 
     def __init__(self, base_url: str, model: str | None, api_key: str | None) -> None:
-        self._base_url = base_url
+        client = Client(base_url, api_key)
+        self._base_url = base_url = client.base_url
         self._url = f"{base_url}/v1/completions"
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        served = Client(base_url, api_key).list_models()
+        served = client.list_models()
         if not model and not served:
             raise Error(f"{base_url}/v1/models lists no model: give its name as MODEL")
         self._model = model or served[0].id

@@ -1,0 +1,116 @@
+"""`nybble bench decode`."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Annotated
+
+import typer
+
+from nybble import _arguments, _core
+from nybble._checkpoint import Checkpoint, is_built_in
+from nybble._cli import options, output
+from nybble._cli.bench_profile import write_profile
+from nybble._terminal import byte_size, progress_bar
+
+
+def decode(
+    model: options.Model = options.BENCHMARK_MODEL,
+    context: Annotated[
+        int, typer.Option(metavar="N", help="Tokens in the KV cache before timing starts.")
+    ] = 1024,
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="Steps to time.  [default: 256 on a GPU, 16 on the CPU]")
+    ] = None,
+    num_speculative_tokens: Annotated[
+        str | None, typer.Option(metavar="K,K,...", help="Also time steps that verify K drafted tokens.")
+    ] = None,
+    device: options.Device = "auto",
+    quantize: options.Quantize = None,
+    quantize_head: options.QuantizeHead = None,
+    activations: options.Activations = "auto",
+    kv_cache_dtype: options.KvCacheDtype = "auto",
+    no_fuse: options.NoFuse = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Also time each kind of operation, with fusions on and off.")
+    ] = False,
+    load_format: options.LoadFormat = "auto",
+    gpu_memory_utilization: options.GpuMemoryUtilization = None,
+    kernels: options.Kernels = None,
+    revision: options.Revision = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time a whole model decoding one stream. A built-in config gets generated weights."""
+    context = _arguments.integer("--context", context)
+    steps = None if max_tokens is None else _arguments.integer("--max-tokens", max_tokens)
+    drafts = (
+        options.parse_counts("--num-speculative-tokens", num_speculative_tokens)
+        if num_speculative_tokens
+        else []
+    )
+    if load_format == "auto" and is_built_in(model):
+        load_format = "dummy"
+    checkpoint = Checkpoint(
+        model, revision=revision, load_format=load_format, quantize=quantize, quantize_head=quantize_head
+    )
+
+    def measure(fuse: bool, drafts: list[int]) -> _core.DecodeBenchmark:
+        engine_options = _arguments.engine_options(
+            device=device,
+            activations=activations,
+            kv_cache_dtype=kv_cache_dtype,
+            fuse=fuse,
+            gpu_memory_utilization=gpu_memory_utilization,
+            kernels=options.parse_kernels(kernels),
+        )
+        weights = checkpoint.open_weights(engine_options)
+        with progress_bar("Loading, then timing") as progress:
+            return _core.bench_decode(
+                weights,
+                engine_options,
+                context_tokens=context,
+                output_tokens=steps,
+                profile=profile,
+                draft_lengths=drafts,
+                progress=progress,
+            )
+
+    report = measure(fuse=not no_fuse, drafts=drafts)
+    unfused = measure(fuse=False, drafts=[]) if profile and not no_fuse else None
+    for message in report["warnings"]:
+        warnings.warn(message, stacklevel=1)
+    output.warn_if_below_floor([(report["step_microseconds"], report["floor_microseconds"])])
+    if as_json:
+        output.write_json({"model": model, **report, **({"unfused": unfused} if unfused else {})})
+        return
+    _write_decode(model, report)
+    if profile:
+        write_profile(report, unfused)
+
+
+def _write_decode(model: str, report: _core.DecodeBenchmark) -> None:
+    facts = {
+        "Model": f"{model} ({report['architecture']})",
+        "Device": report["device"]["name"],
+        "Weights": f"{byte_size(report['weight_bytes'])} on the device, "
+        f"{byte_size(report['checkpoint_bytes'])} in the checkpoint, "
+        f"loaded in {report['load_seconds']:.1f} s",
+        "Prefill": f"{report['prefill_tokens_per_second']:.1f} tokens/s "
+        f"over {report['context_tokens']} tokens",
+        "Decode": f"{report['tokens_per_second']:.1f} tokens/s, {report['step_microseconds']:.0f} µs a step "
+        f"(median of {report['output_tokens']}, spread {report['spread']:.1%})",
+        "Floor": f"{report['limit_tokens_per_second']:.1f} tokens/s, "
+        f"{report['floor_microseconds']:.0f} µs a step ({report['bytes_per_token'] / 1e6:.0f} MB "
+        f"at {report['measured_bytes_per_second'] / 1e9:.1f} GB/s, measured)",
+    }
+    if routing := report["routing"]:
+        facts["Experts"] = (
+            "{experts_per_step:.1f} a layer in a step (uniform routing: {uniform_experts_per_step:.1f}), "
+            "{experts_per_window:.1f} in {window_tokens} tokens (uniform: {uniform_experts_per_window:.1f})"
+        ).format(**routing)
+    for step in report["verify_steps"]:
+        facts[f"Verify {step['draft_tokens']}"] = (
+            f"{step['microseconds']:.0f} µs a step, "
+            f"{step['microseconds'] / report['step_microseconds']:.2f} times a plain one"
+        )
+    output.write_facts(facts)

@@ -1,0 +1,120 @@
+"""`nybble eval gsm8k`. It imports its work late, because that is slow to import."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from nybble._cli import options, output
+from nybble._cli.eval_common import Data, describe, figure, find_data, number
+from nybble._core import Error
+from nybble._eval.model import LocalModel, ModelSettings
+from nybble._eval.sources import find_file, training_source
+from nybble._terminal import note, progress_bar
+
+if TYPE_CHECKING:
+    from nybble._eval.completion import Completer
+    from nybble._eval.gsm8k import Problem
+
+_GSM8K = "hf://datasets/openai/gsm8k/main/test-00000-of-00001.parquet"
+_GSM8K_SHOTS = "hf://datasets/openai/gsm8k/main/train-00000-of-00001.parquet"
+
+
+def gsm8k(
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="MODEL", help="A folder or a Hugging Face id; or its name on the server."),
+    ] = None,
+    data: Data = _GSM8K,
+    shot_data: Annotated[
+        str | None,
+        typer.Option(metavar="SOURCE", help="[default: the training file beside --data, or else the Hub's]"),
+    ] = None,
+    num_questions: Annotated[int | None, number("Take the first N problems.  [default: all]")] = None,
+    num_shots: Annotated[int, number("Worked examples before each problem.", least=0)] = 5,
+    max_tokens: Annotated[int, number("The longest reply.")] = 256,
+    max_concurrency: Annotated[int, number("The most problems under way at a time.")] = 64,
+    base_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="Ask this OpenAI-compatible server instead.")
+    ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="OPENAI_API_KEY", help="For the server.")
+    ] = None,
+    device: options.Device = "auto",
+    quantize: options.Quantize = None,
+    quantize_head: options.QuantizeHead = None,
+    activations: options.Activations = "auto",
+    kv_cache_dtype: options.KvCacheDtype = "auto",
+    kernels: options.Kernels = None,
+    gpu_memory_utilization: options.GpuMemoryUtilization = None,
+    revision: options.Revision = None,
+    as_json: options.Json = False,
+) -> None:
+    """Score few-shot answers to grade-school maths problems."""
+    from nybble._eval.gsm8k import evaluate, read_problems
+
+    settings = ModelSettings(
+        model=model or "",
+        revision=revision,
+        device=device,
+        gpu_memory_utilization=gpu_memory_utilization,
+        quantize=quantize,
+        quantize_head=quantize_head,
+        activations=activations,
+        kv_cache_dtype=kv_cache_dtype,
+        kernels=options.parse_kernels(kernels),
+    )
+    completer = _completer(settings, base_url, api_key)
+    problems = read_problems(find_data(data))[:num_questions]
+    if num_questions and len(problems) < num_questions:
+        note(f"warning: {data} has only {len(problems)} problems")
+    shot_data = shot_data or training_source(data) or _GSM8K_SHOTS
+    shots = _read_shots(shot_data, num_shots)
+    with progress_bar("Problems") as progress:
+        report = evaluate(
+            completer, problems, shots, max_tokens=max_tokens, concurrency=max_concurrency, progress=progress
+        )
+    report = {"data": data, "shot_data": shot_data if shots else None, **report}
+    (output.write_json if as_json else _write)(report)
+
+
+def _completer(settings: ModelSettings, base_url: str | None, api_key: str | None) -> "Completer":
+    from nybble._eval.local_completer import LocalCompleter
+    from nybble._eval.server_completer import ServerCompleter
+
+    if base_url is None:
+        if not settings.model:
+            raise typer.BadParameter("give a model, or a server with --base-url", param_hint="MODEL")
+        return LocalCompleter(LocalModel(settings))
+    for name, default in vars(ModelSettings(model=settings.model)).items():
+        if getattr(settings, name) != default:
+            option = "--" + name.replace("_", "-").replace("kernels", "kernel")
+            raise typer.BadParameter("it is for a local model, and not for --base-url", param_hint=option)
+    if api_key and not api_key.isprintable():
+        raise typer.BadParameter("it has a character that a header cannot carry", param_hint="--api-key")
+    return ServerCompleter(base_url, settings.model, api_key)
+
+
+def _read_shots(source: str, count: int) -> "list[Problem]":
+    from nybble._eval.gsm8k import read_problems
+
+    try:
+        shots = read_problems(find_file(source, "train"))[:count] if count else []
+    except Error as error:
+        raise Error(
+            f"cannot read the shots from {source}; --shot-data can name another source, and --num-shots 0 "
+            f"needs none: {error}"
+        ) from error
+    if len(shots) < count:
+        raise Error(f"--num-shots is {count}, and {source} has only {len(shots)} problems")
+    return shots
+
+
+def _write(report: dict[str, Any]) -> None:
+    facts = {
+        "Model": describe(report),
+        "Data": "{problems} problems of {data}, with {shots} shots".format(**report),
+        "Accuracy": f"{figure(report, 'accuracy', '.1%')}, {report['correct']} correct",
+        "Replies": "{cut_short} cut at {max_tokens} tokens, {without_number} with no number".format(**report),
+    }
+    output.write_facts(facts)
+    note("Wrote {output_tokens} tokens in {seconds:.1f} s".format(**report))

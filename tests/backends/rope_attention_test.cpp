@@ -89,6 +89,13 @@ TEST_P(RopeAttention, EveryQuantizedFormat) {
   }
 }
 
+// A window this short is not split, so one warp gets five pages: more than it has room for in any format.
+TEST_P(RopeAttention, AWarpReusesItsStages) {
+  for (const KvFormat format : kKvFormats) {
+    for (const int dimension : {64, 128}) expect_agreement({4, 2, dimension}, {300, 1}, format, 256);
+  }
+}
+
 NYBBLE_TEST_AGAINST_REFERENCE(RopeAttention, AttentionOp);
 
 }  // namespace

@@ -29,8 +29,9 @@ int typical_keys(const AttentionOp& op) {
   return op.window > 0 ? std::min(op.window, kTypicalKeys) : kTypicalKeys;
 }
 
+template <bool kDoesRope>
 Assessment assess_decode(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
-  const DecodeShape shape = decode_shape(op, tokens, device);
+  const DecodeShape shape = decode_shape(op, tokens, kDoesRope, device);
   Assessment assessment =
       assess_blocks(op, tokens * decode_blocks_per_token(op) * shape.splits,
                     ceil_div(typical_keys(op), shape.splits), 1, shape.shared_bytes, device);
@@ -55,7 +56,7 @@ Assessment assess_prefill(const AttentionOp& op, int64_t tokens, const DeviceDes
 }
 
 Assessment assess_rope_decode(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
-  Assessment assessment = assess_decode(op, tokens, device);
+  Assessment assessment = assess_decode<true>(op, tokens, device);
   assessment.shared_memory_bytes += kRopeAttentionSharedBytes;
   // A later token of the step could need a key that another block has yet to write.
   assessment.reject_unless(op.rope && tokens == 1, "takes only one token that follows a rope");
@@ -86,7 +87,7 @@ void add_attention_kernels(Catalogue& catalogue) {
                        const std::vector<Feature>& features = {}) {
     catalogue.add<AttentionOp>({name, Backend::kCuda, features, assess, launch});
   };
-  add("cuda_attention_decode", assess_after_rope<assess_decode>,
+  add("cuda_attention_decode", assess_after_rope<assess_decode<false>>,
       NYBBLE_LAUNCHER(launch_after_rope<launch_decode_attention>));
   add("cuda_attention_rope_decode", assess_rope_decode, NYBBLE_LAUNCHER(launch_rope_attention));
   add("cuda_attention_prefill", assess_after_rope<assess_prefill<kAttentionWarps>>,

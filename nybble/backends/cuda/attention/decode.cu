@@ -16,15 +16,17 @@ struct Partials {
 };
 
 // A warp's share of shared memory. Its result takes the place of its pages.
-template <class Page>
+template <class Page, class Token>
 union WarpMemory {
-  std::byte pages[kDecodeStages][Page::kBytes];
+  static constexpr int kStages = decode_stages(Page::kBytes, Token::kIsRaw);
+  std::byte pages[kStages][Page::kBytes];
   WarpResult<Page::kHead> result;
 };
 
 // The previous kernel may still be writing to the cache, so these go no nearer than L2.
-__device__ void prefetch_first_pages(const AttentionParameters& parameters, int kv_head, DealtPages& pages) {
-  for (int turn = 0; turn < kDecodeStages && pages.has(turn); ++turn) {
+__device__ void prefetch_first_pages(const AttentionParameters& parameters, int kv_head, DealtPages& pages,
+                                     int count) {
+  for (int turn = 0; turn < count && pages.has(turn); ++turn) {
     const HeadPage page = parameters.head_page(pages.look_up(turn), kv_head);
     ptx::prefetch_lines<false>(page.keys, parameters.layout.head_page_bytes());
     ptx::prefetch_lines<false>(page.values, parameters.layout.head_page_bytes());
@@ -34,14 +36,15 @@ __device__ void prefetch_first_pages(const AttentionParameters& parameters, int 
 // It waits for the previous kernel, once it has found its pages.
 template <class Page, class Token>
 __device__ void attend_to_dealt_pages(const AttentionParameters& parameters, const BlockHeads& heads,
-                                      WarpMemory<Page>& memory) {
+                                      WarpMemory<Page, Token>& memory) {
+  constexpr int kStages = WarpMemory<Page, Token>::kStages;
   const RaggedBatch& batch = parameters.arguments.batch;
   const int position = batch.positions[heads.token];
   const KeyRange keys{parameters.op.first_visible_key(position), position + 1};
   DealtPages pages(batch.pages_of(batch.token_sequences[heads.token]), keys,
                    blockIdx.y * kAttentionWarps + warp_index(), gridDim.y * kAttentionWarps);
   if (parameters.starts_early) {
-    prefetch_first_pages(parameters, heads.kv_head, pages);
+    prefetch_first_pages(parameters, heads.kv_head, pages, kStages);
     if (parameters.arguments.sinks != nullptr) {
       ptx::prefetch_lines<false>(parameters.arguments.sinks + heads.first, 1);
     }
@@ -55,9 +58,10 @@ __device__ void attend_to_dealt_pages(const AttentionParameters& parameters, con
     }
     ptx::commit_copies();
   };
+  // Unrolled, these copies make a raw token's attention about 5% slower.
   const auto start_first_copies = [&] {
-#pragma unroll
-    for (int turn = 0; turn < kDecodeStages; ++turn) start_copy(turn, turn);
+#pragma unroll(Token::kIsRaw ? 1 : kStages)
+    for (int turn = 0; turn < kStages; ++turn) start_copy(turn, turn);
   };
 
   // Either way, the queries are the first thing to be loaded.
@@ -70,14 +74,14 @@ __device__ void attend_to_dealt_pages(const AttentionParameters& parameters, con
   DecodeSoftmax<Page> softmax(head < heads.count ? token.query(head) : nullptr,
                               parameters.op.heads.dimension);
   if constexpr (!Token::kIsRaw) start_first_copies();
-  for (int turn = 0, stage = 0; pages.has(turn); ++turn, stage = stage + 1 < kDecodeStages ? stage + 1 : 0) {
-    ptx::wait_for_copies<kDecodeStages - 1>();
+  for (int turn = 0, stage = 0; pages.has(turn); ++turn, stage = stage + 1 < kStages ? stage + 1 : 0) {
+    ptx::wait_for_copies<kStages - 1>();
     __syncwarp();
     const KeyRange slots = keys.slots_of(pages.page(turn));
     if constexpr (Token::kIsRaw) token.template complete<Page>(memory.pages[stage], slots);
     softmax.attend(memory.pages[stage], slots, parameters);
     __syncwarp();  // the stage is free
-    start_copy(turn + kDecodeStages, stage);
+    start_copy(turn + kStages, stage);
   }
   softmax.store(memory.result);
 }
@@ -125,19 +129,20 @@ __device__ void store_block_result(const AttentionParameters& parameters, const 
   }
 }
 
-// Blackwell would spill to fit more blocks. 0 leaves the choice to the compiler.
+// 0 leaves the choice to the compiler, which in the other cases would spill to fit more blocks.
+template <class Codes, class Token>
 #if __CUDA_ARCH__ >= 1000
 constexpr int kLeastBlocks = 3;
 #else
-constexpr int kLeastBlocks = 0;
+constexpr int kLeastBlocks = Token::kIsRaw&& Codes::kBlock > 0 ? 2 : 0;
 #endif
 
 template <int kHead, class Codes, class Token>
-__global__ void __launch_bounds__(kAttentionWarps * 32, kLeastBlocks)
+__global__ void __launch_bounds__(kAttentionWarps * 32, (kLeastBlocks<Codes, Token>))
     decode_attention_kernel(const __grid_constant__ AttentionParameters parameters, const Partials partials) {
   using Page = DecodePage<kHead, Codes>;
-  using Memory = WarpMemory<Page>;
-  static_assert(sizeof(Memory) == kDecodeStages * Page::kBytes);
+  using Memory = WarpMemory<Page, Token>;
+  static_assert(sizeof(Memory) == Memory::kStages * Page::kBytes);
   auto* memory = reinterpret_cast<Memory*>(dynamic_shared_memory());
   const BlockHeads heads(parameters);
 
@@ -165,9 +170,9 @@ __global__ void __launch_bounds__(kLargestHead)
   const int first_partial = (token * heads.query_heads + head) * partials.splits;
   const int column = min(threadIdx.x, heads.dimension - 1);
 
-  ptx::let_next_kernel_start();
   const float sink = parameters.sink(head);
   ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();  // any sooner, and its blocks would crowd where attention left room
   const Tally tally =
       lane_index() < partials.splits ? partials.tallies[first_partial + lane_index()] : Tally{kNoScore, 0};
   float values[kMostSplits];  // loaded all at once, to pay the latency once
@@ -191,7 +196,7 @@ __global__ void __launch_bounds__(kLargestHead)
 template <class Token>
 void launch_for(const AttentionOp& op, const AttentionOp::Arguments& arguments,
                 const LaunchContext& context) {
-  const DecodeShape shape = decode_shape(op, arguments.tokens(), *context.device);
+  const DecodeShape shape = decode_shape(op, arguments.tokens(), Token::kIsRaw, *context.device);
   const int splits = shape.splits;
   Partials partials{splits, nullptr, reinterpret_cast<float*>(context.workspace)};
   if (splits > 1) {
@@ -199,8 +204,7 @@ void launch_for(const AttentionOp& op, const AttentionOp::Arguments& arguments,
         reinterpret_cast<Tally*>(partials.values + arguments.tokens() * splits * op.heads.query_width());
   }
   AttentionParameters parameters{op, arguments};
-  parameters.starts_early =
-      arguments.tokens() * decode_blocks_per_token(op) <= 2 * context.device->processors;
+  parameters.starts_early = shape.starts_early;
   launch(padded_head(op.heads.dimension) == 64 ? kernel_for<64, Token>(op.kv_format)
                                                : kernel_for<kLargestHead, Token>(op.kv_format),
          {dim3(arguments.tokens() * decode_blocks_per_token(op), splits), kAttentionWarps * 32,

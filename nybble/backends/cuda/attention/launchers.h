@@ -13,7 +13,6 @@ constexpr int kWarpgroupAttentionWarps = 12;
 constexpr int kRoundPages = 4;    // that a prefill block takes at a time
 constexpr int kPrefillRows = 16;  // of one warp: the height of a tensor-core product
 constexpr int kDecodeHeads = 8;   // of one warp: its width
-constexpr int kDecodeStages = 2;  // pages that a warp has room for
 constexpr int kLargestHead = 128;
 constexpr int kMostSplits = 32;
 constexpr int kRopeAttentionSharedBytes = 5 * 1024;  // beside the pages
@@ -43,13 +42,28 @@ inline int decode_blocks_per_token(const AttentionOp& op) {
   return op.heads.kv_heads * ceil_div(op.heads.group(), kDecodeHeads);
 }
 
+// Pages that a warp has room for. Many tokens do best with many small blocks. The kernel that does RoPE has
+// one token's few blocks, so each keeps more in flight: as much as fits Turing's 64 KiB.
+constexpr int decode_stages(int page_bytes, bool does_rope) {
+  return does_rope ? std::clamp(13 * 1024 / page_bytes, 2, 4) : 2;
+}
+
+// Blocks that start early go wherever there is room, so they crowd onto the first multiprocessors to come
+// free, which then read too slowly. With this much shared memory each, only an even share fits on any.
+inline int spreading_shared_bytes(int64_t blocks, const DeviceDescription& device) {
+  if (!device.has(Feature::kDependentLaunch)) return 0;
+  return static_cast<int>(device.shared_memory_per_block / (ceil_div(blocks, device.processors) + 1));
+}
+
 struct DecodeShape {
   int splits = 1;  // blocks that share a KV head's keys
   int shared_bytes = 0;
+  bool starts_early = false;  // see AttentionParameters
 };
 
 // It cannot depend on the contexts' lengths, which a captured graph reads from memory.
-inline DecodeShape decode_shape(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
+inline DecodeShape decode_shape(const AttentionOp& op, int64_t tokens, bool does_rope,
+                                const DeviceDescription& device) {
   const int64_t blocks = tokens * decode_blocks_per_token(op);
   const bool short_window = op.window > 0 && op.window <= 256;
   DecodeShape shape;
@@ -60,11 +74,10 @@ inline DecodeShape decode_shape(const AttentionOp& op, int64_t tokens, const Dev
   }
   const int page_bytes =
       shared_page_bytes(padded_head(op.heads.dimension), code_bits(op.kv_format), block_size(op.kv_format));
-  shape.shared_bytes = kAttentionWarps * kDecodeStages * page_bytes;
-  // One token's blocks start early, wherever there is room. Unless at most two fit on a multiprocessor they
-  // crowd onto a few, which then cannot read a long context fast enough.
-  if (op.rope && tokens == 1 && shape.splits > 1) {
-    shape.shared_bytes = std::max(shape.shared_bytes, static_cast<int>(device.shared_memory_per_block / 3));
+  shape.shared_bytes = kAttentionWarps * decode_stages(page_bytes, does_rope) * page_bytes;
+  shape.starts_early = blocks <= 2 * int64_t{device.processors};
+  if (shape.starts_early) {
+    shape.shared_bytes = std::max(shape.shared_bytes, spreading_shared_bytes(blocks * shape.splits, device));
   }
   return shape;
 }

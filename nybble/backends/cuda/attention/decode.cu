@@ -162,7 +162,8 @@ auto kernel_for(KvFormat format) {
 
 // One block for each head of each token, with a thread for each column.
 __global__ void __launch_bounds__(kLargestHead)
-    merge_splits_kernel(const __grid_constant__ AttentionParameters parameters, const Partials partials) {
+    merge_splits_kernel(const __grid_constant__ AttentionParameters parameters, const Partials partials,
+                        bool holds_next_kernel) {
   static_assert(kMostSplits == 32, "a lane holds each split's tally");
   const HeadShape heads = parameters.op.heads;
   const int head = blockIdx.x;
@@ -170,9 +171,10 @@ __global__ void __launch_bounds__(kLargestHead)
   const int first_partial = (token * heads.query_heads + head) * partials.splits;
   const int column = min(threadIdx.x, heads.dimension - 1);
 
+  if (!holds_next_kernel) ptx::let_next_kernel_start();
   const float sink = parameters.sink(head);
   ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();  // any sooner, and its blocks would crowd where attention left room
+  if (holds_next_kernel) ptx::let_next_kernel_start();
   const Tally tally =
       lane_index() < partials.splits ? partials.tallies[first_partial + lane_index()] : Tally{kNoScore, 0};
   float values[kMostSplits];  // loaded all at once, to pay the latency once
@@ -197,6 +199,7 @@ template <class Token>
 void launch_for(const AttentionOp& op, const AttentionOp::Arguments& arguments,
                 const LaunchContext& context) {
   const DecodeShape shape = decode_shape(op, arguments.tokens(), Token::kIsRaw, *context.device);
+  const int64_t blocks = arguments.tokens() * decode_blocks_per_token(op);
   const int splits = shape.splits;
   Partials partials{splits, nullptr, reinterpret_cast<float*>(context.workspace)};
   if (splits > 1) {
@@ -207,13 +210,13 @@ void launch_for(const AttentionOp& op, const AttentionOp::Arguments& arguments,
   parameters.starts_early = shape.starts_early;
   launch(padded_head(op.heads.dimension) == 64 ? kernel_for<64, Token>(op.kv_format)
                                                : kernel_for<kLargestHead, Token>(op.kv_format),
-         {dim3(arguments.tokens() * decode_blocks_per_token(op), splits), kAttentionWarps * 32,
-          shape.shared_bytes},
-         context, parameters, partials);
+         {dim3(blocks, splits), kAttentionWarps * 32, shape.shared_bytes}, context, parameters, partials);
   if (splits == 1) return;
+  // One block a multiprocessor leaves uneven room, which the next kernel's blocks would crowd into.
+  const bool holds_next_kernel = blocks * splits <= context.device->processors;
   launch(merge_splits_kernel,
          {dim3(op.heads.query_heads, arguments.tokens()), padded_head(op.heads.dimension)}, context,
-         parameters, partials);
+         parameters, partials, holds_next_kernel);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <random>
 
+#include "nybble/backends/cuda/attention/launchers.h"
 #include "nybble/backends/cuda/moe/launchers.h"
 #include "nybble/layers/operation.h"
 #include "nybble/layers/with_activations.h"
@@ -42,6 +43,24 @@ TEST(GpuPlan, FewTokensKeepTheirKernels) {
     for (const int64_t sequences : {1, 64, 512, 2048}) {
       EXPECT_EQ(choice(AttentionOp{.heads = {64, 8, 64}, .single_runs = true}, device, sequences),
                 "cuda_attention_decode");
+    }
+  }
+}
+
+TEST(GpuPlan, OneTokensAttentionRunsInOneEvenWave) {
+  for (const std::string_view name : {"rtx-3090", "a100", "h100", "rtx-5090"}) {
+    const DeviceDescription device = describe_device(name);
+    for (const HeadShape heads : {HeadShape{64, 8, 64}, {32, 4, 128}}) {
+      for (const KvFormat format : kKvFormats) {
+        const AttentionOp op{.heads = heads, .kv_format = format};
+        SCOPED_TRACE(concat(name, ", ", op.describe()));
+        const cuda::DecodeShape shape = cuda::decode_shape(op, 1, /*does_rope=*/true, device);
+        const int64_t fit =
+            device.shared_memory_per_block / (shape.shared_bytes + cuda::kRopeAttentionSharedBytes);
+        const int64_t share = ceil_div(cuda::decode_blocks_per_token(op) * shape.splits, device.processors);
+        EXPECT_GE(fit, share);
+        EXPECT_TRUE(fit == share || !device.has(Feature::kDependentLaunch));
+      }
     }
   }
 }

@@ -43,7 +43,7 @@ inline int decode_blocks_per_token(const AttentionOp& op) {
 }
 
 // Pages that a warp has room for. Many tokens do best with many small blocks. The kernel that does RoPE has
-// one token's few blocks, so each keeps more in flight: as much as fits Turing's 64 KiB.
+// one token's few blocks, so each keeps more small pages in flight, as far as Turing's 64 KiB allow.
 constexpr int decode_stages(int page_bytes, bool does_rope) {
   return does_rope ? std::clamp(13 * 1024 / page_bytes, 2, 4) : 2;
 }
@@ -67,14 +67,16 @@ inline DecodeShape decode_shape(const AttentionOp& op, int64_t tokens, bool does
   const int64_t blocks = tokens * decode_blocks_per_token(op);
   const bool short_window = op.window > 0 && op.window <= 256;
   DecodeShape shape;
-  // Splitting fills the GPU when tokens are few. A short window is cheaper whole than split and merged.
-  if (!short_window) {
-    shape.splits =
-        static_cast<int>(std::clamp<int64_t>(2 * int64_t{device.processors} / blocks, 1, kMostSplits));
-  }
   const int page_bytes =
       shared_page_bytes(padded_head(op.heads.dimension), code_bits(op.kv_format), block_size(op.kv_format));
   shape.shared_bytes = kAttentionWarps * decode_stages(page_bytes, does_rope) * page_bytes;
+  // Splitting fills the GPU once when tokens are few. A short window is cheaper whole than split and merged.
+  if (!short_window) {
+    const int block_bytes = shape.shared_bytes + (does_rope ? kRopeAttentionSharedBytes : 0);
+    const int64_t resident = 2 * block_bytes < device.shared_memory_per_block ? 2 : 1;
+    shape.splits =
+        static_cast<int>(std::clamp<int64_t>(resident * device.processors / blocks, 1, kMostSplits));
+  }
   shape.starts_early = blocks <= 2 * int64_t{device.processors};
   if (shape.starts_early) {
     shape.shared_bytes = std::max(shape.shared_bytes, spreading_shared_bytes(blocks * shape.splits, device));

@@ -78,10 +78,9 @@ def gsm8k(
 
 
 def _completer(settings: ModelSettings, base_url: str | None, api_key: str | None) -> "Completer":
-    from nybble._eval.local_completer import LocalCompleter
-    from nybble._eval.server_completer import ServerCompleter
-
     if base_url is None:
+        from nybble._eval.local_completer import LocalCompleter
+
         if not settings.model:
             raise typer.BadParameter("give a model, or a server with --base-url", param_hint="MODEL")
         return LocalCompleter(LocalModel(settings))
@@ -91,6 +90,8 @@ def _completer(settings: ModelSettings, base_url: str | None, api_key: str | Non
             raise typer.BadParameter("it is for a local model, and not for --base-url", param_hint=option)
     if api_key and not api_key.isprintable():
         raise typer.BadParameter("it has a character that a header cannot carry", param_hint="--api-key")
+    from nybble._eval.server_completer import ServerCompleter
+
     return ServerCompleter(base_url, settings.model, api_key)
 
 

@@ -9,6 +9,7 @@
 #include "nybble/ops/attention.h"
 #include "nybble/ops/delta_rule.h"
 #include "nybble/ops/embedding.h"
+#include "nybble/ops/join.h"
 #include "nybble/ops/linear.h"
 #include "nybble/ops/mhc.h"
 #include "nybble/ops/moe.h"
@@ -54,7 +55,7 @@ class KernelLists {
 // The operations that a model's program may hold, and others that only the kernel library offers.
 template <class... Others>
 using ProgramKernelLists = KernelLists<EmbeddingOp, AddNormOp, LinearOp, RopeOp, AttentionOp, DeltaRuleOp,
-                                       MoeOp, SiluAndMulOp, SampleOp, Others...>;
+                                       MoeOp, SiluAndMulOp, JoinOp, SampleOp, Others...>;
 
 using Catalogue =
     ProgramKernelLists<MhcPreOp, MhcPostOp, MhcPostPreOp, MhcHeadOp, MhcSinkhornOp, QuantizeOp, DequantizeOp>;

@@ -39,6 +39,11 @@ std::vector<Problem<AddNormOp>> problems() {
 }
 
 template <>
+std::vector<Problem<JoinOp>> problems() {
+  return {{{.width = 1032, .parts = 3}}};
+}
+
+template <>
 std::vector<Problem<LinearOp>> problems() {
   std::vector<Problem<LinearOp>> all;
   for (const WeightFormat format : kWeightFormats) {

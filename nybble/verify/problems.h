@@ -24,6 +24,8 @@ std::vector<Problem<EmbeddingOp>> problems();
 template <>
 std::vector<Problem<AddNormOp>> problems();
 template <>
+std::vector<Problem<JoinOp>> problems();
+template <>
 std::vector<Problem<LinearOp>> problems();
 template <>
 std::vector<Problem<RopeOp>> problems();

@@ -102,6 +102,17 @@ AddNormOp::Arguments arguments(const AddNormOp& op, Trial& trial) {
           trial.output(trial.activation_dtype(), op.hidden)};
 }
 
+JoinOp::Arguments arguments(const JoinOp& op, Trial& trial) {
+  JoinOp::Arguments all;
+  for (int part = 0; part < op.parts; ++part) {
+    all.parts[part] = {
+        part == 0 ? trial.random(kFloat32, trial.tokens(), op.width) : trial.activations(op.width),
+        part == 2 ? trial.activations(op.width) : MatrixView{}, part < 2 ? floats(trial, op.width) : nullptr,
+        trial.output(part == 1 ? kFloat32 : trial.activation_dtype(), op.width)};
+  }
+  return all;
+}
+
 LinearOp::Arguments arguments(const LinearOp& op, Trial& trial) {
   AddNormOp::Arguments norm{};
   if (op.norm) {

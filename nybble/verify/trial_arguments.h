@@ -8,6 +8,7 @@ namespace nybble::verify {
 
 EmbeddingOp::Arguments arguments(const EmbeddingOp& op, Trial& trial);
 AddNormOp::Arguments arguments(const AddNormOp& op, Trial& trial);
+JoinOp::Arguments arguments(const JoinOp& op, Trial& trial);
 LinearOp::Arguments arguments(const LinearOp& op, Trial& trial);
 RopeOp::Arguments arguments(const RopeOp& op, Trial& trial);
 AttentionOp::Arguments arguments(const AttentionOp& op, Trial& trial);

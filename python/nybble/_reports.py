@@ -52,7 +52,7 @@ class RejectedKernel(TypedDict):
 
 
 class PlannedOperation(TypedDict):
-    op: str  # embedding, add_norm, linear, rope, attention, moe, silu_and_mul or sample
+    op: str  # embedding, add_norm, linear, rope, attention, moe, silu_and_mul, join or sample
     role: str  # its place in the model, such as qkv, router or head
     problem: str  # its shape, in one line
     calls: int  # in one step

@@ -52,6 +52,7 @@ void add_kernels(Catalogue& catalogue) {
   catalogue.add(attention_kernel());
   catalogue.add(delta_rule_kernel());
   catalogue.add(moe_kernel());
+  add_streaming_kernel<JoinOp>(catalogue, "avx2_join", launch_join);
   catalogue.add(sample_kernel());
   add_mhc_kernels(catalogue);
   add_quantize_kernels(catalogue);

@@ -21,6 +21,7 @@ Kernel<SampleOp> sample_kernel();
 
 void launch_add_norm(const AddNormOp& op, const AddNormOp::Arguments& arguments,
                      const LaunchContext& context);
+void launch_join(const JoinOp& op, const JoinOp::Arguments& arguments, const LaunchContext& context);
 void launch_rope(const RopeOp& op, const RopeOp::Arguments& arguments, const LaunchContext& context);
 
 void add_mhc_kernels(Catalogue& catalogue);

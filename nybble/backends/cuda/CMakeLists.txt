@@ -63,6 +63,7 @@ target_sources(nybble_cuda PRIVATE
   quantize/silu_and_mul.cu
   rowwise/add_norm.cu
   rowwise/embedding.cu
+  rowwise/join.cu
   rowwise/rope.cu
   sampling/adjust.cu
   sampling/logprobs.cu

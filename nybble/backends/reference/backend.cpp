@@ -68,6 +68,7 @@ void add(Catalogue& catalogue, std::string_view name) {
 void add_kernels(Catalogue& catalogue) {
   add<EmbeddingOp>(catalogue, "reference_embedding");
   add<AddNormOp>(catalogue, "reference_add_norm");
+  add<JoinOp>(catalogue, "reference_join");
   add<LinearOp>(catalogue, "reference_linear");
   add<RopeOp>(catalogue, "reference_rope");
   add<AttentionOp>(catalogue, "reference_attention");

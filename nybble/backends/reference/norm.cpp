@@ -30,4 +30,16 @@ void run(const AddNormOp& op, const AddNormOp::Arguments& arguments) {
   }
 }
 
+void run(const JoinOp& op, const JoinOp::Arguments& arguments) {
+  for (const JoinOp::Part& part : std::span(arguments.parts).first(op.parts)) {
+    for (int64_t token = 0; token < arguments.tokens(); ++token) {
+      std::vector<double> values(part.input.row<float>(token), part.input.row<float>(token) + op.width);
+      for (int64_t column = 0; part.added.data != nullptr && column < op.width; ++column)
+        values[column] += part.added.row<float>(token)[column];
+      if (part.weight != nullptr) rms_normalize(values, part.weight, op.epsilon);
+      std::ranges::copy(values, part.output.row<float>(token));
+    }
+  }
+}
+
 }  // namespace nybble::reference

@@ -9,6 +9,7 @@
 namespace nybble::reference {
 
 void run(const EmbeddingOp& op, const EmbeddingOp::Arguments& arguments);
+void run(const JoinOp& op, const JoinOp::Arguments& arguments);
 void run(const AddNormOp& op, const AddNormOp::Arguments& arguments);
 void run(const LinearOp& op, const LinearOp::Arguments& arguments);
 void run(const RopeOp& op, const RopeOp::Arguments& arguments);

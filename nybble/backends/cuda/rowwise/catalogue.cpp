@@ -12,6 +12,12 @@ Assessment assess_embedding(const EmbeddingOp& op, int64_t tokens, const DeviceD
   return assessment;
 }
 
+Assessment assess_join(const JoinOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment = assess_one_pass(op.bytes(tokens), device);
+  assessment.reject_unless(op.width % 8 == 0, "needs a width that is a multiple of 8, not ", op.width);
+  return assessment;
+}
+
 }  // namespace
 
 Assessment assess_rope(const RopeOp& op, int64_t tokens, const DeviceDescription& device) {
@@ -42,6 +48,7 @@ void add_rowwise_kernels(Catalogue& catalogue) {
       {"cuda_embedding", Backend::kCuda, {}, assess_embedding, NYBBLE_LAUNCHER(launch_embedding)});
   catalogue.add<AddNormOp>(
       {"cuda_add_norm", Backend::kCuda, {}, assess_add_norm, NYBBLE_LAUNCHER(launch_add_norm)});
+  catalogue.add<JoinOp>({"cuda_join", Backend::kCuda, {}, assess_join, NYBBLE_LAUNCHER(launch_join)});
   catalogue.add<RopeOp>({"cuda_rope", Backend::kCuda, {}, assess_rope, NYBBLE_LAUNCHER(launch_rope)});
 }
 

@@ -3,6 +3,7 @@
 
 #include "nybble/ops/add_norm.h"
 #include "nybble/ops/embedding.h"
+#include "nybble/ops/join.h"
 #include "nybble/ops/rope.h"
 #include "nybble/plan/kernel.h"
 
@@ -31,6 +32,7 @@ void launch_embedding(const EmbeddingOp& op, const EmbeddingOp::Arguments& argum
                       const LaunchContext& context);
 void launch_add_norm(const AddNormOp& op, const AddNormOp::Arguments& arguments,
                      const LaunchContext& context);
+void launch_join(const JoinOp& op, const JoinOp::Arguments& arguments, const LaunchContext& context);
 void launch_rope(const RopeOp& op, const RopeOp::Arguments& arguments, const LaunchContext& context);
 
 }  // namespace nybble::cuda

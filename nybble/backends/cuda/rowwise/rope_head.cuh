@@ -1,17 +1,11 @@
 // One warp's share of RopeOp: the norm and rotation of one head of one token, and its way into the cache.
 #pragma once
 
+#include "nybble/backends/cuda/rotation.cuh"
 #include "nybble/backends/cuda/rowwise/launchers.h"
 #include "nybble/backends/cuda/warp.cuh"
 
 namespace nybble::cuda {
-
-// {cos, sin}. The fast functions are accurate only near zero, so whole turns come off first, in two steps.
-__device__ inline float2 rotation(float angle) {
-  const float turns = rintf(angle * 0.159154943F);
-  const float rest = fmaf(turns, 1.74845553e-7F, fmaf(turns, -6.28318548F, angle));
-  return {__cosf(rest), __sinf(rest)};
-}
 
 // A warp quantises a head whose values are in shared memory. Each lane takes four neighbours in each pass.
 template <int kWidth>

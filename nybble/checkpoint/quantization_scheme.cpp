@@ -96,10 +96,15 @@ bool describes_fp8_kv_cache(const Json& config) {
 }  // namespace
 
 QuantizationScheme::QuantizationScheme(const ConfigFiles& files) {
-  // Either ModelOpt file can be the only one with a given fact, so their rules add up.
-  if (files.modelopt) read_modelopt(files.modelopt);
   Json config = files.model.either("quantization_config", "compression_config");
   if (config.is_unset()) config = language_model_of(files.model)["quantization_config"];
+  if (files.model["model_type"].text_or("") == "deepseek_v4" && !config.is_unset() &&
+      config["quant_method"].text_or("") == "fp8") {
+    read_deepseek_v4(files, config);
+    return;
+  }
+  // Either ModelOpt file can be the only one with a given fact, so their rules add up.
+  if (files.modelopt) read_modelopt(files.modelopt);
   if (config.is_unset()) return;
   fp8_kv_cache_ |= describes_fp8_kv_cache(config);
   if (files.modelopt && !config["quant_method"]) {
@@ -150,15 +155,32 @@ void QuantizationScheme::read_fp8(const Json& config) {
   every_linear_ = every_input_ = WeightFormat::kFp8;
 }
 
+// Its configs say FP8, and leave the experts to other keys. What NVIDIA's version lists as ignored is not
+// plain, but still as DeepSeek stored it.
+void QuantizationScheme::read_deepseek_v4(const ConfigFiles& files, const Json& config) {
+  read_fp8(config);
+  excluded_.add("head", WeightFormat::kBFloat16, config);
+  read_modelopt_layers(config);
+  read_modelopt_layers(files.modelopt["quantization"]);
+  const Json experts = files.model["expert_dtype"];
+  const std::string type = experts.text_or("fp4");
+  if (type != "fp4" && type != "fp8") experts.refuse_unsupported("fp4 and fp8");
+  if (type == "fp4") targeted_.add("experts", WeightFormat::kMxfp4, config);
+}
+
+void QuantizationScheme::read_modelopt_layers(const Json& settings) {
+  for (const auto& [module, layer] : settings["quantized_layers"].members()) {
+    targeted_.add(module, modelopt_format(layer), layer);
+    inputs_.add(module, modelopt_input_format(layer), layer);
+  }
+}
+
 void QuantizationScheme::read_modelopt(const Json& config) {
   const Json settings = config["quantization"] ? config["quantization"] : config;
   fp8_kv_cache_ |= describes_fp8_kv_cache(settings);
   exclude(settings["exclude_modules"]);
   exclude(settings["ignore"]);
-  for (const auto& [module, layer] : settings["quantized_layers"].members()) {
-    targeted_.add(module, modelopt_format(layer), layer);
-    inputs_.add(module, modelopt_input_format(layer), layer);
-  }
+  read_modelopt_layers(settings);
   // No algorithm means that only the KV cache was calibrated, or that the other file names it.
   if (!settings["quant_algo"] || settings["quant_algo"].text() == "MIXED_PRECISION") return;
   every_linear_ = modelopt_format(settings);

@@ -26,7 +26,9 @@ class QuantizationScheme {
  private:
   void read_method(const Json& config);
   void read_fp8(const Json& config);
+  void read_deepseek_v4(const ConfigFiles& files, const Json& config);
   void read_modelopt(const Json& config);
+  void read_modelopt_layers(const Json& settings);
   void read_compressed_tensors(const Json& config);
   void exclude(const Json& patterns);
 

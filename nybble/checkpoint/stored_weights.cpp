@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 
 #include "nybble/core/error.h"
 
@@ -32,6 +33,7 @@ WeightFormat plain_format(TensorStore& store, const std::string& name) {
   if (const std::optional<WeightFormat> format = plain_format_of(dtype)) return *format;
   fail(store.where(name), " is ", dtype, ", but must be BF16, F16 or F32",
        dtype.starts_with("F8") ? "; FP8 is supported as F8_E4M3, for linear modules and experts stored apart"
+       : dtype == "I8"         ? "; I8 is supported as MXFP4, with a `scale` beside it"
                                : "");
 }
 
@@ -69,13 +71,20 @@ float take_input_scale(TensorStore& store, const std::string& name, bool recipro
   }
 }
 
+// DeepSeek calls the scales of both FP8 and MXFP4 `scale`.
+bool has_deepseek_scales(const TensorStore& store, const std::string& module) {
+  return store.find(module + ".scale") != nullptr && store.find(module + ".weight_scale") == nullptr;
+}
+
 WeightMatrix take_fp4(TensorStore& store, const std::string& module, const std::string& name,
                       WeightFormat format, int64_t rows, int64_t columns) {
   WeightMatrix matrix = WeightMatrix::dense(name, format, rows, columns, nullptr);
   require_whole_blocks(matrix, format);
-  matrix.values = reinterpret_cast<const std::byte*>(take_bytes(store, name, "U8", {rows, columns / 2}));
-  matrix.scales =
-      take_block_scales(store, module + ".weight_scale", format, {rows, columns / block_size(format)});
+  const bool deepseek = has_deepseek_scales(store, module);
+  const std::string_view dtype = deepseek && store.take(name).dtype == "I8" ? "I8" : "U8";
+  matrix.values = reinterpret_cast<const std::byte*>(take_bytes(store, name, dtype, {rows, columns / 2}));
+  matrix.scales = take_block_scales(store, module + (deepseek ? ".scale" : ".weight_scale"), format,
+                                    {rows, columns / block_size(format)});
   return matrix;
 }
 
@@ -132,11 +141,31 @@ WeightMatrix take_fp8(TensorStore& store, const std::string& module, int64_t row
   WeightMatrix matrix = WeightMatrix::dense(name, WeightFormat::kFp8, rows, columns,
                                             store.take(name, {rows, columns}).bytes.data());
   // Despite its name, weight_scale_inv multiplies too.
-  const std::string scales = name + (store.find(name + "_scale_inv") != nullptr ? "_scale_inv" : "_scale");
+  std::string scales = name + (store.find(name + "_scale_inv") != nullptr ? "_scale_inv" : "_scale");
+  if (has_deepseek_scales(store, module)) scales = module + ".scale";
   require(store.find(scales) != nullptr, store.where(name),
-          " is FP8, but has neither a weight_scale nor a weight_scale_inv");
+          " is FP8, but has neither a weight_scale nor a weight_scale_inv nor a scale");
   matrix.fp8_scales = take_fp8_scales(store, scales, rows, columns);
   return matrix;
+}
+
+WeightMatrix take_any_dialect(TensorStore& store, const std::string& module, int64_t rows, int64_t columns) {
+  if (store.find(module + ".weight_packed") != nullptr) return take_compressed(store, module, rows, columns);
+  const std::string name = module + ".weight";
+  const std::string_view dtype = store.take(name).dtype;
+  if ((dtype == "I8" || dtype == "U8") && has_deepseek_scales(store, module))
+    return take_fp4(store, module, name, WeightFormat::kMxfp4, rows, columns);
+  if (dtype == "U8") return take_modelopt(store, module, rows, columns);
+  if (dtype == "F8_E4M3") return take_fp8(store, module, rows, columns);
+  const WeightFormat format = plain_format(store, name);
+  return WeightMatrix::dense(name, format, rows, columns, store.take(name, {rows, columns}).bytes.data());
+}
+
+template <class Integer>
+std::vector<int64_t> read_integers(std::span<const std::byte> bytes) {
+  std::vector<Integer> aligned(bytes.size() / sizeof(Integer));
+  std::memcpy(aligned.data(), bytes.data(), bytes.size());
+  return {aligned.begin(), aligned.end()};
 }
 
 // Expert 0 of a fused tensor; the others follow it.
@@ -178,12 +207,9 @@ bool has_matrix(const TensorStore& store, const std::string& module) {
 
 WeightMatrix take_matrix(TensorStore& store, const std::string& module, int64_t rows, int64_t columns) {
   refuse_foreign_tensors(store, module);
-  if (store.find(module + ".weight_packed") != nullptr) return take_compressed(store, module, rows, columns);
-  const std::string name = module + ".weight";
-  if (store.take(name).dtype == "U8") return take_modelopt(store, module, rows, columns);
-  if (store.take(name).dtype == "F8_E4M3") return take_fp8(store, module, rows, columns);
-  const WeightFormat format = plain_format(store, name);
-  return WeightMatrix::dense(name, format, rows, columns, store.take(name, {rows, columns}).bytes.data());
+  WeightMatrix matrix = take_any_dialect(store, module, rows, columns);
+  matrix.name = store.stored_name(matrix.name);
+  return matrix;
 }
 
 bool has_fused_matrices(const TensorStore& store, const std::string& name) {
@@ -215,6 +241,18 @@ std::vector<float> finite_floats(const TensorStore& store, const std::string& na
       std::find_if(values.begin(), values.end(), [](float value) { return !std::isfinite(value); });
   if (bad != values.end()) fail(store.where(name), " holds ", *bad, ", which is not a finite number");
   return values;
+}
+
+std::vector<int32_t> take_indices(TensorStore& store, const std::string& name, const TensorShape& shape,
+                                  int64_t count) {
+  const Tensor& tensor = store.take(name, shape);
+  if (tensor.dtype != "I64" && tensor.dtype != "I32")
+    fail(store.where(name), " is ", tensor.dtype, ", but must be I64 or I32");
+  const std::vector<int64_t> values =
+      tensor.dtype == "I64" ? read_integers<int64_t>(tensor.bytes) : read_integers<int32_t>(tensor.bytes);
+  const auto bad = std::ranges::find_if(values, [&](int64_t value) { return value < 0 || value >= count; });
+  if (bad != values.end()) fail(store.where(name), " holds ", *bad, ", which is not from 0 to ", count - 1);
+  return {values.begin(), values.end()};
 }
 
 bool is_auxiliary_tensor(std::string_view name) {

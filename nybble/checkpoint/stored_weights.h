@@ -39,6 +39,10 @@ std::vector<float> take_floats(TensorStore& store, const std::string& name, cons
 std::vector<float> finite_floats(const TensorStore& store, const std::string& name, WeightFormat format,
                                  std::span<const std::byte> bytes);
 
+// A tensor of I64 or I32, flattened. Refuses values that are not from 0 to `count` - 1.
+std::vector<int32_t> take_indices(TensorStore& store, const std::string& name, const TensorShape& shape,
+                                  int64_t count);
+
 // Whether a tensor only serves activation or KV-cache quantisation, or repeats what the config says.
 bool is_auxiliary_tensor(std::string_view name);
 

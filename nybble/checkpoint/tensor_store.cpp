@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "nybble/checkpoint/config_files.h"
 #include "nybble/checkpoint/text.h"
@@ -33,6 +34,15 @@ bool stays_in_folder(const std::string& name) {
   const fs::path path(name);
   return !name.empty() && printable(name) == name && path.is_relative() &&
          std::find(path.begin(), path.end(), "..") == path.end();
+}
+
+std::string respelled(const std::string& name, std::span<const Respelling> respellings) {
+  std::string dotted = '.' + name + '.';
+  for (const auto& [other, usual] : respellings) {
+    if (const size_t start = dotted.find(other); start != std::string::npos)
+      dotted.replace(start, other.size(), usual);
+  }
+  return dotted.size() > 2 ? dotted.substr(1, dotted.size() - 2) : name;
 }
 
 }  // namespace
@@ -97,6 +107,21 @@ void TensorStore::add_indexed_shards(const fs::path& index) {
   }
 }
 
+void TensorStore::respell(std::span<const Respelling> respellings) {
+  if (respellings.empty()) return;
+  for (auto& [stored, entry] : std::exchange(entries_, {})) {
+    const std::string name = respelled(stored, respellings);
+    if (entry.stored_name.empty()) entry.stored_name = stored;
+    if (!entries_.try_emplace(name, std::move(entry)).second)
+      fail(where(name), " and ", printable(stored), " are two names for one tensor; keep one of them");
+  }
+}
+
+std::string TensorStore::stored_name(const std::string& name) const {
+  const auto entry = entries_.find(name);
+  return entry == entries_.end() || entry->second.stored_name.empty() ? name : entry->second.stored_name;
+}
+
 const Tensor* TensorStore::find(const std::string& name) const {
   const auto entry = entries_.find(name);
   return entry == entries_.end() ? nullptr : &entry->second.tensor;
@@ -131,7 +156,7 @@ std::vector<std::string> TensorStore::untaken() const {
 std::string TensorStore::where(const std::string& name) const {
   const auto entry = entries_.find(name);
   return concat(entry == entries_.end() ? folder_.string() : shard_paths_[entry->second.shard], ": tensor ",
-                printable(name));
+                printable(stored_name(name)));
 }
 
 }  // namespace nybble

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -18,6 +19,13 @@ struct MappedFiles {
   void drop_pages(std::span<const std::byte> range) const;
 };
 
+// Another tool's spelling of a piece of a tensor's name, and the usual one. A name counts as having a dot at
+// each end, so ".mlp." is a whole part wherever it is.
+struct Respelling {
+  std::string_view other;
+  std::string_view usual;
+};
+
 // Says so if the folder's only weights are in a format that nybble does not read, such as GGUF.
 void refuse_other_weight_files(const std::filesystem::path& folder);
 
@@ -26,6 +34,10 @@ void refuse_other_weight_files(const std::filesystem::path& folder);
 class TensorStore {
  public:
   explicit TensorStore(const std::filesystem::path& folder);
+
+  // From now on tensors go by their names after each of these in turn. Messages keep the stored names.
+  void respell(std::span<const Respelling> respellings);
+  [[nodiscard]] std::string stored_name(const std::string& name) const;
 
   [[nodiscard]] const Tensor* find(const std::string& name) const;  // null if there is none
   const Tensor& take(const std::string& name);                      // refuses a missing tensor
@@ -41,6 +53,7 @@ class TensorStore {
     Tensor tensor;
     size_t shard = 0;
     bool taken = false;
+    std::string stored_name = {};  // if it was respelled
   };
 
   void add_shard(const std::filesystem::path& path);

@@ -36,7 +36,7 @@ std::vector<Option> make_table() {
        .commands = everywhere,
        .metavar = "TYPE",
        .help = "bf16, fp8_e4m3, fp8_e5m2, mxfp8, nvfp4 or fp4_mx_block16. "
-               "auto is fp8_e4m3 if the checkpoint asks for FP8, and otherwise bf16."},
+               "auto is fp8_e4m3 if the model or its checkpoint asks for FP8, and otherwise bf16."},
       {.name = "fuse",
        .member = &EngineOptions::fuse,
        .commands = {"llm", "run", "serve", "plan", "bench decode"},
@@ -47,6 +47,11 @@ std::vector<Option> make_table() {
        .commands = {"llm", "run", "serve", "bench decode"},
        .metavar = "auto|dummy",
        .help = "dummy generates weights from the config."},
+      {.name = "num_hidden_layers",
+       .member = CountMember{&ModelOptions::num_hidden_layers},
+       .commands = {"plan", "bench decode"},
+       .metavar = "N",
+       .help = "Take only the model's first N layers."},
       {.name = "max_model_len",  // its range depends on the model
        .member = &EngineOptions::max_model_len,
        .commands = {"llm", "run", "serve", "plan"},

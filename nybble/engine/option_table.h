@@ -24,6 +24,11 @@ struct FormatMember {
   WeightFormat (*parse)(std::string_view name, std::string_view option);
 };
 
+// A number for ModelOptions. Its range depends on the model.
+struct CountMember {
+  std::optional<int64_t> ModelOptions::*member;
+};
+
 // Text that says which files to load. It is spent before a model is opened, so no struct holds it.
 struct SourceOption {
   OptionValue default_value = {};
@@ -34,7 +39,7 @@ using OptionMember =
     std::variant<bool EngineOptions::*, int64_t EngineOptions::*, std::optional<int64_t> EngineOptions::*,
                  double EngineOptions::*, std::string EngineOptions::*,
                  decltype(EngineOptions::kernels) EngineOptions::*,
-                 std::optional<SpeculationOptions> EngineOptions::*, FormatMember, SourceOption>;
+                 std::optional<SpeculationOptions> EngineOptions::*, FormatMember, CountMember, SourceOption>;
 
 // An integer may equal `least`; any other number must be above it.
 struct OptionRange {

@@ -113,8 +113,12 @@ ExecutorOptions executor_options(const EngineOptions& options, const DeviceDescr
                                  const Model& model) {
   ExecutorOptions result = executor_options(options, device);
   const KvFormat plain = device.backend == Backend::kReference ? KvFormat::kFloat32 : KvFormat::kBFloat16;
-  result.kv_format = parse_kv_format(options.kv_cache_dtype)
-                         .value_or(model.asks_for_fp8_kv_cache ? KvFormat::kFp8E4m3 : plain);
+  const bool fp8 = model.asks_for_fp8_kv_cache || model.has_latent_cache;
+  result.kv_format = parse_kv_format(options.kv_cache_dtype).value_or(fp8 ? KvFormat::kFp8E4m3 : plain);
+  require(!model.has_latent_cache || result.kv_format == KvFormat::kFp8E4m3 ||
+              result.kv_format == KvFormat::kBFloat16,
+          "kv_cache_dtype ", name_of(result.kv_format), " is not supported for ", model.architecture,
+          ", whose cache is fp8_e4m3, as it was trained, or bf16");
   if (model.kv_scale_fault && has_tensor_scale(result.kv_format)) {
     fail(*model.kv_scale_fault, "; the ", name_of(result.kv_format),
          " KV cache needs those scales, but kv_cache_dtype bf16 and mxfp8 do not");

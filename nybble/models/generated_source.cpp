@@ -13,7 +13,7 @@ namespace {
 constexpr float kResidualGrowth = 0.25F;  // all layers' updates together, against an embedding of 1
 constexpr float kBiasDeviation = 0.002F;
 constexpr float kLogitDeviation = 2;
-constexpr int64_t kMaxVectorValues = 1 << 26;  // these are real memory, even when only planning
+constexpr int64_t kMaxVectorValues = 1 << 27;  // these are real memory, even when only planning
 
 uint64_t seed_of(std::string_view name) {
   uint64_t seed = 0;
@@ -59,20 +59,22 @@ class GeneratedSource final : public WeightSource {
 
   std::vector<float> vector(const std::string& name, const TensorShape& shape, VectorRole role) override {
     const int64_t count = std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
-    vector_values_ += count;
-    require(vector_values_ <= kMaxVectorValues, "config.json describes a model with more than ",
-            kMaxVectorValues, " norm and bias values, which is too large to generate");
-    bytes_ += value_bytes(plain_format_, count);
+    count_in_memory(count);
+    bytes_ +=
+        value_bytes(role == VectorRole::kMixingProjection ? WeightFormat::kFloat32 : plain_format_, count);
     const uint64_t seed = seed_of(name);
     switch (role) {
       case VectorRole::kNorm:
+      case VectorRole::kMixingScale:
         break;
       case VectorRole::kFinalNorm:  // signs stop a tied head from always predicting the token that it was
                                     // given
         return random_signs(seed, count, kLogitDeviation / std::sqrt(static_cast<float>(count)));
       case VectorRole::kBias:
+      case VectorRole::kMixingBase:
         return random_signs(seed, count, kBiasDeviation);
       case VectorRole::kConvolution:
+      case VectorRole::kMixingProjection:
         return random_signs(seed, count, 1 / std::sqrt(static_cast<float>(shape.back())));
       // The ranges from which such layers start their training: heads remember from 1 to 1000 tokens.
       case VectorRole::kLogDecayRate:
@@ -84,10 +86,25 @@ class GeneratedSource final : public WeightSource {
     return ones;
   }
 
+  // A token's choices come from separate ranges of the experts, so they differ.
+  std::vector<int32_t> expert_table(const std::string& name, int64_t vocabulary, int64_t top_k,
+                                    int64_t experts) override {
+    count_in_memory(vocabulary * top_k);
+    bytes_ += vocabulary * top_k * int64_t{sizeof(int64_t)};
+    const uint64_t seed = seed_of(name);
+    std::vector<int32_t> table(vocabulary * top_k);
+    for (int64_t index = 0; index < std::ssize(table); ++index) {
+      const uint64_t first = index % top_k * experts / top_k;
+      const uint64_t end = (index % top_k + 1) * experts / top_k;
+      table[index] = static_cast<int32_t>(first + random_bits(seed, index) % (end - first));
+    }
+    return table;
+  }
+
   ExpertMatrices experts(const std::string& prefix, const ExpertTensors& experts, int64_t hidden) override {
-    const std::string first = prefix + experts.module + ".0";
-    const WeightFormat gate_up = format_of(first + ".gate_proj");
-    const WeightFormat down = format_of(first + ".down_proj");
+    const std::string first = prefix + experts.module + ".0.";
+    const WeightFormat gate_up = format_of(concat(first, experts.names.gate));
+    const WeightFormat down = format_of(concat(first, experts.names.down));
     return separate_experts(
         prefix, experts, hidden,
         [&](const std::string& name, int64_t, int64_t rows, int64_t columns, MatrixRole role) {
@@ -103,6 +120,12 @@ class GeneratedSource final : public WeightSource {
   }
 
  private:
+  void count_in_memory(int64_t values) {
+    vector_values_ += values;
+    require(vector_values_ <= kMaxVectorValues, "config.json describes a model with more than ",
+            kMaxVectorValues, " values outside its matrices, which is too large to generate");
+  }
+
   WeightFormat format_of(const std::string& module) {
     return scheme_.format_of(module).value_or(plain_format_);
   }

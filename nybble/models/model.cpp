@@ -56,7 +56,7 @@ Model open_model(const std::string& location, const ModelOptions& options) {
       fail("weights can be quantised to nvfp4, mxfp4 or fp8, not to ", name_of(*format));
   }
   const ConfigFiles files = read_configs(location, options.generate_weights);
-  Model model;
+  Model model{.layer_limit = options.num_hidden_layers};
   std::unique_ptr<WeightSource> source;
   const std::function<WeightSource&()> open_source = [&]() -> WeightSource& {
     if (source) return *source;

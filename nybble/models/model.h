@@ -16,10 +16,12 @@ struct Model {
   std::string architecture;
   int64_t vocabulary = 0;
   int64_t layers = 0;
+  std::optional<int64_t> layer_limit = {};  // ModelOptions::num_hidden_layers
   int64_t max_positions = 0;
   Program program = {};
   std::vector<int32_t> end_tokens = {};  // from config.json and generation_config.json
   bool asks_for_fp8_kv_cache = false;
+  bool has_latent_cache = false;  // which is FP8 by its own rule, unless bf16 is asked for
   // Why the layers' KV scales cannot be used, if so. It matters only to a KV format that has tensor scales.
   std::optional<std::string> kv_scale_fault = {};
 
@@ -35,6 +37,8 @@ struct ModelOptions {
   std::optional<WeightFormat> quantize;            // for plain MLP and expert projections
   std::optional<WeightFormat> quantize_attention;  // for plain q, k, v and o; bf16 leaves them so
   std::optional<WeightFormat> quantize_head;       // for a plain output head
+
+  std::optional<int64_t> num_hidden_layers;  // only the first so many, to time a model that does not fit
 
   // What plain attention projections become. Beside experts they are few of the weights, but in FP4 they
   // cause most of the loss.

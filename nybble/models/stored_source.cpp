@@ -23,16 +23,10 @@ bool same_plain_values(const MappedFiles& files, const WeightMatrix& left, const
   return true;
 }
 
-// Whether a tensor's name puts it inside a module that runs.
-bool is_inside(const Model& model, const std::string& decoder, std::string_view name) {
-  const std::string layers = decoder + ".layers.";
-  if (name.starts_with(layers)) {
-    return std::strtoull(std::string(name.substr(layers.size())).c_str(), nullptr, 10) <
-           static_cast<uint64_t>(model.layers);
-  }
-  const std::string_view module = name.substr(0, name.rfind('.'));
-  return module == decoder + ".embed_tokens" || module == kHeadModule || module == decoder + ".norm";
-}
+// What the names inside a module start with. The whole model is the module with no name.
+std::string prefix_of(const std::string& module) { return module.empty() ? "" : module + '.'; }
+
+std::string module_of(const std::string& tensor) { return tensor.substr(0, tensor.rfind('.')); }
 
 std::string and_others(size_t count) {
   return count > 1 ? concat(" (and ", count - 1, " more like it)") : "";
@@ -44,11 +38,13 @@ class StoredSource final : public WeightSource {
       : store_(folder), scheme_(std::move(scheme)) {}
 
   std::string locate_decoder(const DecoderNames& names) override {
+    store_.respell(names.respellings);
     const auto found = std::ranges::find_if(
-        names.modules, [&](const std::string& module) { return stores(module + ".norm"); });
-    decoder_ = found != names.modules.end() ? *found : names.modules.front();
-    unused_prefixes_ = names.unused_prefixes;
-    return decoder_;
+        names.modules, [&](const std::string& module) { return stores(prefix_of(module) + "norm"); });
+    const std::string& decoder = found != names.modules.end() ? *found : names.modules.front();
+    names_ = names;
+    decoder_prefix_ = prefix_of(decoder);
+    return decoder;
   }
 
   [[nodiscard]] bool stores(const std::string& module) const override { return has_matrix(store_, module); }
@@ -59,7 +55,7 @@ class StoredSource final : public WeightSource {
             name_of(matrix.format), ", but quantised embeddings are not supported");
     // Quantisers pass over embeddings and routers even when the config does not list them.
     const bool always_plain = role == MatrixRole::kEmbedding || role == MatrixRole::kRouter;
-    if (!always_plain || is_quantized(matrix.format)) compare_with_config(module, matrix);
+    if (!always_plain || is_quantized(matrix.format)) compare_with_config(module_of(matrix.name), matrix);
     return matrix;
   }
 
@@ -69,10 +65,15 @@ class StoredSource final : public WeightSource {
     return values;
   }
 
+  std::vector<int32_t> expert_table(const std::string& name, int64_t vocabulary, int64_t top_k,
+                                    int64_t experts) override {
+    return take_indices(store_, name, {vocabulary, top_k}, experts);
+  }
+
   ExpertMatrices experts(const std::string& prefix, const ExpertTensors& experts, int64_t hidden) override {
     const std::string module = prefix + experts.module;
     const bool fused = has_fused_matrices(store_, module + ".gate_up_proj");
-    const bool apart = stores(module + ".0.gate_proj");
+    const bool apart = stores(concat(module, ".0.", experts.names.gate));
     if (!experts.older_gate_up.empty() && !fused && !apart) {
       return fused_experts(prefix + experts.older_gate_up, prefix + experts.older_down, experts, hidden);
     }
@@ -88,7 +89,7 @@ class StoredSource final : public WeightSource {
   }
 
   std::optional<WeightMatrix> untied_head(const WeightMatrix& embedding) override {
-    const std::string module(kHeadModule);
+    const std::string& module = names_.head;
     if (!stores(module)) return std::nullopt;
     WeightMatrix head = take_matrix(store_, module, embedding.rows, embedding.columns);
     if (head.values == embedding.values) return std::nullopt;
@@ -155,27 +156,44 @@ class StoredSource final : public WeightSource {
                                 ", but the checkpoint holds it as ", name_of(matrix.format)));
   }
 
+  [[nodiscard]] std::optional<uint64_t> layer_of(const std::string& name) const {
+    const std::string layers = decoder_prefix_ + "layers.";
+    if (!name.starts_with(layers)) return std::nullopt;
+    return std::strtoull(name.c_str() + layers.size(), nullptr, 10);
+  }
+
+  // Whether a tensor's name puts it inside a module that runs.
+  [[nodiscard]] bool is_inside(const Model& model, const std::string& name) const {
+    if (const auto layer = layer_of(name)) return *layer < static_cast<uint64_t>(model.layers);
+    const std::string module = module_of(name);
+    return module == decoder_prefix_ + names_.embedding || module == names_.head ||
+           module == decoder_prefix_ + "norm";
+  }
+
   void check_untaken(const Model& model) {
     std::vector<std::string> names = store_.untaken();
     std::erase_if(names, is_auxiliary_tensor);
-    for (const std::string& prefix : unused_prefixes_)
+    for (const std::string& prefix : names_.unused_prefixes)
       std::erase_if(names, [&](const std::string& name) { return name.starts_with(prefix); });
     for (const std::string& name : names) {
-      if (!is_inside(model, decoder_, name)) continue;
+      if (!is_inside(model, name)) continue;
       fail(store_.where(name), " has no place in the ", model.architecture,
            " that config.json describes, and leaving it out could change the output");
     }
-    const std::string next_layer = concat(decoder_, ".layers.", model.layers, ".input_layernorm.weight");
+    if (model.layer_limit)
+      std::erase_if(names, [&](const std::string& name) { return layer_of(name).has_value(); });
+    const std::string next_layer =
+        concat(decoder_prefix_, "layers.", model.layers, ".", names_.first_norm, ".weight");
     require(std::ranges::count(names, next_layer) == 0, "config.json has num_hidden_layers ", model.layers,
-            ", but the checkpoint has more layers, such as ", next_layer);
+            ", but the checkpoint has more layers, such as ", store_.stored_name(next_layer));
     if (!names.empty())
       warnings_.push_back(concat(store_.where(names.front()), and_others(names.size()), " is not used"));
   }
 
   TensorStore store_;
   QuantizationScheme scheme_;
-  std::string decoder_;
-  std::vector<std::string> unused_prefixes_;
+  DecoderNames names_;
+  std::string decoder_prefix_;
   std::vector<std::string> conflicts_;
   std::vector<std::string> warnings_;
   std::optional<std::string> kv_scale_fault_;

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "nybble/checkpoint/quantization_scheme.h"
-#include "nybble/checkpoint/safetensors.h"
+#include "nybble/checkpoint/tensor_store.h"
 #include "nybble/models/model.h"
 
 namespace nybble {
@@ -17,8 +17,19 @@ constexpr std::string_view kHeadModule = "lm_head";
 
 // A projection reads the residual stream (q, k, v, gate, up) or writes to it (o, down).
 enum class MatrixRole : uint8_t { kEmbedding, kHead, kRouter, kReadsResidual, kWritesResidual };
-// Sinks count as biases. The last three are a recurrent layer's conv1d, A_log and dt_bias.
-enum class VectorRole : uint8_t { kNorm, kFinalNorm, kBias, kConvolution, kLogDecayRate, kTimeStepBias };
+enum class VectorRole : uint8_t {
+  kNorm,
+  kFinalNorm,
+  kBias,  // sinks too
+  // A recurrent layer's conv1d, A_log and dt_bias.
+  kConvolution,
+  kLogDecayRate,
+  kTimeStepBias,
+  // A hyper-connection's fn, scale and base.
+  kMixingProjection,
+  kMixingScale,
+  kMixingBase,
+};
 
 // Where a checkpoint keeps its language model.
 struct DecoderNames {
@@ -26,6 +37,17 @@ struct DecoderNames {
   std::vector<std::string> modules = {"model"};
   // What the names of tensors start with that text does not need, such as a vision tower's.
   std::vector<std::string> unused_prefixes = {};
+  std::string embedding = "embed_tokens";
+  std::string first_norm = "input_layernorm";  // of a layer
+  std::string head{kHeadModule};               // which is not below `modules`
+  std::span<const Respelling> respellings = {};
+};
+
+// The projections of a gated MLP.
+struct GatedNames {
+  std::string_view gate = "gate_proj";
+  std::string_view up = "up_proj";
+  std::string_view down = "down_proj";
 };
 
 // Experts are modules `module`.E.gate_proj and so on, or the fused tensors `module`.gate_up_proj and
@@ -38,6 +60,7 @@ struct ExpertTensors {
   std::string module = "experts";
   std::string older_gate_up = {};
   std::string older_down = {};
+  GatedNames names = {};  // of experts that are modules
 };
 
 struct ExpertMatrices {
@@ -56,6 +79,9 @@ class WeightSource {
   [[nodiscard]] virtual bool stores(const std::string& module) const = 0;
   virtual WeightMatrix matrix(const std::string& module, int64_t rows, int64_t columns, MatrixRole role) = 0;
   virtual std::vector<float> vector(const std::string& name, const TensorShape& shape, VectorRole role) = 0;
+  // [vocabulary, top_k]: the experts that each token goes to.
+  virtual std::vector<int32_t> expert_table(const std::string& name, int64_t vocabulary, int64_t top_k,
+                                            int64_t experts) = 0;
   // `prefix` is such as "model.layers.N.mlp.".
   virtual ExpertMatrices experts(const std::string& prefix, const ExpertTensors& experts, int64_t hidden) = 0;
   // For a model whose config ties the head to the embedding: a head that the files hold all the same, if it
@@ -82,13 +108,13 @@ ExpertMatrices separate_experts(const std::string& prefix, const ExpertTensors& 
                                 Take take) {
   ExpertMatrices matrices;
   for (int64_t expert = 0; expert < experts.count; ++expert) {
-    const std::string module = prefix + experts.module + '.' + std::to_string(expert);
-    for (const char* projection : {".gate_proj", ".up_proj"}) {
+    const std::string module = prefix + experts.module + '.' + std::to_string(expert) + '.';
+    for (const std::string_view projection : {experts.names.gate, experts.names.up}) {
       matrices.gate_up.push_back(
-          take(module + projection, expert, experts.width, hidden, MatrixRole::kReadsResidual));
+          take(module + std::string(projection), expert, experts.width, hidden, MatrixRole::kReadsResidual));
     }
-    matrices.down.push_back(
-        take(module + ".down_proj", expert, hidden, experts.width, MatrixRole::kWritesResidual));
+    matrices.down.push_back(take(module + std::string(experts.names.down), expert, hidden, experts.width,
+                                 MatrixRole::kWritesResidual));
   }
   return matrices;
 }

@@ -42,6 +42,7 @@ nb::dict describe(const Option& option) {
       Overloaded{
           [&](const SourceOption& source) { describe_member("source", "text", source.default_value); },
           [&](const FormatMember&) { describe_member("model", "text", OptionValue()); },
+          [&](const CountMember&) { describe_member("model", "integer", OptionValue()); },
           [&](auto member) { describe_member("engine", type_name(defaults.*member), defaults.*member); }},
       option.member);
   std::string flag = concat("--", option.name);
@@ -110,7 +111,9 @@ ModelOptions to_model_options(const nb::kwargs& given) {
   assign_each(given, [&](const Option& option, nb::handle value) {
     const auto* format = std::get_if<FormatMember>(&option.member);
     if (format != nullptr) options.*format->member = format->parse(nb::cast<std::string>(value), option.name);
-    return format != nullptr;
+    const auto* count = std::get_if<CountMember>(&option.member);
+    if (count != nullptr) convert(value, options.*count->member);
+    return format != nullptr || count != nullptr;
   });
   return options;
 }

@@ -38,6 +38,10 @@ Value mix_experts(const Scope& module, Value input, const ExpertSettings& settin
 
 void project_logits(const Scope& module, Value input, const DecoderSettings& decoder);
 
+// Gives the model its sizes, of which `layers` may be fewer than the config's, and finds the parent of its
+// layers.
+Scope open_decoder(const Scope& root, const DecoderSettings& decoder);
+
 // One half of layer `index`, whose tensors are below `layer`.
 using LayerBlock = std::function<Value(const Scope& layer, int64_t index, Value input)>;
 

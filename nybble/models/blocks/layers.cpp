@@ -2,20 +2,26 @@
 
 namespace nybble {
 
+Scope open_decoder(const Scope& root, const DecoderSettings& decoder) {
+  Model& model = root.model();
+  model.vocabulary = decoder.vocabulary;
+  model.layers = model.layer_limit.value_or(decoder.layers);
+  require(model.layers >= 1 && model.layers <= decoder.layers, "num_hidden_layers must be from 1 to ",
+          decoder.layers, ", the model's own, not ", model.layers);
+  model.max_positions = decoder.max_positions;
+  return (root / root.source().locate_decoder(decoder.names)).with_norm_offset(decoder.norm_offset);
+}
+
 void record_decoder(const Scope& root, const DecoderSettings& decoder, const LayerBlock& mix_tokens,
                     const LayerBlock& feed_forward) {
-  root.model().vocabulary = decoder.vocabulary;
-  root.model().layers = decoder.layers;
-  root.model().max_positions = decoder.max_positions;
-  const Scope model =
-      (root / root.source().locate_decoder(decoder.names)).with_norm_offset(decoder.norm_offset);
-  PlainResidual residual(embed(model / "embed_tokens", decoder), decoder);
-  for (int64_t index = 0; index < decoder.layers; ++index) {
+  const Scope model = open_decoder(root, decoder);
+  PlainResidual residual(embed(model / decoder.names.embedding, decoder), decoder);
+  for (int64_t index = 0; index < root.model().layers; ++index) {
     const Scope layer = model / "layers" / index;
     residual.add(mix_tokens(layer, index, residual.read(layer / "input_layernorm")));
     residual.add(feed_forward(layer, index, residual.read(layer / "post_attention_layernorm")));
   }
-  project_logits(root / "lm_head", residual.finish(model / "norm"), decoder);
+  project_logits(root / decoder.names.head, residual.finish(model / "norm"), decoder);
 }
 
 LayerBlock self_attention(AttentionSettings settings, std::vector<int> windows) {

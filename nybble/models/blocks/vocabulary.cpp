@@ -9,7 +9,7 @@ namespace nybble {
 
 Value embed(const Scope& module, const DecoderSettings& decoder) {
   WeightSource& source = module.source();
-  const std::string head(kHeadModule);
+  const std::string& head = decoder.names.head;
   // Savers that drop one of two tied tensors do not agree on which.
   const bool under_head = decoder.tied_head && !source.stores(module.name()) && source.stores(head);
   const WeightMatrix matrix = source.matrix(under_head ? head : module.name(), decoder.vocabulary,

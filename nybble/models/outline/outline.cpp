@@ -233,6 +233,8 @@ std::optional<Outline> open_outline(const std::string& location, const ModelOpti
   if (!architecture) return std::nullopt;
 
   Outline outline{printable(*architecture)};
+  require(!options.num_hidden_layers, "num_hidden_layers is for the engine, which cannot run ",
+          outline.architecture);
   try {
     const LanguageModel model = find_language_model(files.model);
     const bool tied = files.model["tie_word_embeddings"].boolean_or(false) ||

@@ -2,6 +2,7 @@
 // dialect.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +11,25 @@
 
 namespace nybble {
 
+enum class DrafterKind : uint8_t { kMtp, kEagle3 };
+
+struct DrafterOptions {
+  DrafterKind kind = DrafterKind::kMtp;
+  // The folder of an EAGLE-3 head. With generated weights it may be empty, for one of the usual proportions.
+  std::string location = {};
+  bool exact = false;  // its plain weights stay so, which makes a draft slower
+};
+
+class WeightSource;
+
+// A drafter while open_model() records it.
+struct DrafterRequest {
+  DrafterOptions options;
+  bool generate_weights = false;
+  std::optional<size_t> first_weight = {};    // the program's weights from here on are the drafter's
+  std::shared_ptr<WeightSource> source = {};  // if it has a checkpoint of its own
+};
+
 // Names and shapes are checked, but no matrix has been read yet: they point into mapped files or are
 // generated.
 struct Model {
@@ -17,6 +37,7 @@ struct Model {
   int64_t vocabulary = 0;
   int64_t layers = 0;
   std::optional<int64_t> layer_limit = {};  // ModelOptions::num_hidden_layers
+  std::optional<DrafterRequest> drafter_request = {};
   int64_t max_positions = 0;
   Program program = {};
   std::vector<int32_t> end_tokens = {};  // from config.json and generation_config.json
@@ -39,6 +60,7 @@ struct ModelOptions {
   std::optional<WeightFormat> quantize_head;       // for a plain output head
 
   std::optional<int64_t> num_hidden_layers;  // only the first so many, to time a model that does not fit
+  std::optional<DrafterOptions> drafter = {};
 
   // What plain attention projections become. Beside experts they are few of the weights, but in FP4 they
   // cause most of the loss.

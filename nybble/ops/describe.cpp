@@ -24,21 +24,23 @@ std::string_view describe_allowed(Activations activations) {
 }  // namespace
 
 std::string LinearOp::describe() const {
-  return concat(name_of(weight.format), " ", weight.columns, " -> ", weight.outputs(),
-                weight.gated ? ", gated" : "", norm ? ", after add_norm" : "",
-                describe_allowed(weight.activations));
+  return concat(name_of(weight.format), " ", input_columns(), " -> ", weight.outputs(),
+                groups > 1 ? concat(", in ", groups, " groups") : "", weight.gated ? ", gated" : "",
+                norm ? ", after add_norm" : "", describe_allowed(weight.activations));
 }
 
 std::string MoeOp::describe() const {
   const std::string down_format = down.format == gate_up.format ? "" : concat("/", name_of(down.format));
   return concat(name_of(gate_up.format), down_format, " ", hidden(), " x ", width(), ", top ", top_k, " of ",
-                router_experts(), expert_map_size > 0 ? concat(", ", routed_experts(), " held") : "",
+                router_experts(), routes_by_token ? " by token" : "",
+                expert_map_size > 0 ? concat(", ", routed_experts(), " held") : "",
                 shared_expert ? ", 1 shared" : "", adds_shared_output ? ", 1 shared apart" : "",
                 describe_allowed(activations()));
 }
 
 std::string EmbeddingOp::describe() const {
-  return concat(name_of(table.format), " ", table.rows, " x ", table.columns);
+  return concat(name_of(table.format), " ", table.rows, " x ", table.columns,
+                copies > 1 ? concat(", ", copies, " copies") : "");
 }
 
 std::string AddNormOp::describe() const { return concat("width ", hidden); }

@@ -8,6 +8,13 @@
 
 namespace nybble {
 
+// A negative id stands for draws[~id], so that a step can be queued before the one before it has finished. A
+// failed draw gives id 0. Its request is about to end.
+NYBBLE_HOST_DEVICE inline int32_t resolved_token_id(int32_t id, const int32_t* draws) {
+  if (id < 0) id = draws[~id];
+  return id < 0 ? 0 : id;
+}
+
 // output[t] = multiplier · table[token_ids[t]]. The table is packed like any other weight, so a tied output
 // head shares its memory.
 struct EmbeddingOp {
@@ -15,20 +22,17 @@ struct EmbeddingOp {
 
   WeightShape table;  // [1, vocabulary, hidden], bf16
   float multiplier = 1;
+  int copies = 1;  // of each row, side by side
 
   struct Arguments {
     const int32_t* token_ids = nullptr;  // [tokens], each below the vocabulary size
     PackedWeight table;
-    MatrixView output;  // [tokens, hidden], float32
-    // A negative id stands for draws[~id], so that a step can be queued before the one before it has
-    // finished.
-    const int32_t* draws = nullptr;
+    MatrixView output;               // [tokens, copies * hidden], in float32 or the device's activation dtype
+    const int32_t* draws = nullptr;  // see resolved_token_id()
 
     [[nodiscard]] int64_t tokens() const { return output.rows; }
-    // A failed draw reads row 0. Its request is about to end.
     [[nodiscard]] NYBBLE_HOST_DEVICE int32_t row_of(int64_t token) const {
-      const int32_t id = token_ids[token] < 0 ? draws[~token_ids[token]] : token_ids[token];
-      return id < 0 ? 0 : id;
+      return resolved_token_id(token_ids[token], draws);
     }
   };
 

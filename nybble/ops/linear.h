@@ -17,9 +17,12 @@ struct LinearOp {
   WeightShape weight;
   GatedActivation activation = {};
   std::optional<AddNormOp> norm = {};  // runs first, and writes the input
+  // The weight's rows and the input's columns are each cut into this many equal runs, and a run of rows meets
+  // only its own run of columns. Activations are quantised a run at a time.
+  int64_t groups = 1;
 
   struct Arguments {
-    MatrixView input;  // [tokens, weight.columns]
+    MatrixView input;  // [tokens, input_columns()]
     PackedWeight weight;
     MatrixView output;  // [tokens, weight.outputs()], in the input's dtype or float32
     // Its output is `input`. It selects no rows. Nothing may be written over its residual or update,
@@ -29,6 +32,8 @@ struct LinearOp {
     [[nodiscard]] int64_t tokens() const { return input.rows; }
   };
 
+  [[nodiscard]] int64_t input_columns() const { return groups * weight.columns; }
+  [[nodiscard]] int64_t group_rows() const { return weight.rows / groups; }
   [[nodiscard]] int64_t bytes_per_decoded_token() const { return weight.bytes_per_expert(); }
   [[nodiscard]] std::string describe() const;
   void validate_settings() const;  // the part of validate() that needs no arguments

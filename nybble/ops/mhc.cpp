@@ -99,7 +99,8 @@ void MhcPostPreOp::validate(const Arguments& arguments, const DeviceDescription&
 void MhcHeadOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
   const MhcChecker check(kName, device, arguments.tokens());
   check.settings(settings);
-  check.streams("residual", arguments.residual, shape, kMhcStreams);
+  MhcChecker(kName, device, arguments.residual.rows)
+      .streams("residual", arguments.residual, shape, kMhcStreams);
   check.weights(arguments.weights, shape);
   check.streams("output", arguments.output, shape, 1);
 }

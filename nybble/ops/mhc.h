@@ -58,6 +58,7 @@ struct MhcPreOp {
   [[nodiscard]] int64_t bytes(int64_t tokens) const {
     return shape.bytes(tokens, kMhcStreams + 1, kMhcMixes);
   }
+  [[nodiscard]] int64_t bytes_per_decoded_token() const { return bytes(0); }  // its weights
   [[nodiscard]] std::string describe() const;
   void validate(const Arguments& arguments, const DeviceDescription& device) const;
   bool operator==(const MhcPreOp&) const = default;
@@ -105,6 +106,7 @@ struct MhcPostPreOp {
   [[nodiscard]] int64_t bytes(int64_t tokens) const {
     return shape.bytes(tokens, 2 * kMhcStreams + 2, kMhcMixes);
   }
+  [[nodiscard]] int64_t bytes_per_decoded_token() const { return bytes(0); }  // its weights
   [[nodiscard]] std::string describe() const;
   void validate(const Arguments& arguments, const DeviceDescription& device) const;
   bool operator==(const MhcPostPreOp&) const = default;
@@ -121,13 +123,16 @@ struct MhcHeadOp {
     MatrixView residual;
     MhcWeights weights;
     MatrixView output;  // [tokens, hidden]
+    // [tokens] rows of the residual to collapse. Null means all of them, in order.
+    const int32_t* selected_rows = nullptr;
 
-    [[nodiscard]] int64_t tokens() const { return residual.rows; }
+    [[nodiscard]] int64_t tokens() const { return selected_rows != nullptr ? output.rows : residual.rows; }
   };
 
   [[nodiscard]] int64_t bytes(int64_t tokens) const {
     return shape.bytes(tokens, kMhcStreams + 1, kMhcStreams);
   }
+  [[nodiscard]] int64_t bytes_per_decoded_token() const { return bytes(0); }  // its weights
   [[nodiscard]] std::string describe() const;
   void validate(const Arguments& arguments, const DeviceDescription& device) const;
   bool operator==(const MhcHeadOp&) const = default;

@@ -30,7 +30,8 @@ struct MoeOp {
   bool shared_expert = false;   // every token also takes the weights' last expert, with weight 1
   // Every token also takes a shared expert that the caller has run, which may have any width and format.
   bool adds_shared_output = false;
-  bool gates_shared = false;  // either kind has a weight for each token, by RouterInput::shared_logits
+  bool gates_shared = false;     // either kind has a weight for each token, by RouterInput::shared_logits
+  bool routes_by_token = false;  // RouterInput::by_token takes the place of top-k
 
   struct Arguments {
     MatrixView input;  // [tokens, hidden]

@@ -37,7 +37,10 @@ void check_quantized(const Checker& check, const BlockScaledShape& shape, const 
 
 }  // namespace
 
-std::string SiluAndMulOp::describe() const { return concat(name_of(dtype), ", width ", columns); }
+std::string SiluAndMulOp::describe() const {
+  return concat(name_of(dtype), ", width ", columns,
+                std::isfinite(limit) ? concat(", clamped at ", limit) : "");
+}
 
 std::string QuantizeOp::describe() const {
   return concat(name_of(dtype), silu_and_mul ? " -> SiLU · up" : "", " -> ", describe_shape(shape));
@@ -48,6 +51,7 @@ std::string DequantizeOp::describe() const { return concat(describe_shape(shape)
 void SiluAndMulOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
   const Checker check(kName, device);
   check.that(columns >= 1, "columns must be at least 1, not ", columns);
+  check.that(limit > 0, "limit must be positive, not ", limit);
   check.aligned_matrix("input", arguments.input, arguments.tokens(), 2 * columns, dtype);
   check.aligned_matrix("output", arguments.output, arguments.tokens(), columns, dtype);
 }

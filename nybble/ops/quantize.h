@@ -7,6 +7,7 @@
 
 #include "nybble/core/device_description.h"
 #include "nybble/formats/block_scaled.h"
+#include "nybble/ops/activation.h"
 
 namespace nybble {
 
@@ -54,6 +55,7 @@ struct SiluAndMulOp {
 
   int64_t columns = 0;
   DType dtype = DType::kBFloat16;
+  float limit = GatedActivation{}.limit;  // clamps gate and up first, as GatedActivation does
 
   struct Arguments {
     MatrixView input;   // [tokens, 2 * columns]: the gate half, then the up half

@@ -19,6 +19,13 @@ void check_router(const MoeOp& op, const RouterInput& router, int64_t tokens, co
           "moe: expert_map and expert_map_size must be given together");
   require(router.selection_bias == nullptr || op.score != RouterScore::kSoftmax,
           "moe: selection_bias needs sigmoid or square-root-softplus scores");
+  require((router.by_token.table != nullptr) == op.routes_by_token,
+          "moe: by_token.table and routes_by_token must be given together");
+  if (op.routes_by_token) {
+    check.that(!router.chosen_by_caller && router.selection_bias == nullptr,
+               "experts that a table names cannot also be chosen by the caller or with a bias");
+    if (tokens > 0) check.pointer("by_token.token_ids", router.by_token.token_ids);
+  }
   if (router.chosen_by_caller) {
     check.matrix("expert_weights", router.values, tokens, op.top_k, DType::kFloat32);
     if (tokens > 0) check.pointer("expert_ids", router.expert_ids);
@@ -35,6 +42,10 @@ void check_router(const MoeOp& op, const RouterInput& router, int64_t tokens, co
 }  // namespace
 
 void LinearOp::validate_settings() const {
+  require(groups >= 1 && weight.rows % groups == 0, "linear: ", weight.rows, " rows cannot be cut into ",
+          groups, " equal groups");
+  require(groups == 1 || (!weight.gated && !norm),
+          "linear: a grouped product takes neither a gate nor a norm");
   require(weight.activations != Activations::kFp8 || weight.format == WeightFormat::kFp8,
           "linear: FP8 activations need fp8 weights, and these are ", name_of(weight.format));
   require(weight.activations != Activations::kNativeFp4 || is_fp4(weight.format),
@@ -44,7 +55,7 @@ void LinearOp::validate_settings() const {
 void LinearOp::validate(const Arguments& arguments, const DeviceDescription& device) const {
   validate_settings();
   const Checker check(kName, device);
-  check.product_input(arguments.input, weight.columns);
+  check.product_input(arguments.input, input_columns());
   check.product_weight("weight", arguments.weight, weight, arguments.input.dtype);
   if (arguments.output.dtype != DType::kFloat32) check.same_type(arguments.input, arguments.output);
   check.matrix("output", arguments.output, arguments.tokens(), weight.outputs(), arguments.output.dtype);
@@ -66,6 +77,8 @@ void MoeOp::validate_settings() const {
   require(std::isfinite(routing_scale), "moe: routing_scale must be finite, not ", routing_scale);
   require(top_k >= 1 && top_k <= router_experts(), "moe: top_k must be from 1 to ", router_experts(),
           ", not ", top_k);
+  require(!routes_by_token || score != RouterScore::kSoftmax,
+          "moe: routing by token needs sigmoid or square-root-softplus scores");
   require(!shared_expert || !adds_shared_output,
           "moe: the shared expert is either in the weights or run by the caller, not both");
   require(!gates_shared || shared_expert || adds_shared_output, "moe: gates_shared needs a shared expert");
@@ -107,7 +120,9 @@ void EmbeddingOp::validate(const Arguments& arguments, const DeviceDescription& 
   const Checker check(kName, device);
   check.pointer("token_ids", arguments.token_ids);
   check.weight("table", arguments.table, table);
-  check.aligned_matrix("output", arguments.output, arguments.tokens(), table.columns, DType::kFloat32);
+  check.that(copies >= 1, "copies must be at least 1, not ", copies);
+  const DType dtype = arguments.output.dtype == DType::kFloat32 ? DType::kFloat32 : device.activation_dtype();
+  check.aligned_matrix("output", arguments.output, arguments.tokens(), copies * table.columns, dtype);
 }
 
 void AddNormOp::validate(const Arguments& arguments, const DeviceDescription& device) const {

@@ -6,6 +6,7 @@
 
 #include "nybble/ops/attention.h"
 #include "nybble/ops/linear.h"
+#include "nybble/ops/mhc.h"
 #include "nybble/ops/quantize.h"
 #include "nybble/program/products.h"
 
@@ -21,8 +22,9 @@ struct Rewrite {
 // `nodes` are the rest of the body, and at least two.
 using Rule = std::optional<Rewrite> (*)(Program& program, std::span<const Node> nodes);
 
-bool is_plain_product(const Node& node) {
-  return node.as<LinearOp>() != nullptr && node.uses.writes.size() == 1;
+bool is_plain_product(const Program& program, const Node& node) {
+  const Call<LinearOp>* linear = node.as<LinearOp>();
+  return linear != nullptr && node.uses.writes.size() == 1 && linear->op({program.weights}).groups == 1;
 }
 
 template <class Element>
@@ -32,7 +34,7 @@ void append(std::vector<Element>& list, std::vector<Element> more) {
 
 // Such as q, k and v: one input, one format, and outputs side by side.
 std::optional<Rewrite> join_products(Program& program, std::span<const Node> nodes) {
-  if (!is_plain_product(nodes[0]) || !is_plain_product(nodes[1])) return std::nullopt;
+  if (!is_plain_product(program, nodes[0]) || !is_plain_product(program, nodes[1])) return std::nullopt;
   const Uses& first = nodes[0].uses;
   const Uses& second = nodes[1].uses;
   Weight& joined = program[first.weights[0]];
@@ -55,18 +57,23 @@ std::optional<Rewrite> join_products(Program& program, std::span<const Node> nod
 // Nothing else reads gate and up, so they need never be stored.
 std::optional<Rewrite> gate_product(Program& program, std::span<const Node> nodes) {
   const Uses& gate_up = nodes[0].uses;
-  if (!is_plain_product(nodes[0]) || nodes[1].as<SiluAndMulOp>() == nullptr ||
+  const Call<SiluAndMulOp>* activation = nodes[1].as<SiluAndMulOp>();
+  if (activation == nullptr || !is_plain_product(program, nodes[0]) ||
       nodes[1].uses.reads != gate_up.writes) {
     return std::nullopt;
   }
   program[gate_up.weights[0]].stack.gated = true;
-  return Rewrite{2, {product(nodes[0].role, gate_up.reads[0], gate_up.weights[0], nodes[1].uses.writes[0])}};
+  LinearOp settings;
+  settings.activation.limit = activation->op({}).limit;
+  return Rewrite{
+      2, {product(nodes[0].role, gate_up.reads[0], gate_up.weights[0], nodes[1].uses.writes[0], settings)}};
 }
 
 // The norm's output is still written, since other nodes may read it.
-std::optional<Rewrite> norm_into_product(Program& /*program*/, std::span<const Node> nodes) {
+std::optional<Rewrite> norm_into_product(Program& program, std::span<const Node> nodes) {
   const Call<AddNormOp>* norm = nodes[0].as<AddNormOp>();
-  if (norm == nullptr || !is_plain_product(nodes[1]) || nodes[1].uses.reads[0] != nodes[0].uses.writes[0]) {
+  if (norm == nullptr || !is_plain_product(program, nodes[1]) ||
+      nodes[1].uses.reads[0] != nodes[0].uses.writes[0]) {
     return std::nullopt;
   }
   const Call<LinearOp> fused{[norm = norm->op, linear = nodes[1].as<LinearOp>()->op](const Target& target) {
@@ -108,7 +115,33 @@ std::optional<Rewrite> rope_into_attention(Program& /*program*/, std::span<const
   return rewrite;
 }
 
-constexpr std::array<Rule, 4> kRules = {join_products, gate_product, norm_into_product, rope_into_attention};
+// The new streams are still written. Pre needs nothing else, so it may move ahead of any node that lies
+// between the two and also reads them, as a drafter's does.
+std::optional<Rewrite> post_into_pre(Program& /*program*/, std::span<const Node> nodes) {
+  const Call<MhcPostOp>* post = nodes[0].as<MhcPostOp>();
+  if (post == nullptr) return std::nullopt;
+  const auto next = std::ranges::find_if(nodes, [&](const Node& node) {
+    return node.as<MhcPreOp>() != nullptr && node.uses.reads == nodes[0].uses.writes;
+  });
+  if (next == nodes.end()) return std::nullopt;
+  const Call<MhcPreOp>& pre = *next->as<MhcPreOp>();
+  const Call<MhcPostPreOp> fused{
+      [pre = pre.op](const Target& target) {
+        const MhcPreOp op = pre(target);
+        return MhcPostPreOp{op.shape, op.settings};
+      },
+      [post = post->arguments, pre = pre.arguments](const MhcPostPreOp& op, Frame& frame) {
+        const MhcPostOp::Arguments first = post({op.shape}, frame);
+        const MhcPreOp::Arguments second = pre({op.shape, op.settings}, frame);
+        return MhcPostPreOp::Arguments{first, second.weights, second.mixing, second.layer_input};
+      }};
+  Rewrite rewrite{static_cast<size_t>(next - nodes.begin()) + 1, {Node("mhc_post_pre", fused)}};
+  rewrite.nodes.insert(rewrite.nodes.end(), nodes.begin() + 1, next);
+  return rewrite;
+}
+
+constexpr std::array<Rule, 5> kRules = {post_into_pre, join_products, gate_product, norm_into_product,
+                                        rope_into_attention};
 
 }  // namespace
 

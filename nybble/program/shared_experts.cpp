@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "nybble/ops/linear.h"
-#include "nybble/program/products.h"
+#include "nybble/ops/moe.h"
 
 namespace nybble {
 namespace {
@@ -28,7 +28,7 @@ std::optional<Node> fold(Program& program, const Node& gate_up, const Node& down
     return std::nullopt;
   }
   const Target target{program.weights};
-  MoeOp op = moe->op(target);
+  const MoeOp op = moe->op(target);
   const Uses& uses = experts.uses;
   if (!op.adds_shared_output || op.activation != gate_up.as<LinearOp>()->op(target).activation ||
       gate_up.uses.reads != std::vector{uses.reads.front()} || down.uses.reads != gate_up.uses.writes ||
@@ -43,10 +43,19 @@ std::optional<Node> fold(Program& program, const Node& gate_up, const Node& down
   join(routed_gate_up, shared_gate_up);
   join(routed_down, shared_down);
 
-  op.shared_expert = true;
-  ExpertOperands operands{uses.reads[0], uses.reads[1], uses.weights[0], uses.weights[1], uses.writes[0]};
-  if (op.gates_shared) operands.shared_logits = uses.reads[2];
-  return expert_products(op, operands);
+  Node folded(experts.role, Call<MoeOp>{[apart = moe->op](const Target& settled) {
+                                          MoeOp joined = apart(settled);
+                                          joined.shared_expert =
+                                              std::exchange(joined.adds_shared_output, false);
+                                          return joined;
+                                        },
+                                        [apart = moe->arguments](const MoeOp& joined, Frame& frame) {
+                                          MoeOp::Arguments arguments = apart(joined, frame);
+                                          arguments.shared_output = {};
+                                          return arguments;
+                                        }});
+  folded.uses.reads.pop_back();  // the shared output, which now needs no buffer
+  return folded;
 }
 
 }  // namespace

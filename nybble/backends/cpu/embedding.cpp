@@ -15,8 +15,10 @@ void launch(const EmbeddingOp& op, const EmbeddingOp::Arguments& arguments, cons
   parallel_for(arguments.tokens(), items_per_task(op.table.columns), [&](int64_t begin, int64_t end) {
     for (int64_t token = begin; token < end; ++token) {
       const int32_t id = arguments.row_of(token);
-      unpack_bfloat16_row(tile_start(arguments.table, 0, id / kTileRows), id % kTileRows, op.multiplier,
-                          arguments.output.row<float>(token), op.table.columns);
+      for (int copy = 0; copy < op.copies; ++copy) {
+        unpack_bfloat16_row(tile_start(arguments.table, 0, id / kTileRows), id % kTileRows, op.multiplier,
+                            arguments.output.row<float>(token) + copy * op.table.columns, op.table.columns);
+      }
     }
   });
 }

@@ -131,12 +131,14 @@ void launch_post_pre(const MhcPostPreOp& op, const MhcPostPreOp::Arguments& argu
 }
 
 void launch_head(const MhcHeadOp& op, const MhcHeadOp::Arguments& arguments, const LaunchContext&) {
+  // The head's projection is small, so selected rows, which lie apart, lose little by not sharing it.
   for_each_tile(arguments.tokens(), [&](int64_t first, int tokens) {
-    const auto mixes = project<kMhcStreams>(op.settings, arguments.residual.slice_rows(first, tokens),
-                                            arguments.weights.projection);
-    for (int64_t index = 0; index < tokens; ++index) {
-      collapse(op.settings, arguments.residual, arguments.weights, &mixes[index * kMhcStreams],
-               arguments.output, first + index);
+    for (int64_t token = first; token < first + tokens; ++token) {
+      const int64_t row = arguments.selected_rows != nullptr ? arguments.selected_rows[token] : token;
+      const MatrixView residual = arguments.residual.slice_rows(row, 1);
+      const auto mixes = project<kMhcStreams>(op.settings, residual, arguments.weights.projection);
+      collapse(op.settings, residual, arguments.weights, mixes.data(), arguments.output.slice_rows(token, 1),
+               0);
     }
   });
 }

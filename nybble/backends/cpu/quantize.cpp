@@ -16,10 +16,15 @@ void for_each_row(int64_t rows, int64_t columns, const Visit& visit) {
 }
 
 // The fused and the stand-alone kernels share this, so their results have the same bits.
-void load_activated(const MatrixView& input, int64_t row, int64_t first, int64_t count, float* values) {
+void load_activated(const MatrixView& input, int64_t row, int64_t first, int64_t count, float* values,
+                    float limit = GatedActivation{}.limit) {
   Chunk up;
   load_chunk(input, row, first, count, values);
   load_chunk(input, row, input.columns / 2 + first, count, up.data());
+  for (int64_t index = 0; std::isfinite(limit) && index < count; ++index) {
+    values[index] = std::min(values[index], limit);  // both keep NaN
+    up[index] = std::clamp(up[index], -limit, limit);
+  }
   silu_and_multiply(values, up.data(), count);
 }
 
@@ -28,7 +33,7 @@ void launch_silu_and_mul(const SiluAndMulOp& op, const SiluAndMulOp::Arguments& 
   for_each_row(arguments.tokens(), op.columns, [&](int64_t row) {
     for_each_chunk(op.columns, [&](int64_t first, int64_t count) {
       Chunk values;
-      load_activated(arguments.input, row, first, count, values.data());
+      load_activated(arguments.input, row, first, count, values.data(), op.limit);
       store_chunk(arguments.output, row, first, count, values.data());
     });
   });

@@ -36,10 +36,7 @@ int32_t held_expert(const MoeOp& op, const int32_t* expert_map, int32_t expert) 
   return expert >= 0 && expert < op.routed_experts() ? expert : kNoExpert;
 }
 
-}  // namespace
-
-void route_token(const MoeOp& op, const float* logits, ExpertChoice* choices, const float* selection_bias) {
-  choose_experts(op, logits, selection_bias, choices);
+void weigh_choices(const MoeOp& op, const float* logits, ExpertChoice* choices) {
   const double largest = logits[choices[0].expert];
   const auto score = [&](int64_t expert) { return score_of(op.score, logits[expert], largest); };
   const bool softmax = op.score == RouterScore::kSoftmax;
@@ -57,6 +54,13 @@ void route_token(const MoeOp& op, const float* logits, ExpertChoice* choices, co
   }
 }
 
+}  // namespace
+
+void route_token(const MoeOp& op, const float* logits, ExpertChoice* choices, const float* selection_bias) {
+  choose_experts(op, logits, selection_bias, choices);
+  weigh_choices(op, logits, choices);
+}
+
 float shared_weight(const MoeOp& op, const RouterInput& router, int64_t token) {
   if (!op.gates_shared) return 1;
   return static_cast<float>(score_of(RouterScore::kSigmoid, *router.shared_logits.row<float>(token)));
@@ -64,7 +68,13 @@ float shared_weight(const MoeOp& op, const RouterInput& router, int64_t token) {
 
 void fill_slots(const MoeOp& op, const RouterInput& router, int64_t token, ExpertChoice* slots) {
   const float* row = router.values.row<float>(token);
-  if (!router.chosen_by_caller) route_token(op, row, slots, router.selection_bias);
+  if (op.routes_by_token) {
+    const int32_t* experts = router.by_token.experts_of(token, op.top_k);
+    for (int slot = 0; slot < op.top_k; ++slot) slots[slot].expert = experts[slot];
+    weigh_choices(op, row, slots);
+  } else if (!router.chosen_by_caller) {
+    route_token(op, row, slots, router.selection_bias);
+  }
   for (int slot = 0; slot < op.top_k; ++slot) {
     if (router.chosen_by_caller) slots[slot] = {router.expert_ids[token * op.top_k + slot], row[slot]};
     slots[slot].expert = held_expert(op, router.expert_map, slots[slot].expert);

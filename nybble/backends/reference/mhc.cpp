@@ -85,7 +85,8 @@ void run(const MhcPostPreOp& op, const MhcPostPreOp::Arguments& arguments) {
 
 void run(const MhcHeadOp& op, const MhcHeadOp::Arguments& arguments) {
   for (int64_t token = 0; token < arguments.tokens(); ++token) {
-    const Row streams = read_row(arguments.residual, token);
+    const int64_t row = arguments.selected_rows != nullptr ? arguments.selected_rows[token] : token;
+    const Row streams = read_row(arguments.residual, row);
     const Row mixes = project(op.settings, streams, arguments.weights.projection, kMhcStreams);
     write_row(arguments.output, token, collapse(op.shape, op.settings, streams, mixes, arguments.weights));
   }

@@ -27,15 +27,16 @@ void write_rows(const Rows& rows, const MatrixView& matrix) {
 }
 
 // inputs [tokens, columns] → [tokens, rows]. Each row of weights is decoded once, for all tokens.
-Rows multiply(const Rows& inputs, const PackedWeight& weight, int64_t expert) {
+Rows multiply(const Rows& inputs, const PackedWeight& weight, int64_t expert, int64_t first_row,
+              int64_t rows) {
   const WeightShape& shape = weight.shape;
-  Rows products(inputs.size(), Row(shape.rows));
+  Rows products(inputs.size(), Row(rows));
   const int64_t rows_per_task = ceil_div(int64_t{1} << 18, shape.columns * std::ssize(inputs));
-  parallel_for(shape.rows, rows_per_task, [&](int64_t begin, int64_t end) {
+  parallel_for(rows, rows_per_task, [&](int64_t begin, int64_t end) {
     std::vector<float> weights(shape.columns);
     for (int64_t row = begin; row < end; ++row) {
-      unpack_row(weight, expert, row, weights);
-      const double bias = weight.bias != nullptr ? weight.bias[expert * shape.rows + row] : 0;
+      unpack_row(weight, expert, first_row + row, weights);
+      const double bias = weight.bias != nullptr ? weight.bias[expert * shape.rows + first_row + row] : 0;
       for (size_t token = 0; token < inputs.size(); ++token) {
         products[token][row] =
             std::transform_reduce(weights.begin(), weights.end(), inputs[token].begin(), bias);
@@ -43,6 +44,10 @@ Rows multiply(const Rows& inputs, const PackedWeight& weight, int64_t expert) {
     }
   });
   return products;
+}
+
+Rows multiply(const Rows& inputs, const PackedWeight& weight, int64_t expert) {
+  return multiply(inputs, weight, expert, 0, weight.shape.rows);
 }
 
 // [tokens, gate half and up half] → [tokens, one half]
@@ -125,17 +130,24 @@ void run(const EmbeddingOp& op, const EmbeddingOp::Arguments& arguments) {
     const std::span<float> output(arguments.output.row<float>(token), op.table.columns);
     unpack_row(arguments.table, 0, arguments.row_of(token), output);
     for (float& value : output) value *= op.multiplier;
+    for (int copy = 1; copy < op.copies; ++copy)
+      std::ranges::copy(output, output.data() + copy * output.size());
   }
 }
 
 void run(const LinearOp& op, const LinearOp::Arguments& arguments) {
   if (op.norm) run(*op.norm, arguments.norm);
-  Rows inputs;
-  for (int64_t token = 0; token < arguments.tokens(); ++token)
-    inputs.push_back(read_row(arguments.input, token));
-  Rows outputs = multiply(quantize_for(arguments.weight, inputs, op.weight.columns), arguments.weight, 0);
-  if (op.weight.gated) outputs = activate(std::move(outputs), op.activation);
-  write_rows(outputs, arguments.output);
+  const int64_t columns = op.weight.columns;
+  const int64_t width = op.weight.outputs() / op.groups;
+  for (int64_t group = 0; group < op.groups; ++group) {
+    Rows inputs;
+    for (int64_t token = 0; token < arguments.tokens(); ++token)
+      inputs.push_back(read_row(arguments.input.slice_columns(group * columns, columns), token));
+    Rows outputs = multiply(quantize_for(arguments.weight, inputs, columns), arguments.weight, 0,
+                            group * op.group_rows(), op.group_rows());
+    if (op.weight.gated) outputs = activate(std::move(outputs), op.activation);
+    write_rows(outputs, arguments.output.slice_columns(group * width, width));
+  }
 }
 
 void run(const MoeOp& op, const MoeOp::Arguments& arguments) {

@@ -8,10 +8,10 @@
 namespace nybble::reference {
 namespace {
 
-std::vector<double> silu_and_mul(const std::vector<double>& halves) {
+std::vector<double> silu_and_mul(const std::vector<double>& halves, GatedActivation activation = {}) {
   std::vector<double> products(halves.size() / 2);
   for (size_t column = 0; column < products.size(); ++column) {
-    products[column] = GatedActivation{}(halves[column], halves[products.size() + column]);
+    products[column] = activation(halves[column], halves[products.size() + column]);
   }
   return products;
 }
@@ -38,9 +38,9 @@ float decode(BlockFormat format, const uint8_t* codes, int64_t column) {
 
 }  // namespace
 
-void run(const SiluAndMulOp& /*op*/, const SiluAndMulOp::Arguments& arguments) {
+void run(const SiluAndMulOp& op, const SiluAndMulOp::Arguments& arguments) {
   for (int64_t row = 0; row < arguments.tokens(); ++row) {
-    write_row(arguments.output, row, silu_and_mul(read_row(arguments.input, row)));
+    write_row(arguments.output, row, silu_and_mul(read_row(arguments.input, row), {.limit = op.limit}));
   }
 }
 

@@ -7,8 +7,9 @@
 
 namespace nybble {
 
-// The float32 start of the residual stream.
-Value embed(const Scope& module, const DecoderSettings& decoder);
+// The start of the residual: [tokens, copies * hidden].
+Value embed(const Scope& module, const DecoderSettings& decoder, int copies = 1,
+            Precision precision = Precision::kFloat32);
 
 // The sum of the embedding and the blocks' updates, which each block reads through an RMSNorm.
 class PlainResidual {

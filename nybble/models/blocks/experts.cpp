@@ -27,12 +27,22 @@ void route(const Scope& module, Value input, const ExpertSettings& settings, Val
   module.program().body.push_back(product("router", input, router, logits));
 }
 
-// Writes float32 `logit` [tokens, 1], and gives the output that is yet to be weighted by its sigmoid.
-Value run_shared_expert(const Scope& module, Value input, int64_t width, Value logit) {
+void add_selection(const Scope& router, const ExpertSettings& settings, ExpertOperands& operands) {
+  const int64_t count = settings.tensors.count;
+  if (settings.hashed_vocabulary > 0) {
+    operands.expert_table = add_expert_table(
+        router.program(), router.source().expert_table((router / "tid2eid").name(),
+                                                       settings.hashed_vocabulary, settings.top_k, count));
+  } else if (settings.selection_bias) {
+    operands.selection_bias = router.program().add_vector((router / "bias").bias_if(true, {count}));
+  }
+}
+
+// Writes float32 `logit` [tokens, 1], whose sigmoid weighs the shared expert.
+void gate_shared_expert(const Scope& module, Value input, Value logit) {
   const WeightId gate =
       module.projections(WeightKind::kRouter, {"shared_expert_gate"}, 1, input.columns, MatrixRole::kRouter);
   module.program().body.push_back(product("router", input, gate, logit));
-  return gated_mlp(module / "shared_expert", input, {width});
 }
 
 }  // namespace
@@ -40,16 +50,23 @@ Value run_shared_expert(const Scope& module, Value input, int64_t width, Value l
 Value mix_experts(const Scope& module, Value input, const ExpertSettings& settings) {
   const ExpertTensors& tensors = settings.tensors;
   const bool shares = settings.shared_width > 0;
+  const bool gates = shares && settings.gates_shared;
   // The shared expert's logit comes after the router's, so that one product can make them all.
-  const Value logits = module.program().add_value(tensors.count + (shares ? 1 : 0), Precision::kFloat32);
+  const Value logits = module.program().add_value(tensors.count + (gates ? 1 : 0), Precision::kFloat32);
   ExpertOperands operands{.input = input,
                           .router_logits = logits.slice(0, tensors.count),
                           .output = module.program().add_value(input.columns)};
   route(module, input, settings, operands.router_logits);
-  if (shares) {
+  add_selection(module / settings.router, settings, operands);
+  if (gates) {
     const Value logit = logits.slice(tensors.count, 1);
     operands.shared_logits = logit;
-    operands.shared_output = run_shared_expert(module, input, settings.shared_width, logit);
+    gate_shared_expert(module, input, logit);
+  }
+  if (shares) {
+    operands.shared_output = gated_mlp(
+        module / settings.shared_module, input,
+        {.width = settings.shared_width, .names = tensors.names, .limit = settings.activation.limit});
   }
 
   const Scope experts = module / tensors.module;
@@ -62,19 +79,21 @@ Value mix_experts(const Scope& module, Value input, const ExpertSettings& settin
                                   .experts = tensors.count,
                                   .gated = true,
                                   .bias = std::move(bias)},
-                                 {"gate_proj", "up_proj"},
+                                 {std::string(tensors.names.gate), std::string(tensors.names.up)},
                                  experts.name()});
   bias = (experts / "down_proj_bias").bias_if(settings.biases, {tensors.count, input.columns});
   operands.down =
       module.add({WeightKind::kExperts,
                   {.matrices = std::move(matrices.down), .experts = tensors.count, .bias = std::move(bias)},
-                  {"down_proj"},
+                  {std::string(tensors.names.down)},
                   experts.name()});
 
   MoeOp op;
   op.top_k = settings.top_k;
   op.renormalize = settings.renormalize;
   op.activation = settings.activation;
+  op.score = settings.score;
+  op.routing_scale = settings.routing_scale;
   module.program().body.push_back(expert_products(op, operands));
   return operands.output;
 }

@@ -10,6 +10,7 @@
 #include "nybble/models/limits.h"
 #include "nybble/models/weight_source.h"
 #include "nybble/ops/activation.h"
+#include "nybble/ops/router.h"
 
 namespace nybble {
 
@@ -58,6 +59,8 @@ struct DecoderSettings {
 struct MlpSettings {
   int64_t width = 0;
   bool biases = false;
+  GatedNames names = {};
+  float limit = GatedActivation{}.limit;
 };
 
 struct ExpertSettings {
@@ -68,7 +71,15 @@ struct ExpertSettings {
   bool biases = false;  // on the router and both projections
   std::string router = {};
   std::string older_router = {};  // taken if the checkpoint lacks `router`
-  int64_t shared_width = 0;  // of `shared_expert`, a SiLU MLP weighted by σ(`shared_expert_gate`); 0 for none
+  RouterScore score = RouterScore::kSoftmax;
+  float routing_scale = 1;
+  bool selection_bias = false;  // the router's `bias` is added to scores, for choosing only
+  // If not 0, the router's `tid2eid` names the experts of each of this many tokens, and there is no bias.
+  int64_t hashed_vocabulary = 0;
+  // Of the shared expert, a SiLU MLP with the others' names and limit; 0 for none.
+  int64_t shared_width = 0;
+  std::string shared_module = "shared_expert";
+  bool gates_shared = true;  // by σ(`shared_expert_gate`)
 };
 
 // The settings that every family shares.

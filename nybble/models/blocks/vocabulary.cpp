@@ -7,7 +7,7 @@
 
 namespace nybble {
 
-Value embed(const Scope& module, const DecoderSettings& decoder) {
+Value embed(const Scope& module, const DecoderSettings& decoder, int copies, Precision precision) {
   WeightSource& source = module.source();
   const std::string& head = decoder.names.head;
   // Savers that drop one of two tied tensors do not agree on which.
@@ -15,11 +15,11 @@ Value embed(const Scope& module, const DecoderSettings& decoder) {
   const WeightMatrix matrix = source.matrix(under_head ? head : module.name(), decoder.vocabulary,
                                             decoder.hidden, MatrixRole::kEmbedding);
   const WeightId table = module.add({WeightKind::kEmbedding, {{matrix}}, {module.name()}});
-  const Value output = module.program().add_value(decoder.hidden, Precision::kFloat32);
+  const Value output = module.program().add_value(copies * decoder.hidden, precision);
   module.program().body.emplace_back(
       "embedding",
-      Call<EmbeddingOp>{[table, multiplier = decoder.embedding_multiplier](const Target& target) {
-                          return EmbeddingOp{target.shape(table), multiplier};
+      Call<EmbeddingOp>{[table, copies, multiplier = decoder.embedding_multiplier](const Target& target) {
+                          return EmbeddingOp{target.shape(table), multiplier, copies};
                         },
                         [=](const EmbeddingOp&, Frame& frame) {
                           return EmbeddingOp::Arguments{frame.step().token_ids, frame.weight(table),

@@ -9,6 +9,16 @@
 namespace nybble::cuda {
 namespace {
 
+// All the strips of a block meet the same input.
+void assess_groups(const LinearOp& op, int block_strips, Assessment& assessment) {
+  constexpr int64_t kMostGroups = 1024;
+  const int rows = block_strips * kStripRows;
+  assessment.reject_unless(op.groups == 1 || op.group_rows() % rows == 0, "needs groups of a multiple of ",
+                           rows, " rows, not ", op.group_rows());
+  assessment.reject_unless(op.groups <= kMostGroups, "takes at most ", kMostGroups, " groups, not ",
+                           op.groups);
+}
+
 template <int kTokens>
 Assessment assess_strip(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
   const int64_t blocks = StripGeometry::of(op.weight).strips * ceil_div(tokens, kTokens);
@@ -19,6 +29,7 @@ Assessment assess_strip(const LinearOp& op, int64_t tokens, const DeviceDescript
                                                  static_cast<double>(op.weight.bytes_per_expert()), device),
       .shared_memory_bytes = int64_t{warps} * linear_ring_stride(op.weight, warps, kTokens)};
   assess_product(op.weight, ProductKind::kStrip, device, assessment);
+  assess_groups(op, 1, assessment);
   return assessment;
 }
 
@@ -30,11 +41,12 @@ Assessment assess_tiled(const LinearOp& op, int64_t tokens, const DeviceDescript
                                      static_cast<double>(op.weight.bytes_per_expert()), device),
       .shared_memory_bytes = Tiling::of(op.weight.format, kTokens).shared_bytes(op.weight.format)};
   assess_product(op.weight, ProductKind::kTiled, device, assessment);
+  assess_groups(op, Tiling::of(op.weight.format, kTokens).strips(), assessment);
   return assessment;
 }
 
 double input_values(const LinearOp& op, int64_t tokens) {
-  return static_cast<double>(tokens * op.weight.columns);
+  return static_cast<double>(tokens * op.input_columns());
 }
 
 template <int kTokens>
@@ -45,8 +57,9 @@ Assessment assess_native(const LinearOp& op, int64_t tokens, const DeviceDescrip
           native_product_microseconds(op.weight, kTokens, static_cast<double>(ceil_div(tokens, kTokens)),
                                       static_cast<double>(op.weight.bytes_per_expert()), device),
       .shared_memory_bytes = Tiling::native(op.weight.format, kTokens).shared_bytes(op.weight.format),
-      .workspace_bytes = NativeRows(op.weight, tokens, nullptr).bytes};
+      .workspace_bytes = NativeRows(op.weight, op.groups * tokens, nullptr).bytes};
   assess_product(op.weight, ProductKind::kNative, device, assessment);
+  assess_groups(op, Tiling::native(op.weight.format, kTokens).strips(), assessment);
   return assessment;
 }
 
@@ -56,8 +69,9 @@ Assessment assess_fp8(const LinearOp& op, int64_t tokens, const DeviceDescriptio
       .microseconds = kQuantizerSlowdown * quantizer_microseconds(input_values(op, tokens), device) +
                       plan_dense_pipeline(op.weight, true, tokens, device).microseconds,
       .shared_memory_bytes = PipelineShape{WeightFormat::kFp8, true}.shared_bytes(),
-      .workspace_bytes = fp8_scales_offset(op, tokens) + tokens * int64_t{sizeof(float)}};
+      .workspace_bytes = fp8_scales_offset(op, tokens) + op.groups * tokens * int64_t{sizeof(float)}};
   assess_product(op.weight, ProductKind::kFp8, device, assessment);
+  assess_groups(op, kItemStrips, assessment);
   assessment.reject_unless(op.weight.format == WeightFormat::kFp8, "takes fp8 weights");
   return assessment;
 }
@@ -66,6 +80,7 @@ Assessment assess_pipelined(const LinearOp& op, int64_t tokens, const DeviceDesc
   Assessment assessment{.microseconds = plan_dense_pipeline(op.weight, false, tokens, device).microseconds,
                         .shared_memory_bytes = PipelineShape{op.weight.format}.shared_bytes()};
   assess_product(op.weight, ProductKind::kTiled, device, assessment);
+  assess_groups(op, kItemStrips, assessment);
   return assessment;
 }
 

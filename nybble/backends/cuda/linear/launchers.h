@@ -7,6 +7,11 @@
 
 namespace nybble::cuda {
 
+// Of one group of a grouped product. Without groups, more than any weight has.
+inline int group_strips(const LinearOp& op) {
+  return op.groups == 1 ? kUngroupedStrips : static_cast<int>(op.group_rows() / kStripRows);
+}
+
 // Only this launcher runs the norm. The others leave LinearOp::norm to their caller.
 void launch_norm_strip_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
                               const LaunchContext& context);
@@ -60,7 +65,7 @@ void launch_native_linear(const LinearOp& op, const LinearOp::Arguments& argumen
 
 // The FP8 kernel's workspace is the quantised input, and from this offset its scales.
 inline int64_t fp8_scales_offset(const LinearOp& op, int64_t tokens) {
-  return round_up(tokens * op.weight.columns, 256);
+  return round_up(tokens * op.input_columns(), 256);
 }
 
 void launch_fp8_linear(const LinearOp& op, const LinearOp::Arguments& arguments,

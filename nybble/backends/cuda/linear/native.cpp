@@ -7,9 +7,19 @@ namespace nybble::cuda {
 template <int kTokens>
 void launch_native_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
                           const LaunchContext& context) {
-  const NativeRows input(op.weight, arguments.tokens(), context.workspace);
-  launch_native_quantizer(arguments.input, arguments.weight, input, context);
-  launch_native_product<kTokens>({arguments.weight, input, arguments.output, op.activation}, context);
+  const int64_t tokens = arguments.tokens();
+  const int64_t columns = op.weight.columns;
+  const NativeRows input(op.weight, op.groups * tokens, context.workspace);
+  for (int64_t group = 0; group < op.groups; ++group) {
+    launch_native_quantizer(arguments.input.slice_columns(group * columns, columns), arguments.weight,
+                            input.slice(group * tokens, tokens), context);
+  }
+  launch_native_product<kTokens>({.weight = arguments.weight,
+                                  .input = input,
+                                  .output = arguments.output,
+                                  .activation = op.activation,
+                                  .group_strips = group_strips(op)},
+                                 context);
 }
 
 template void launch_native_linear<16>(const LinearOp&, const LinearOp::Arguments&, const LaunchContext&);

@@ -51,8 +51,8 @@ void launch_split_linear(const LinearOp& op, const LinearOp::Arguments& argument
                          const LaunchContext& context) {
   const DensePipelinePlan plan = plan_split_pipeline(op.weight, arguments.tokens(), *context.device);
   auto* partial_sums = reinterpret_cast<float*>(context.workspace);
-  launch_split_pipeline(arguments.weight, arguments.input, partial_sums, plan.tile_tokens, plan.parts,
-                        context);
+  launch_split_pipeline({arguments.weight, arguments.input, {}, group_strips(op)}, partial_sums,
+                        plan.tile_tokens, plan.parts, context);
 
   const Parameters parameters{WeightView::of(arguments.weight, arguments.input.dtype),
                               partial_sums,

@@ -13,6 +13,7 @@ struct Parameters {
   OutputView output;
   GatedActivation activation;
   int token_groups;
+  int group_strips;
   int ring_stride;
   bool spreads;
 };
@@ -20,7 +21,8 @@ struct Parameters {
 template <class Tile, int kTokens>
 NYBBLE_STRIP_KERNEL(Tile)
 strip_linear_kernel(const __grid_constant__ Parameters parameters) {
-  const auto& [weight, input, output, activation, token_groups, ring_stride, spreads] = parameters;
+  const auto& [weight, input, output, activation, token_groups, group_strips, ring_stride, spreads] =
+      parameters;
   const int strip = blockIdx.x / token_groups;
   const int first_token = blockIdx.x % token_groups * kTokens;
   const int tokens = min(kTokens, input.tokens - first_token);
@@ -32,12 +34,13 @@ strip_linear_kernel(const __grid_constant__ Parameters parameters) {
                   kTokens == 1 ? Product::kRingBytes : ring_stride);
   product.prefetch_weights();
   const RowPairWriter<typename Tile::Element> writer(weight, 0, strip);
+  const Bits16* first_input =
+      input.data + first_token * input.row_stride + strip / group_strips * weight.geometry.columns;
   ptx::wait_for_previous_kernel();
   if (holds_next_kernel) ptx::let_next_kernel_start();
 
   float sums[1][4] = {};
-  product.template multiply<kTokens == 1>(
-      {input.data + first_token * input.row_stride, input.row_stride, tokens}, sums[0]);
+  product.template multiply<kTokens == 1>({first_input, input.row_stride, tokens}, sums[0]);
   product.add_across_warps(sums[0]);
   if (threadIdx.x < 32) writer.store_tokens(weight.geometry, activation, output, first_token, tokens, sums);
 }
@@ -63,6 +66,7 @@ void launch_strip_linear(const LinearOp& op, const LinearOp::Arguments& argument
                               OutputView::of(arguments.output),
                               op.activation,
                               token_groups,
+                              group_strips(op),
                               linear_ring_stride(op.weight, warps, kTokens),
                               spreads};
   const int64_t shared_bytes = std::max<int64_t>(warps * parameters.ring_stride,

@@ -15,6 +15,7 @@ struct Parameters {
   GatedActivation activation;
   int tokens;
   int strip_groups;
+  int group_strips;
 };
 
 // Left to itself (0), the assembler would spill the tile that splits its input, to fit one more block.
@@ -29,10 +30,11 @@ __global__ void __launch_bounds__(Tiling::kWarps * 32, kSplitsInput<Tile> ? 1 : 
   ptx::let_next_kernel_start();
   TiledProduct<Tile, kTokens> product(parameters.weight, 0, strip_group, tokens);
   product.prefetch_weights();
+  const int group = strip_group * Tiling::of(Tile::kFormat, kTokens).strips() / parameters.group_strips;
+  const Bits16* input = parameters.input + group * parameters.weight.geometry.columns;
   ptx::wait_for_previous_kernel();
-  product.multiply({parameters.weight, tokens, [&](int token) {
-                      return parameters.input + (first_token + token) * parameters.input_stride;
-                    }});
+  product.multiply({parameters.weight, tokens,
+                    [&](int token) { return input + (first_token + token) * parameters.input_stride; }});
   product.store(parameters.activation, parameters.output, first_token);
 }
 
@@ -49,7 +51,8 @@ void launch_tiled_linear(const LinearOp& op, const LinearOp::Arguments& argument
                               OutputView::of(arguments.output),
                               op.activation,
                               static_cast<int>(arguments.tokens()),
-                              ceil_div(weight.geometry.strips, tiling.strips())};
+                              ceil_div(weight.geometry.strips, tiling.strips()),
+                              group_strips(op)};
   const dim3 blocks(parameters.strip_groups * ceil_div(arguments.tokens(), kTokens));
   with_tile_type(arguments.weight, arguments.input.dtype, [&]<class Tile>(Tile) {
     launch(tiled_linear_kernel<Tile, kTokens>,

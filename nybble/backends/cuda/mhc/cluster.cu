@@ -146,8 +146,7 @@ class ClusterBlock {
     if (threadIdx.x != blockDim.x - 32 || token >= problem_.tokens()) return;
     const int hidden = problem_.hidden();
     const int stream_bytes = hidden * sizeof(Bf16);
-    ptx::prefetch_to_l2(problem_.first_residual<Op>().template row<Bf16>(token) + rank() % 2 * 2 * hidden,
-                        2 * stream_bytes);
+    ptx::prefetch_to_l2(problem_.first_residual<Op>(token) + rank() % 2 * 2 * hidden, 2 * stream_bytes);
     if (kIsFused<Op> && rank() % 2 == 0) {
       ptx::prefetch_to_l2(problem_.post.layer_output.template row<Bf16>(token), stream_bytes);
     }

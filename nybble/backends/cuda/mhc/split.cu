@@ -97,8 +97,7 @@ struct Finish {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       if (column_of(pass) >= problem.hidden()) continue;
-      residual[pass] =
-          Streams::load(problem.pre.residual.row<Bf16>(token) + column_of(pass), problem.hidden());
+      residual[pass] = Streams::load(problem.selected_residual(token) + column_of(pass), problem.hidden());
     }
     const MhcWeights& weights = problem.pre.weights;
     __shared__ float pre[kMhcStreams];

@@ -17,20 +17,24 @@ constexpr bool kIsFused = std::is_same_v<Op, MhcPostPreOp>;
 struct Problem {
   MhcPreOp::Arguments pre;
   MhcSettings settings;
-  MhcPostOp::Arguments post = {};  // of the fused form
+  MhcPostOp::Arguments post = {};          // of the fused form
+  const int32_t* selected_rows = nullptr;  // of the head
   int tile_tokens = kTileTokens;
 
   static Problem of(const MhcPreOp& op, const MhcPreOp::Arguments& arguments) {
     return {arguments, op.settings};
   }
   static Problem of(const MhcHeadOp& op, const MhcHeadOp::Arguments& arguments) {
-    return {{arguments.residual, arguments.weights, {}, arguments.output}, op.settings};
+    return {{arguments.residual, arguments.weights, {}, arguments.output},
+            op.settings,
+            {},
+            arguments.selected_rows};
   }
   static Problem of(const MhcPostPreOp& op, const MhcPostPreOp::Arguments& arguments) {
     return {arguments.pre(), op.settings, arguments.post};
   }
 
-  __host__ __device__ int tokens() const { return static_cast<int>(pre.residual.rows); }
+  __host__ __device__ int tokens() const { return static_cast<int>(pre.layer_input.rows); }
   __host__ __device__ int tiles() const { return ceil_div(tokens(), tile_tokens); }
   __host__ __device__ int hidden() const { return static_cast<int>(pre.layer_input.columns); }
 
@@ -38,9 +42,13 @@ struct Problem {
   __device__ int token_at(int round, int place = lane_index() / 4) const {
     return place < tile_tokens ? tile_of(round) * tile_tokens + place : tokens();
   }
+  __device__ const Bf16* selected_residual(int token) const {
+    return pre.residual.row<Bf16>(selected_rows != nullptr ? selected_rows[token] : token);
+  }
   template <class Op>
-  __device__ const MatrixView& first_residual() const {
-    return kIsFused<Op> ? post.residual : pre.residual;
+  __device__ const Bf16* first_residual(int token) const {
+    if constexpr (std::is_same_v<Op, MhcHeadOp>) return selected_residual(token);
+    return (kIsFused<Op> ? post.residual : pre.residual).template row<Bf16>(token);
   }
   __device__ bool normalizes() const { return pre.weights.norm.data != nullptr; }
   __device__ bool has(int token, int column) const { return token < tokens() && column < hidden(); }
@@ -88,8 +96,7 @@ class TileInput {
   __device__ void load(int round) {
     const int token = problem_.token_at(round);
     if (!problem_.has(token, column_)) return;
-    streams_ =
-        Streams::load(problem_.first_residual<Op>().template row<Bf16>(token) + column_, problem_.hidden());
+    streams_ = Streams::load(problem_.first_residual<Op>(token) + column_, problem_.hidden());
     if constexpr (kIsFused<Op>) {
       layer_output_ = PackedChunk<Bf16>::load(problem_.post.layer_output.template row<Bf16>(token) + column_);
     }

@@ -55,7 +55,7 @@ struct SoftmaxRouter {
   }
 };
 
-// Any score or the caller's own choices, an expert map and a shared expert.
+// Any score, a table's or the caller's own choices, an expert map and a shared expert.
 struct GeneralRouter {
   static constexpr bool kFillsEverySlot = false;
 
@@ -68,6 +68,7 @@ struct GeneralRouter {
   RouterScore score;
   bool shared_expert;  // whether it has a slot
   SharedExpert shared;
+  TokenRouting by_token;
 
   __device__ int slots() const { return plain.top_k + (shared_expert ? 1 : 0); }
 
@@ -92,6 +93,9 @@ struct GeneralRouter {
     if (expert_ids != nullptr) {
       if (lane_index() >= count) return {kNoExpert, 0};
       return {__ldcg(expert_ids + token * plain.top_k + lane_index()), __ldcg(row + lane_index())};
+    }
+    if (by_token.table != nullptr) {
+      return {lane_index() < count ? by_token.experts_of(token, plain.top_k)[lane_index()] : kNoExpert, 0};
     }
     if (selection_bias == nullptr) return plain.choose(token, count);  // logits rank as their scores do
     const auto key_of = [&](int expert) {
@@ -150,7 +154,7 @@ void with_router(const MoeOp& op, const MoeOp::Arguments& arguments, const Use& 
   }
   use(GeneralRouter{plain, input.chosen_by_caller ? input.expert_ids : nullptr, input.selection_bias,
                     input.expert_map, static_cast<int>(op.routed_experts()), op.routing_scale, op.score,
-                    op.shared_expert, SharedExpert::of(arguments)});
+                    op.shared_expert, SharedExpert::of(arguments), input.by_token});
 }
 
 }  // namespace nybble::cuda

@@ -25,6 +25,12 @@ struct NativeRows {
     auto* codes = reinterpret_cast<uint8_t*>(memory);
     if (codes != nullptr) view = {codes, codes + code_bytes, rows};
   }
+
+  [[nodiscard]] NativeRows slice(int64_t first, int64_t rows) const {
+    NativeRows part = *this;
+    part.view = {view.codes + first * shape.row_bytes(), view.scales + first * shape.blocks(), rows};
+    return part;
+  }
 };
 
 // Quantises bf16 `values` for `weight`. If they have twice its columns, it takes SiLU(gate) · up of them.
@@ -38,6 +44,7 @@ struct NativeProduct {
   GatedActivation activation = {};
   GroupedTokens grouped = {};  // all null for a dense product; without source_rows, the input is grouped too
   int64_t most_tiles = 0;      // of grouped tokens
+  int group_strips = kUngroupedStrips;  // the input has all of one group's tokens, and then the next's
 };
 
 // kTokens is 16 or 64.

@@ -18,6 +18,7 @@ struct Parameters {
   GroupedTokens grouped;
   int dense_tokens;
   int strip_groups;
+  int group_strips;
 };
 
 struct BlockWork {
@@ -52,8 +53,10 @@ __global__ void __launch_bounds__(Tiling::kWarps * 32)
                                                                   work.strip_group, tile.count);
   product.prefetch_weights();
   const int32_t* source_rows = parameters.grouped.source_rows;
+  const int group = work.strip_group * Tiling::of(Tile::kFormat, kTokens).strips() / parameters.group_strips;
+  const int first_row = tile.first + group * parameters.dense_tokens;
   product.multiply({parameters.input, tile.count, [&](int token) {
-                      return source_rows != nullptr ? source_rows[tile.first + token] : tile.first + token;
+                      return source_rows != nullptr ? source_rows[first_row + token] : first_row + token;
                     }});
   product.scale_sums(parameters.input_scale);
   if (parameters.keeps_sides) return product.store_sides(parameters.output, tile.first);
@@ -84,7 +87,8 @@ void launch_native_product(const NativeProduct& product, const LaunchContext& co
                               product.output.columns != weight.geometry.outputs,
                               product.grouped,
                               static_cast<int>(product.output.rows),
-                              ceil_div(weight.geometry.strips, tiling.strips())};
+                              ceil_div(weight.geometry.strips, tiling.strips()),
+                              product.group_strips};
   const int64_t tiles =
       product.grouped.tiles != nullptr ? product.most_tiles : ceil_div(product.output.rows, kTokens);
   launch(format == WeightFormat::kNvfp4 ? native_product_kernel<NativeTile<WeightFormat::kNvfp4>, kTokens>

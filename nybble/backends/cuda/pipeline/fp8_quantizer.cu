@@ -1,4 +1,4 @@
-// Quantises a layer's input, once for all of a token's experts. A warp takes one token.
+// Quantises a layer's input, once for all of a token's experts. A warp takes one group of one token.
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/pipeline/fp8_operands.cuh"
 #include "nybble/backends/cuda/pipeline/launchers.h"
@@ -38,6 +38,7 @@ struct alignas(16) Run {
   }
 };
 
+// `input` is the first group's columns.
 __global__ void __launch_bounds__(kWarps * 32)
     quantize_input_kernel(const MatrixView input, const Fp8Buffers fp8) {
   const int64_t token = int64_t{blockIdx.x} * kWarps + warp_index();
@@ -45,17 +46,17 @@ __global__ void __launch_bounds__(kWarps * 32)
   ptx::wait_for_previous_kernel();
   if (token >= input.rows) return;
 
-  const auto* row =
-      reinterpret_cast<const Run*>(static_cast<const Bf16*>(input.data) + token * input.row_stride);
+  const auto* row = reinterpret_cast<const Run*>(input.row<Bf16>(token) + blockIdx.y * input.columns);
+  const int64_t target_row = blockIdx.y * input.rows + token;
   const auto runs = static_cast<int>(input.columns / kRunColumns);
   float greatest = 0;
 #pragma unroll 2
   for (int run = lane_index(); run < runs; run += 32)
     greatest = fmaxf(greatest, Run(row[run]).greatest_magnitude());
   const float scale = fp8_activation_scale(warp_max(greatest));
-  if (lane_index() == 0) fp8.input_scales[token] = scale;
+  if (lane_index() == 0) fp8.input_scales[target_row] = scale;
   const float inverse_scale = 1 / scale;
-  auto* target = reinterpret_cast<uint4*>(fp8.input + token * input.columns);
+  auto* target = reinterpret_cast<uint4*>(fp8.input + target_row * input.columns);
 #pragma unroll 1
   for (int run = lane_index(); run < runs; run += 32)
     Run(row[run]).store_fp8(inverse_scale, target + 2 * run);
@@ -63,8 +64,10 @@ __global__ void __launch_bounds__(kWarps * 32)
 
 }  // namespace
 
-void launch_fp8_quantizer(const MatrixView& input, const Fp8Buffers& fp8, const LaunchContext& context) {
-  launch(quantize_input_kernel, {dim3(ceil_div(input.rows, kWarps)), kWarps * 32}, context, input, fp8);
+void launch_fp8_quantizer(const MatrixView& input, const Fp8Buffers& fp8, const LaunchContext& context,
+                          int groups) {
+  launch(quantize_input_kernel, {dim3(ceil_div(input.rows, kWarps), groups), kWarps * 32}, context,
+         input.slice_columns(0, input.columns / groups), fp8);
 }
 
 }  // namespace nybble::cuda

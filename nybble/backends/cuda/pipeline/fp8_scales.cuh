@@ -86,7 +86,8 @@ class ScaleGatherer {
     if (in_blocks_) return;
 #pragma unroll
     for (int index = 0; index < 2; ++index) {
-      const int row = item.tile.first + min(2 * thread + index, item.tile.count - 1);
+      const int row = item.group * parameters.dense.count + item.tile.first +
+                      min(2 * thread + index, item.tile.count - 1);
       rows_[index] = parameters.grouped.source_rows != nullptr ? parameters.grouped.source_rows[row] : row;
     }
   }

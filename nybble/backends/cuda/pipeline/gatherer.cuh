@@ -50,10 +50,13 @@ class Gatherer {
       return pass < kFullPasses || first_token + pass * 8 < item.tile.count;
     };
     const int32_t* source_rows = item.product == 0 ? parameters_.grouped.source_rows : nullptr;
+    // A group has its own columns of the input, but its own rows once that is quantised.
+    const int first_row = item.tile.first + (kIsFp8<Tile> ? item.group * parameters_.dense.count : 0);
+    const std::byte* input = product.input + (kIsFp8<Tile> ? 0 : item.group * product.input_row_bytes);
     uint32_t rows[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      rows[pass] = item.tile.first + first_token + pass * 8;
+      rows[pass] = first_row + first_token + pass * 8;
       if (source_rows != nullptr && has_token(pass)) rows[pass] = source_rows[rows[pass]];
     }
     if (item.product == 1) wait_for_gated_items(item);
@@ -66,7 +69,7 @@ class Gatherer {
 #pragma unroll 1
     for (int step = 0; step < stages; ++step, stage_.advance()) {
       const int offset = (item.part * stages + step) * kInputTileBytes + chunk * 16;
-      const std::byte* source = product.input + offset;
+      const std::byte* source = input + offset;
       const ptx::SharedAddress target = ptx::shared_address(shared_.stages[stage_.slot].input) +
                                         ptx::swizzled<kInputTileBytes>(first_token, chunk);
       shared_.stage_ring.wait_until_emptied(stage_);

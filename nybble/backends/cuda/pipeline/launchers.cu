@@ -52,6 +52,7 @@ Product describe(const PipelineProduct& product, const std::byte* fp8_input = nu
           .input = shape.fp8 ? fp8_input : static_cast<const std::byte*>(product.input.data),
           .input_stride_bytes = static_cast<uint32_t>(shape.fp8 ? row_bytes : product.input.row_stride * 2),
           .input_row_bytes = row_bytes,
+          .group_strips = product.group_strips,
           .output = OutputView::of(output),
           .strip_groups = ceil_div(weight.geometry.strips, kItemStrips),
           .stages = ceil_div(weight.geometry.tiles, shape.stage_tiles()),
@@ -83,11 +84,11 @@ void launch_dense_pipeline(const PipelineProduct& product, GatedActivation activ
                   context);
 }
 
-void launch_split_pipeline(const PackedWeight& weight, const MatrixView& input, float* partial_sums,
-                           int tile_tokens, int parts, const LaunchContext& context) {
-  const int rows = StripGeometry::of(weight.shape).strips * kStripRows;
-  const PipelineProduct whole{weight, input,
-                              MatrixView::dense(partial_sums, DType::kFloat32, parts * input.rows, rows)};
+void launch_split_pipeline(PipelineProduct whole, float* partial_sums, int tile_tokens, int parts,
+                           const LaunchContext& context) {
+  const MatrixView& input = whole.input;
+  const int rows = StripGeometry::of(whole.weight.shape).strips * kStripRows;
+  whole.output = MatrixView::dense(partial_sums, DType::kFloat32, parts * input.rows, rows);
   Product part = describe(whole);
   part.stages = ceil_div(part.stages, parts);  // what lies past the last column is read as zeros
   part.weight.geometry.gated = false;

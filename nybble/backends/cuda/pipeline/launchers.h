@@ -45,6 +45,7 @@ struct PipelineProduct {
   PackedWeight weight;
   MatrixView input;
   MatrixView output;
+  int group_strips = kUngroupedStrips;  // see LinearOp::groups; a multiple of kItemStrips
 };
 
 // Device memory that describes tokens grouped by expert.
@@ -57,8 +58,8 @@ struct GroupedTokens {
 
 // Device memory for quantised activations, whose columns are in the order of fp8_place().
 struct Fp8Buffers {
-  std::byte* input = nullptr;      // E4M3 [tokens, hidden]
-  float* input_scales = nullptr;   // [tokens]
+  std::byte* input = nullptr;      // E4M3 [groups of a linear layer, tokens, hidden]
+  float* input_scales = nullptr;   // [groups, tokens]
   std::byte* activated = nullptr;  // E4M3 [grouped rows, width]
   float* block_scales = nullptr;   // [token tiles, blocks of the width, kItemTokens]
 };
@@ -68,9 +69,10 @@ struct Fp8Buffers {
 void launch_dense_pipeline(const PipelineProduct& product, GatedActivation activation, int tile_tokens,
                            const Fp8Buffers& fp8, const LaunchContext& context);
 
-// The same in `parts` of the columns. Leaves bare sums as [parts, tokens, the weight's rows in strip order].
-void launch_split_pipeline(const PackedWeight& weight, const MatrixView& input, float* partial_sums,
-                           int tile_tokens, int parts, const LaunchContext& context);
+// The same in `parts` of the columns. In place of the output, it leaves bare sums as [parts, tokens, the
+// weight's rows in strip order].
+void launch_split_pipeline(PipelineProduct whole, float* partial_sums, int tile_tokens, int parts,
+                           const LaunchContext& context);
 
 // Both products of an MoE layer in one launch. Their weights have one format, and `down` reads what `gate_up`
 // writes.
@@ -83,6 +85,7 @@ void launch_fp8_pipeline(const PipelineProduct& gate_up, const PipelineProduct& 
                          const LaunchContext& context);
 
 // Fills fp8.input and fp8.input_scales from a bf16 matrix.
-void launch_fp8_quantizer(const MatrixView& input, const Fp8Buffers& fp8, const LaunchContext& context);
+void launch_fp8_quantizer(const MatrixView& input, const Fp8Buffers& fp8, const LaunchContext& context,
+                          int groups = 1);
 
 }  // namespace nybble::cuda

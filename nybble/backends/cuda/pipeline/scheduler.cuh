@@ -14,8 +14,12 @@ __device__ inline Item dense_item(const Parameters& parameters, int index) {
   const auto [tile, strip_group] =
       place_in_band(index % part_items, tiles, parameters.products[0].strip_groups);
   const int first = tile * tile_tokens;
-  return {
-      {0, first, min(tile_tokens, tokens - first)}, tile, 0, strip_group * kItemStrips, index / part_items};
+  const int first_strip = strip_group * kItemStrips;
+  return {.tile = {0, first, min(tile_tokens, tokens - first)},
+          .tile_index = tile,
+          .first_strip = first_strip,
+          .part = static_cast<int16_t>(index / part_items),
+          .group = static_cast<int16_t>(first_strip / parameters.products[0].group_strips)};
 }
 
 // All gated items come before all down items, and blocks take them in order from one counter. So whatever a

@@ -29,6 +29,7 @@ struct Product {
   const std::byte* input;
   uint32_t input_stride_bytes;
   int input_row_bytes;
+  int group_strips;
   OutputView output;
   int strip_groups;
   int stages;        // of one item
@@ -54,7 +55,8 @@ struct alignas(16) Item {
   int tile_index;
   int product;
   int first_strip;
-  int part;
+  int16_t part;
+  int16_t group;  // of a grouped linear layer
 };
 
 // How many gated items of a token tile are in memory.

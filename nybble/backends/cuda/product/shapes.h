@@ -10,6 +10,8 @@ namespace nybble::cuda {
 
 constexpr int kInputTileBytes = kTileColumns * 2;  // one token's share of a tile
 
+constexpr int kUngroupedStrips = 1 << 30;
+
 // A run of rows that one block multiplies by one expert.
 struct alignas(16) TokenTile {
   int32_t expert;

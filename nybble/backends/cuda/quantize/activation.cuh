@@ -7,13 +7,12 @@ namespace nybble::cuda {
 // SiLU(gate) · up for one chunk, rounded once. The fused quantiser and the activation by itself share it, so
 // they give the same bytes.
 template <class Element>
-__device__ PackedChunk<Element> silu_and_mul(PackedChunk<Element> gate, PackedChunk<Element> up) {
-  Chunk result = gate.unpack();
-  const Chunk factors = up.unpack();
+__device__ PackedChunk<Element> silu_and_mul(const Chunk& gate, const Chunk& up) {
+  Chunk result = gate;
 #pragma unroll
   for (int index = 0; index < kChunkColumns; ++index) {
     float& value = result.values[index];
-    value = value * fast_reciprocal(1 + fast_exp2(value * -kLog2E)) * factors.values[index];
+    value = value * fast_reciprocal(1 + fast_exp2(value * -kLog2E)) * up.values[index];
   }
   return PackedChunk<Element>::of(result);
 }

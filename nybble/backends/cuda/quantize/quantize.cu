@@ -66,7 +66,9 @@ class BlockInput {
     float magnitude = 0;
 #pragma unroll
     for (int index = 0; index < kChunks; ++index) {
-      chunks[index] = (kActivates ? silu_and_mul(values_[index], up_[index]) : values_[index]).unpack();
+      chunks[index] =
+          (kActivates ? silu_and_mul<Element>(values_[index].unpack(), up_[index].unpack()) : values_[index])
+              .unpack();
 #pragma unroll
       for (const float value : chunks[index].values) magnitude = at_least(magnitude, fabsf(value));
     }

@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads)
-    embedding_kernel(WeightView table, const EmbeddingOp::Arguments arguments, float multiplier) {
+    embedding_kernel(WeightView table, const EmbeddingOp::Arguments arguments, float multiplier, int copies) {
   const int64_t token = blockIdx.x;
   const int column = (blockIdx.y * kThreads + threadIdx.x) * 2;
   ptx::let_next_kernel_start();
@@ -21,8 +21,16 @@ __global__ void __launch_bounds__(kThreads)
       table.strip(0, place.strip) + column / kTileColumns * tile_bytes(WeightFormat::kBFloat16);
   const float2 pair = unpack_bf16(
       *reinterpret_cast<const uint32_t*>(tile + bf16_pair_offset(place, column % kTileColumns / 2)));
-  float* output = static_cast<float*>(arguments.output.data) + token * arguments.output.row_stride;
-  *reinterpret_cast<float2*>(output + column) = {pair.x * multiplier, pair.y * multiplier};
+  const float2 scaled{pair.x * multiplier, pair.y * multiplier};
+  for (int copy = 0; copy < copies; ++copy) {
+    const int target = copy * table.geometry.columns + column;
+    if (arguments.output.dtype == DType::kFloat32) {
+      *reinterpret_cast<float2*>(arguments.output.row<float>(token) + target) = scaled;
+    } else {
+      *reinterpret_cast<uint32_t*>(arguments.output.row<Bf16>(token) + target) =
+          pack_bf16(scaled.x, scaled.y);
+    }
+  }
 }
 
 }  // namespace
@@ -30,7 +38,7 @@ __global__ void __launch_bounds__(kThreads)
 void launch_embedding(const EmbeddingOp& op, const EmbeddingOp::Arguments& arguments,
                       const LaunchContext& context) {
   launch(embedding_kernel, {dim3(arguments.tokens(), ceil_div(op.table.columns, 2 * kThreads)), kThreads},
-         context, WeightView::of(arguments.table), arguments, op.multiplier);
+         context, WeightView::of(arguments.table), arguments, op.multiplier, op.copies);
 }
 
 }  // namespace nybble::cuda

@@ -13,6 +13,9 @@ namespace nybble {
 constexpr int32_t kNoToken = -1;
 constexpr int32_t kMostTopLogprobs = 20;
 
+// A failed draw that has been queued as a step's input runs as token 0.
+NYBBLE_HOST_DEVICE constexpr int32_t usable_token(int32_t drawn) { return drawn < 0 ? 0 : drawn; }
+
 // How one row of logits becomes a token. min_p, top_k and top_p filter in that order, as in vLLM.
 struct SamplingRow {
   float temperature = 0;  // 0 takes the largest logit, and the lowest id among ties
@@ -115,8 +118,14 @@ struct SampleOp {
     AdjustedToken* adjusted_tokens = nullptr;    // which the launch may change
     LogprobReport* reports = nullptr;  // [tokens], or null; written where a row asks and has a token
     const uint32_t* masks = nullptr;   // [any, TokenMask::words_for(vocabulary)], or null; needs adjustments
+    // [vocabulary] the token that each logit stands for, or null. It picks the noise, and is what is written.
+    // It is for drafts, which have no adjustments, reports or given tokens.
+    const int32_t* ids = nullptr;
 
     [[nodiscard]] int64_t tokens() const { return logits.rows; }
+    [[nodiscard]] NYBBLE_HOST_DEVICE int32_t id_of(int32_t index) const {
+      return ids == nullptr || index == kNoToken ? index : ids[index];
+    }
     [[nodiscard]] NYBBLE_HOST_DEVICE TokenMask mask_of(int64_t row) const {
       if (masks == nullptr || adjustments[row].mask < 0) return {};
       return {masks + adjustments[row].mask * TokenMask::words_for(logits.columns)};

@@ -182,6 +182,8 @@ void SampleOp::validate(const Arguments& arguments, const DeviceDescription& dev
   check.pointer("token_ids", arguments.token_ids);
   if (arguments.masks != nullptr) check.pointer("adjustments", arguments.adjustments);
   if (arguments.adjustments != nullptr) check.pointer("adjusted_tokens", arguments.adjusted_tokens);
+  check.that(arguments.ids == nullptr || (arguments.adjustments == nullptr && arguments.reports == nullptr),
+             "logits with ids of their own take no adjustments and give no reports");
 }
 
 }  // namespace nybble

@@ -8,6 +8,7 @@
 #include "nybble/ops/add_norm.h"
 #include "nybble/ops/attention.h"
 #include "nybble/ops/delta_rule.h"
+#include "nybble/ops/drafting.h"
 #include "nybble/ops/embedding.h"
 #include "nybble/ops/join.h"
 #include "nybble/ops/linear.h"
@@ -55,7 +56,7 @@ class KernelLists {
 // The operations that a model's program may hold, and others that only the kernel library offers.
 template <class... Others>
 using ProgramKernelLists = KernelLists<EmbeddingOp, AddNormOp, LinearOp, RopeOp, AttentionOp, DeltaRuleOp,
-                                       MoeOp, SiluAndMulOp, JoinOp, SampleOp, Others...>;
+                                       MoeOp, SiluAndMulOp, JoinOp, SampleOp, AcceptOp, GatherOp, Others...>;
 
 using Catalogue =
     ProgramKernelLists<MhcPreOp, MhcPostOp, MhcPostPreOp, MhcHeadOp, MhcSinkhornOp, QuantizeOp, DequantizeOp>;

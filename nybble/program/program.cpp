@@ -1,13 +1,14 @@
 #include "nybble/program/program.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace nybble {
 namespace {
 
 class NotingFrame final : public Frame {
  public:
-  Uses uses;
+  mutable Uses uses;
 
   [[nodiscard]] const StepInput& step() const override { return step_; }
   MatrixView read(Value value) override { return note(uses.reads, value); }
@@ -17,7 +18,10 @@ class NotingFrame final : public Frame {
     return {};
   }
   [[nodiscard]] const float* vector(std::optional<VectorId> /*vector*/) const override { return nullptr; }
-  [[nodiscard]] std::byte* pages(StateId /*rows*/) const override { return nullptr; }
+  [[nodiscard]] std::byte* pages(StateId rows) const override {
+    uses.rows.push_back(rows);
+    return nullptr;
+  }
   [[nodiscard]] RaggedBatch batch(StateId /*rows*/) const override { return {}; }
   SlotView slots(StateId /*slot*/) override {
     uses.slots = true;
@@ -61,6 +65,18 @@ StateId Program::add_state(std::function<StateKind(const Target&)> kind) {
   return append<StateId>(states, std::move(kind));
 }
 
+Pass Program::record_apart(const std::function<void()>& record) {
+  Pass own{std::exchange(body, {}), std::exchange(head, {}), std::exchange(logits, {})};
+  record();
+  return {std::exchange(body, std::move(own.body)), std::exchange(head, std::move(own.head)),
+          std::exchange(logits, own.logits)};
+}
+
+std::vector<const std::vector<Node>*> Program::sections() const {
+  if (!drafter) return {&body, &head};
+  return {&body, &head, &drafter->intake, &drafter->pass.body, &drafter->pass.head};
+}
+
 WeightId Program::owner_of(WeightId weight) const {
   const WeightId other = (*this)[weight].tied_to.value_or(weight);
   return (*this)[other].stack.format == (*this)[weight].stack.format ? other : weight;
@@ -68,7 +84,7 @@ WeightId Program::owner_of(WeightId weight) const {
 
 std::vector<WeightId> Program::used_weights() const {
   std::vector<WeightId> used;
-  for (const auto* section : {&body, &head}) {
+  for (const auto* section : sections()) {
     for (const Node& node : *section) {
       for (const WeightId weight : node.uses.weights) {
         if (std::ranges::count(used, owner_of(weight)) == 0) used.push_back(owner_of(weight));

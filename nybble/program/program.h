@@ -63,6 +63,7 @@ struct Uses {
   std::vector<Value> reads;
   std::vector<Value> writes;
   std::vector<WeightId> weights;
+  std::vector<StateId> rows;
   bool slots = false;
 
   static Uses of(const std::function<void(Frame&)>& make_arguments);
@@ -91,6 +92,26 @@ struct Node {
 enum class Precision : uint8_t { kActivation, kFloat32 };
 enum class Height : uint8_t { kTokens, kLogitRows };
 
+// Nodes from token ids to logits.
+struct Pass {
+  std::vector<Node> body;
+  std::vector<Node> head;
+  Value logits;
+};
+
+// A second, small model that guesses the next tokens. Its row at position i takes a state at i and the token
+// at i + 1, and has the logits of the token at i + 2. Its values, weights and Rows are among the Program's,
+// so its nodes may use any of the model's. The first of them to ask for some Rows must be the one that writes
+// them.
+struct DrafterProgram {
+  std::vector<Node> intake;  // makes `state` of the model's values, for all of a step's rows
+  Pass pass;                 // from `state` and the step's tokens, which are the model's ids
+  Value state;
+  // What a later pass takes for `state`, so as wide and as precise. Only the rows that have logits are read.
+  Value next_state;
+  std::vector<int32_t> token_ids = {};  // the model's id for each logit; empty if it is the logit's index
+};
+
 struct Program {
   struct Matrix {
     int64_t columns = 0;
@@ -101,6 +122,7 @@ struct Program {
   std::vector<Node> body;  // runs once a step
   std::vector<Node> head;  // makes logits of some of the step's rows, and may run again for others
   Value logits;
+  std::optional<DrafterProgram> drafter;
 
   std::vector<Matrix> matrices;
   std::vector<Weight> weights;
@@ -112,6 +134,10 @@ struct Program {
   WeightId add_weight(Weight weight);
   VectorId add_vector(std::vector<float> values);
   StateId add_state(std::function<StateKind(const Target&)> kind);
+  // Gives what `record` puts in `body`, `head` and `logits`, which it finds empty and leaves as they were.
+  Pass record_apart(const std::function<void()>& record);
+  // Every list of nodes, in the order that a step runs them.
+  [[nodiscard]] std::vector<const std::vector<Node>*> sections() const;
 
   [[nodiscard]] Weight& operator[](WeightId weight) { return weights[static_cast<size_t>(weight)]; }
   [[nodiscard]] const Weight& operator[](WeightId weight) const {

@@ -130,6 +130,16 @@ std::vector<Problem<SampleOp>> problems() {
 }
 
 template <>
+std::vector<Problem<AcceptOp>> problems() {
+  return {{AcceptOp{}}};
+}
+
+template <>
+std::vector<Problem<GatherOp>> problems() {
+  return {{{2888}}};
+}
+
+template <>
 std::vector<Problem<MhcPreOp>> problems() {
   return mhc_problems<MhcPreOp>();
 }

@@ -40,6 +40,10 @@ std::vector<Problem<SiluAndMulOp>> problems();
 template <>
 std::vector<Problem<SampleOp>> problems();
 template <>
+std::vector<Problem<AcceptOp>> problems();
+template <>
+std::vector<Problem<GatherOp>> problems();
+template <>
 std::vector<Problem<MhcPreOp>> problems();
 template <>
 std::vector<Problem<MhcPostOp>> problems();

@@ -212,6 +212,45 @@ SampleOp::Arguments arguments(const SampleOp& op, Trial& trial) {
           trial.output_integers<int32_t>(trial.tokens())};
 }
 
+// Tokens are 0 or 1, so that drafts fail at every place.
+AcceptOp::Arguments arguments(const AcceptOp& /*op*/, Trial& trial) {
+  constexpr int32_t kRunTokens = 4;
+  constexpr int32_t kPasses = 3;
+  constexpr int32_t kPages = 300;
+  const auto count = static_cast<int32_t>(trial.tokens());
+  const auto random_integers = [&](int32_t size, uint64_t seed, uint64_t limit) {
+    std::vector<int32_t> values(size);
+    for (int32_t index = 0; index < size; ++index)
+      values[index] = static_cast<int32_t>(random_bits(seed, index) % limit);
+    return trial.store(values);
+  };
+  std::vector<DrawnRun> runs(count);
+  for (int32_t run = 0; run < count; ++run)
+    runs[run] = {run * kRunTokens, 7 * run, run * kRunTokens, kRunTokens - 1, count - 1 - run};
+  return {.count = count,
+          .runs = trial.store(runs),
+          .token_ids = random_integers(count * kRunTokens, 1, 2),
+          .draws = random_integers(count * kRunTokens, 2, 2),
+          .drafting = count,
+          .passes = kPasses,
+          .pass_stride = count,
+          .last_rows = trial.output_integers<int32_t>(count),
+          .positions = trial.output_integers<int32_t>(trial.tokens() * kPasses),
+          .sampling = trial.store(std::vector<SamplingRow>(trial.tokens() * kPasses)),
+          .tables = 1,
+          .pages = kPages,
+          .row_stride = kPages,
+          .page_tables = random_integers(count * kPages, 3, 1000),
+          .pass_page_tables = trial.output_integers<int32_t>(trial.tokens() * kPages)};
+}
+
+GatherOp::Arguments arguments(const GatherOp& op, Trial& trial) {
+  std::vector<int32_t> rows(trial.tokens());
+  std::iota(rows.rbegin(), rows.rend(), 1);
+  return {trial.activations(trial.tokens() + 1, op.width), trial.store(rows),
+          trial.output(trial.activation_dtype(), op.width)};
+}
+
 MhcPreOp::Arguments arguments(const MhcPreOp& op, Trial& trial) {
   return {streams(op.shape, kMhcStreams, trial), mhc_weights(op.shape, kMhcMixes, trial),
           written_mixing(trial), trial.output(op.shape.dtype, op.shape.hidden)};

@@ -16,6 +16,8 @@ DeltaRuleOp::Arguments arguments(const DeltaRuleOp& op, Trial& trial);
 MoeOp::Arguments arguments(const MoeOp& op, Trial& trial);
 SiluAndMulOp::Arguments arguments(const SiluAndMulOp& op, Trial& trial);
 SampleOp::Arguments arguments(const SampleOp& op, Trial& trial);
+AcceptOp::Arguments arguments(const AcceptOp& op, Trial& trial);
+GatherOp::Arguments arguments(const GatherOp& op, Trial& trial);
 MhcPreOp::Arguments arguments(const MhcPreOp& op, Trial& trial);
 MhcPostOp::Arguments arguments(const MhcPostOp& op, Trial& trial);
 MhcPostPreOp::Arguments arguments(const MhcPostPreOp& op, Trial& trial);

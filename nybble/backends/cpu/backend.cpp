@@ -5,6 +5,7 @@
 #include "nybble/backends/cpu/kernels.h"
 #include "nybble/backends/cpu/vector_routines.h"
 #include "nybble/backends/cpu/weights.h"
+#include "nybble/backends/host/drafting.h"
 #include "nybble/backends/host/host_device.h"
 #include "nybble/core/parallel_for.h"
 
@@ -54,6 +55,12 @@ void add_kernels(Catalogue& catalogue) {
   catalogue.add(moe_kernel());
   add_streaming_kernel<JoinOp>(catalogue, "avx2_join", launch_join);
   catalogue.add(sample_kernel());
+  add_streaming_kernel<AcceptOp>(
+      catalogue, "avx2_accept",
+      [](const auto&, const auto& arguments, const auto&) { host::accept(arguments); });
+  add_streaming_kernel<GatherOp>(
+      catalogue, "avx2_gather",
+      [](const auto&, const auto& arguments, const auto&) { host::gather(arguments); });
   add_mhc_kernels(catalogue);
   add_quantize_kernels(catalogue);
 }

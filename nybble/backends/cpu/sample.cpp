@@ -15,8 +15,12 @@ namespace {
 // Draws one token in a few vectorised passes over its logits, without sorting or copying them.
 class Draw {
  public:
-  Draw(const float* logits, int64_t count, const SamplingRow& row)
-      : logits_(logits), count_(count), row_(row), largest_(maximum(logits, count)) {}
+  Draw(const float* logits, const SampleOp::Arguments& arguments, int64_t row)
+      : arguments_(&arguments),
+        logits_(logits),
+        count_(arguments.logits.columns),
+        row_(arguments.rows[row]),
+        largest_(maximum(logits, count_)) {}
 
   [[nodiscard]] int32_t token() const {
     if (!std::isfinite(largest_)) return kNoToken;
@@ -94,11 +98,11 @@ class Draw {
   // The token with the best score among those whose logit is at least `least`.
   [[nodiscard]] int32_t best_at_least(float least) const {
     int32_t best = next_at_least(0, largest_);
-    double best_score = row_.noise(best);
+    double best_score = noise(best);
     // No noise could lift a logit below this to that score, so most tokens need none computed.
     least = std::fmax(least, static_cast<float>(largest_ + (best_score - kGreatestNoise) * row_.temperature));
     for (int32_t token = next_at_least(0, least); token < count_; token = next_at_least(token + 1, least)) {
-      const double score = (double{logits_[token]} - largest_) / row_.temperature + row_.noise(token);
+      const double score = (double{logits_[token]} - largest_) / row_.temperature + noise(token);
       if (score > best_score || (score == best_score && token < best)) {
         best_score = score;
         best = token;
@@ -106,6 +110,8 @@ class Draw {
     }
     return best;
   }
+
+  [[nodiscard]] float noise(int32_t token) const { return row_.noise(arguments_->id_of(token)); }
 
   [[nodiscard]] int32_t next_at_least(int64_t start, float least) const {
     return static_cast<int32_t>(find_at_least(logits_, start, count_, least));
@@ -115,6 +121,7 @@ class Draw {
     return mass_at_least(logits_, count_, least, largest_, row_.temperature);
   }
 
+  const SampleOp::Arguments* arguments_;
   const float* logits_;
   int64_t count_;
   SamplingRow row_;
@@ -126,13 +133,13 @@ Assessment assess(const SampleOp& op, int64_t tokens, const DeviceDescription& d
   return {.microseconds = roofline_microseconds(device, bytes, 0), .precision = "float32"};
 }
 
-void launch(const SampleOp& op, const SampleOp::Arguments& arguments, const LaunchContext&) {
+void launch(const SampleOp& /*op*/, const SampleOp::Arguments& arguments, const LaunchContext&) {
   host::adjust_logits(arguments);
   parallel_for(arguments.tokens(), 1, [&](int64_t row, int64_t) {
-    const auto draw = [&](const float* logits) { return Draw(logits, op.vocabulary, arguments.rows[row]); };
+    const auto draw = [&](const float* logits) { return Draw(logits, arguments, row); };
     thread_local std::vector<float> scratch;
     const int32_t token = arguments.token_ids[row] =
-        draw(host::masked_logits(arguments, row, scratch).data()).token();
+        arguments.id_of(draw(host::masked_logits(arguments, row, scratch).data()).token());
     host::restore_logits(arguments, row);
     if (arguments.reports != nullptr && arguments.rows[row].top_logprobs >= 0 && token != kNoToken) {
       draw(arguments.logits.row<float>(row)).report(token, arguments.reports[row]);

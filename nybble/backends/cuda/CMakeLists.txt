@@ -66,6 +66,7 @@ target_sources(nybble_cuda PRIVATE
   rowwise/join.cu
   rowwise/rope.cu
   sampling/adjust.cu
+  sampling/drafting.cu
   sampling/logprobs.cu
   sampling/sample.cu
   weights/pack.cu)

@@ -75,6 +75,8 @@ void add_kernels(Catalogue& catalogue) {
   add<DeltaRuleOp>(catalogue, "reference_delta_rule");
   add<MoeOp>(catalogue, "reference_moe");
   add<SampleOp>(catalogue, "reference_sample");
+  add<AcceptOp>(catalogue, "reference_accept");
+  add<GatherOp>(catalogue, "reference_gather");
   add<MhcPreOp>(catalogue, "reference_mhc_pre");
   add<MhcPostOp>(catalogue, "reference_mhc_post");
   add<MhcPostPreOp>(catalogue, "reference_mhc_post_pre");

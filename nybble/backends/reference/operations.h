@@ -17,6 +17,8 @@ void run(const AttentionOp& op, const AttentionOp::Arguments& arguments);
 void run(const DeltaRuleOp& op, const DeltaRuleOp::Arguments& arguments);
 void run(const MoeOp& op, const MoeOp::Arguments& arguments);
 void run(const SampleOp& op, const SampleOp::Arguments& arguments);
+void run(const AcceptOp& op, const AcceptOp::Arguments& arguments);
+void run(const GatherOp& op, const GatherOp::Arguments& arguments);
 void run(const MhcPreOp& op, const MhcPreOp::Arguments& arguments);
 void run(const MhcPostOp& op, const MhcPostOp::Arguments& arguments);
 void run(const MhcPostPreOp& op, const MhcPostPreOp::Arguments& arguments);

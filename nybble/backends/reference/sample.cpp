@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "nybble/backends/host/adjusted_logits.h"
+#include "nybble/backends/host/drafting.h"
 #include "nybble/backends/reference/operations.h"
 #include "nybble/core/parallel_for.h"
 
@@ -34,7 +35,7 @@ float least_kept_logit(std::span<const float> logits, const SamplingRow& row) {
   return sorted.back();
 }
 
-int32_t sample(std::span<const float> logits, const SamplingRow& row) {
+int32_t sample(std::span<const float> logits, const SamplingRow& row, const SampleOp::Arguments& arguments) {
   const auto largest = std::ranges::max_element(logits);
   const bool has_nan = std::ranges::any_of(logits, [](float logit) { return std::isnan(logit); });
   if (has_nan || std::isinf(*largest)) return kNoToken;
@@ -46,7 +47,8 @@ int32_t sample(std::span<const float> logits, const SamplingRow& row) {
   double best_score = -std::numeric_limits<double>::infinity();
   for (int32_t token = 0; token < std::ssize(logits); ++token) {
     if (logits[token] < least) continue;
-    const double score = (double{logits[token]} - *largest) / row.temperature + row.noise(token);
+    const double score =
+        (double{logits[token]} - *largest) / row.temperature + row.noise(arguments.id_of(token));
     if (score > best_score) {
       best_score = score;
       best = token;
@@ -78,7 +80,7 @@ void run(const SampleOp& op, const SampleOp::Arguments& arguments) {
     const std::span<const float> logits(arguments.logits.row<float>(row), op.vocabulary);
     std::vector<float> scratch;
     const int32_t token = arguments.token_ids[row] =
-        sample(host::masked_logits(arguments, row, scratch), arguments.rows[row]);
+        arguments.id_of(sample(host::masked_logits(arguments, row, scratch), arguments.rows[row], arguments));
     host::restore_logits(arguments, row);
     const int32_t places = arguments.rows[row].top_logprobs;
     if (arguments.reports != nullptr && places >= 0 && token != kNoToken) {
@@ -86,5 +88,9 @@ void run(const SampleOp& op, const SampleOp::Arguments& arguments) {
     }
   });
 }
+
+void run(const AcceptOp& /*op*/, const AcceptOp::Arguments& arguments) { host::accept(arguments); }
+
+void run(const GatherOp& /*op*/, const GatherOp::Arguments& arguments) { host::gather(arguments); }
 
 }  // namespace nybble::reference

@@ -1,6 +1,7 @@
 // Plain C++, shared by planner and launcher.
 #pragma once
 
+#include "nybble/ops/drafting.h"
 #include "nybble/ops/sample.h"
 #include "nybble/plan/kernel.h"
 
@@ -19,5 +20,7 @@ inline int64_t sample_workspace_bytes(const SampleOp& op, int64_t tokens) {
 }
 
 void launch_sample(const SampleOp& op, const SampleOp::Arguments& arguments, const LaunchContext& context);
+void launch_accept(const AcceptOp& op, const AcceptOp::Arguments& arguments, const LaunchContext& context);
+void launch_gather(const GatherOp& op, const GatherOp::Arguments& arguments, const LaunchContext& context);
 
 }  // namespace nybble::cuda

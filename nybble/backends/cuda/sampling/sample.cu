@@ -9,8 +9,11 @@ namespace {
 
 constexpr int kChunkThreads = 256;
 
-__device__ uint64_t draw_entry(const SamplingRow& settings, int token, float logit) {
-  return ranked(fmaf(settings.temperature, settings.noise(token), logit), token);
+// `token` may be past the row's end, with a logit of -infinity.
+__device__ uint64_t draw_entry(const SampleOp::Arguments& arguments, const SamplingRow& settings, int token,
+                               float logit) {
+  const int32_t id = arguments.id_of(min(token, static_cast<int>(arguments.logits.columns) - 1));
+  return ranked(fmaf(settings.temperature, settings.noise(id), logit), token);
 }
 
 __device__ ChunkSummary merge(ChunkSummary one, ChunkSummary other) {
@@ -38,8 +41,9 @@ __global__ void __launch_bounds__(kChunkThreads)
   for (int index = 0; index < kLogitsPerChunk / kChunkThreads; ++index) {
     const float logit = logits[index];
     const int token = first + index * kChunkThreads;
-    summary = merge(summary, {draws_here ? draw_entry(settings, token, logit) : ranked(logit, token),
-                              ordered_key(logit)});
+    summary =
+        merge(summary, {draws_here ? draw_entry(arguments, settings, token, logit) : ranked(logit, token),
+                        ordered_key(logit)});
   }
   summary = merge_block(summary);
   if (threadIdx.x == 0) summaries[blockIdx.x * gridDim.y + blockIdx.y] = summary;
@@ -62,13 +66,13 @@ __global__ void __launch_bounds__(kCutoffThreads, 1)
                            arguments.mask_of(blockIdx.x), largest, settings.temperature);
     ChunkSummary kept{};
     depths.for_each(filter_cutoff(depths, settings), [&](int token, float logit, uint32_t) {
-      kept.winner = max(kept.winner, draw_entry(settings, token, logit));
+      kept.winner = max(kept.winner, draw_entry(arguments, settings, token, logit));
     });
     row = merge_block(kept);
   }
   if (threadIdx.x == 0) {
     const int32_t token = settings.given_token == kNoToken ? token_of(row.winner) : settings.given_token;
-    arguments.token_ids[blockIdx.x] = isfinite(largest) ? token : kNoToken;
+    arguments.token_ids[blockIdx.x] = isfinite(largest) ? arguments.id_of(token) : kNoToken;
   }
 }
 

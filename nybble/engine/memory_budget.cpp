@@ -8,8 +8,6 @@
 namespace nybble {
 namespace {
 
-// Positions are int32.
-constexpr int64_t kLongestRequest = 1 << 30;
 // Other programs share the host's memory, so its cache grows past this only to hold one whole request.
 constexpr int64_t kHostCacheTokens = 1 << 15;
 // The prefix cache is of use even when few requests run at once.

@@ -11,6 +11,9 @@
 
 namespace nybble {
 
+// Positions are int32.
+constexpr int64_t kLongestRequest = 1 << 30;
+
 // Speculative decoding, by prompt lookup.
 struct SpeculationOptions {
   int64_t num_speculative_tokens = 0;  // the longest draft

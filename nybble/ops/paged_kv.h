@@ -10,6 +10,8 @@
 namespace nybble {
 
 constexpr int kPageTokens = 16;
+// Where a row stands for several tokens, its page spans this many.
+constexpr int kCompressedPageTokens = 128;
 
 struct HeadShape {
   int query_heads = 0;

@@ -11,6 +11,7 @@
 #include "nybble/ops/drafting.h"
 #include "nybble/ops/embedding.h"
 #include "nybble/ops/join.h"
+#include "nybble/ops/latent.h"
 #include "nybble/ops/linear.h"
 #include "nybble/ops/mhc.h"
 #include "nybble/ops/moe.h"
@@ -55,10 +56,11 @@ class KernelLists {
 
 // The operations that a model's program may hold, and others that only the kernel library offers.
 template <class... Others>
-using ProgramKernelLists = KernelLists<EmbeddingOp, AddNormOp, LinearOp, RopeOp, AttentionOp, DeltaRuleOp,
-                                       MoeOp, SiluAndMulOp, JoinOp, SampleOp, AcceptOp, GatherOp, Others...>;
+using ProgramKernelLists =
+    KernelLists<EmbeddingOp, AddNormOp, LinearOp, RopeOp, AttentionOp, DeltaRuleOp, LatentStoreOp,
+                SelectEntriesOp, LatentAttentionOp, MoeOp, SiluAndMulOp, JoinOp, SampleOp, AcceptOp, GatherOp,
+                MhcPreOp, MhcPostOp, MhcPostPreOp, MhcHeadOp, Others...>;
 
-using Catalogue =
-    ProgramKernelLists<MhcPreOp, MhcPostOp, MhcPostPreOp, MhcHeadOp, MhcSinkhornOp, QuantizeOp, DequantizeOp>;
+using Catalogue = ProgramKernelLists<MhcSinkhornOp, QuantizeOp, DequantizeOp>;
 
 }  // namespace nybble

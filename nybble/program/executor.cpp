@@ -157,7 +157,8 @@ Executor::Executor(Program program, const DeviceDescription& device, const Execu
       buffers_(program_, {device.activation_dtype(), options.plan.max_tokens, options.max_logit_rows}),
       plan_{.kv_format = options.kv_format},
       activations_(program_.weights.size(), Activations::kAsGiven) {
-  const Target target{program_.weights, device.activation_dtype(), options.kv_format, options.draft_tokens};
+  const Target target{program_.weights, device.activation_dtype(), options.kv_format, options.draft_tokens,
+                      options.max_context};
   for (const auto& kind : program_.states) state_kinds_.push_back(kind(target));
   plan_.state = StateLayout(state_kinds_);
 

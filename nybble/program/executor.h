@@ -24,6 +24,7 @@ struct ExecutorOptions {
   ActivationRequest activations = ActivationRequest::kAuto;
   bool fuse = true;
   KvFormat kv_format = KvFormat::kBFloat16;
+  int64_t max_context = 1;  // every position is below it
 };
 
 // For measurements.

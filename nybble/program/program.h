@@ -33,6 +33,7 @@ struct Target {
   DType activation_dtype = DType::kFloat32;
   KvFormat kv_format = KvFormat::kBFloat16;
   int64_t draft_tokens = 0;
+  int64_t max_context = 1;  // every position is below it
 
   [[nodiscard]] WeightShape shape(WeightId weight) const {
     return weights[static_cast<size_t>(weight)].stack.shape();

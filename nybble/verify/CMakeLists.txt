@@ -1,4 +1,4 @@
 nybble_library(verify
-  SOURCES device_matrix.cpp first_use.cpp generated_stack.cpp problems.cpp selftest.cpp trial.cpp
+  SOURCES device_matrix.cpp first_use.cpp generated_stack.cpp latent_trials.cpp problems.cpp selftest.cpp trial.cpp
           trial_arguments.cpp
   USES layers)

@@ -34,6 +34,12 @@ std::vector<Problem<AttentionOp>> problems();
 template <>
 std::vector<Problem<DeltaRuleOp>> problems();
 template <>
+std::vector<Problem<LatentStoreOp>> problems();
+template <>
+std::vector<Problem<SelectEntriesOp>> problems();
+template <>
+std::vector<Problem<LatentAttentionOp>> problems();
+template <>
 std::vector<Problem<MoeOp>> problems();
 template <>
 std::vector<Problem<SiluAndMulOp>> problems();

@@ -12,7 +12,7 @@ constexpr std::string_view kPurpose = "a kernel's check";
 
 // Calls visit(row, its part of `values`) for each row of `cache`, which is host memory.
 template <class Visit>
-void for_each_row(KvFormat format, HeadShape heads, std::vector<uint8_t>& cache, std::span<float> values,
+void for_each_row(KvFormat format, HeadShape heads, std::span<uint8_t> cache, std::span<float> values,
                   Visit visit) {
   const KvLayout layout(format, {.kv_heads = 1, .dimension = heads.dimension});
   for (int64_t row = 0; row < std::ssize(values) / heads.dimension; ++row) {
@@ -38,6 +38,15 @@ MatrixView Trial::random(DType dtype, int64_t rows, int64_t columns, float devia
   DeviceMatrix& matrix = matrices_.emplace_back(*device_, dtype, rows, columns);
   matrix.randomize(mix_bits(++seeds_), deviation);
   return guarded_copy(matrix);
+}
+
+RaggedBatch Trial::one_run(int32_t first_position) {
+  std::vector<int32_t> positions(tokens_);
+  std::iota(positions.begin(), positions.end(), first_position);
+  return {.sequences = 1,
+          .run_starts = store(std::vector{0, static_cast<int32_t>(tokens_)}),
+          .token_sequences = store(std::vector<int32_t>(tokens_)),
+          .positions = store(positions)};
 }
 
 MatrixView Trial::activations(int64_t rows, int64_t columns) {
@@ -101,15 +110,20 @@ void Trial::compare(const MatrixView& matrix, int64_t columns) {
 }
 
 void* Trial::output_cache(KvFormat format, HeadShape heads, int64_t pages) {
-  const int64_t bytes = pages * KvLayout(format, heads).page_bytes();
-  void* address = store(std::vector<uint8_t>(bytes));
-  readers_.emplace_back([=, device = device_] {
-    std::vector<uint8_t> cache(bytes);
-    device->download(cache.data(), address, bytes);
+  return output_bytes(pages * KvLayout(format, heads).page_bytes(), [=](std::span<uint8_t> cache) {
     std::vector<float> values(pages * kPageTokens * heads.kv_width());
     for_each_row(format, heads, cache, values,
                  [&](KvRow row, std::span<float> head) { decode_kv_row(format, 1, row, head); });
     return values;
+  });
+}
+
+uint8_t* Trial::output_bytes(int64_t count, std::function<std::vector<float>(std::span<uint8_t>)> decode) {
+  uint8_t* address = store(std::vector<uint8_t>(count));
+  readers_.emplace_back([=, device = device_, decode = std::move(decode)] {
+    std::vector<uint8_t> bytes(count);
+    device->download(bytes.data(), address, count);
+    return decode(bytes);
   });
   return address;
 }

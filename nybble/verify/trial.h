@@ -24,6 +24,11 @@ class Trial {
   [[nodiscard]] DType activation_dtype() const { return activation_dtype_; }
 
   MatrixView random(DType dtype, int64_t rows, int64_t columns, float deviation = 1);
+  const float* floats(int64_t count, float deviation = 1) {
+    return random(DType::kFloat32, 1, count, deviation).row<float>(0);
+  }
+  // The tokens as one run, with no page table.
+  RaggedBatch one_run(int32_t first_position);
   // [tokens, columns], of values that every dtype holds.
   MatrixView activations(int64_t columns) { return activations(tokens_, columns); }
   MatrixView activations(int64_t rows, int64_t columns);
@@ -44,6 +49,8 @@ class Trial {
   void compare(const MatrixView& matrix, int64_t columns);
   // Zeroed keys or values, which are compared as the numbers that they stand for.
   void* output_cache(KvFormat format, HeadShape heads, int64_t pages);
+  // Zeroed bytes, which are compared as `decode` reads them.
+  uint8_t* output_bytes(int64_t count, std::function<std::vector<float>(std::span<uint8_t>)> decode);
   template <class Integer>
   Integer* output_integers(int64_t count) {
     Integer* address = store(std::vector<Integer>(count));

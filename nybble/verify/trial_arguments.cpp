@@ -12,27 +12,18 @@ using enum DType;
 // Tokens that the cache already holds. They fill several pages, and end inside one.
 constexpr int32_t kEarlierTokens = 75;
 
-const float* floats(Trial& trial, int64_t count, float deviation = 1) {
-  return trial.random(kFloat32, 1, count, deviation).row<float>(0);
-}
-
 int32_t pages(const Trial& trial) {
   return static_cast<int32_t>(ceil_div(kEarlierTokens + trial.tokens(), kPageTokens));
 }
 
 // One sequence, whose pages are in reverse order.
 RaggedBatch batch(Trial& trial) {
-  const auto tokens = static_cast<int32_t>(trial.tokens());
-  std::vector<int32_t> positions(tokens);
-  std::iota(positions.begin(), positions.end(), kEarlierTokens);
   std::vector<int32_t> page_table(pages(trial));
   std::iota(page_table.rbegin(), page_table.rend(), 0);
-  return {.sequences = 1,
-          .run_starts = trial.store(std::vector{0, tokens}),
-          .token_sequences = trial.store(std::vector<int32_t>(tokens)),
-          .positions = trial.store(positions),
-          .page_table = trial.store(page_table),
-          .page_table_stride = pages(trial)};
+  RaggedBatch run = trial.one_run(kEarlierTokens);
+  run.page_table = trial.store(page_table);
+  run.page_table_stride = pages(trial);
+  return run;
 }
 
 KvScales kv_scales(KvFormat format) { return has_tensor_scale(format) ? KvScales{0.03F, 0.7F} : KvScales{}; }
@@ -43,17 +34,17 @@ RopeOp::Arguments rope_arguments(const RopeOp& op, Trial& trial, const KvCacheVi
   // a sound kernel. So keys that will be quantised are neither turned nor normalised.
   const bool exact = is_quantized(op.kv_format);
   return {trial.activations(heads.qkv_width()),
-          floats(trial, op.pairs(), exact ? 0 : 0.1F),
-          floats(trial, heads.dimension),
-          exact ? nullptr : floats(trial, heads.dimension),
+          trial.floats(op.pairs(), exact ? 0 : 0.1F),
+          trial.floats(heads.dimension),
+          exact ? nullptr : trial.floats(heads.dimension),
           batch(trial),
           cache};
 }
 
 MhcWeights mhc_weights(const MhcShape& shape, int mixes, Trial& trial) {
   const int64_t columns = shape.residual_columns();
-  return {floats(trial, mixes * columns, 1 / std::sqrt(static_cast<float>(columns))), floats(trial, 3),
-          floats(trial, mixes), trial.random(shape.dtype, 1, shape.hidden)};
+  return {trial.floats(mixes * columns, 1 / std::sqrt(static_cast<float>(columns))), trial.floats(3),
+          trial.floats(mixes), trial.random(shape.dtype, 1, shape.hidden)};
 }
 
 MhcMixing written_mixing(Trial& trial) {
@@ -98,7 +89,7 @@ EmbeddingOp::Arguments arguments(const EmbeddingOp& op, Trial& trial) {
 AddNormOp::Arguments arguments(const AddNormOp& op, Trial& trial) {
   const MatrixView residual = trial.random(kFloat32, trial.tokens(), op.hidden);
   trial.compare(residual, op.hidden);
-  return {residual, trial.activations(op.hidden), floats(trial, op.hidden),
+  return {residual, trial.activations(op.hidden), trial.floats(op.hidden),
           trial.output(trial.activation_dtype(), op.hidden)};
 }
 
@@ -107,7 +98,7 @@ JoinOp::Arguments arguments(const JoinOp& op, Trial& trial) {
   for (int part = 0; part < op.parts; ++part) {
     all.parts[part] = {
         part == 0 ? trial.random(kFloat32, trial.tokens(), op.width) : trial.activations(op.width),
-        part == 2 ? trial.activations(op.width) : MatrixView{}, part < 2 ? floats(trial, op.width) : nullptr,
+        part == 2 ? trial.activations(op.width) : MatrixView{}, part < 2 ? trial.floats(op.width) : nullptr,
         trial.output(part == 1 ? kFloat32 : trial.activation_dtype(), op.width)};
   }
   return all;
@@ -139,7 +130,7 @@ AttentionOp::Arguments arguments(const AttentionOp& op, Trial& trial) {
                           trial.random_cache(op.kv_format, op.heads, pages(trial), scales.values), scales};
   const RopeOp::Arguments rope = op.rope ? rope_arguments(*op.rope, trial, cache) : RopeOp::Arguments{};
   return {.queries = op.rope ? rope.qkv.slice_columns(0, width) : trial.activations(width),
-          .sinks = op.window > 0 ? floats(trial, op.heads.query_heads) : nullptr,  // as in gpt-oss
+          .sinks = op.window > 0 ? trial.floats(op.heads.query_heads) : nullptr,  // as in gpt-oss
           .batch = op.rope ? rope.batch : batch(trial),
           .cache = cache,
           .output = trial.output(trial.activation_dtype(), op.heads.query_width()),
@@ -168,10 +159,10 @@ DeltaRuleOp::Arguments arguments(const DeltaRuleOp& op, Trial& trial) {
   };
   const std::vector<float> slow_rates(heads.value_heads, 0.02F);  // or the state would not matter
   return {trial.activations(round_up(heads.projected_width(), 8)).slice_columns(0, heads.projected_width()),
-          floats(trial, int64_t{heads.channels()} * kConvolutionTaps, 0.5F),
+          trial.floats(int64_t{heads.channels()} * kConvolutionTaps, 0.5F),
           trial.store(slow_rates),
-          floats(trial, heads.value_heads),
-          floats(trial, heads.value_dimension),
+          trial.floats(heads.value_heads),
+          trial.floats(heads.value_dimension),
           {.sequences = sequences,
            .run_starts = trial.store(run_starts),
            .short_runs = op.takes_short_runs ? sequences : 0,
@@ -275,7 +266,7 @@ MhcHeadOp::Arguments arguments(const MhcHeadOp& op, Trial& trial) {
 }
 
 MhcSinkhornOp::Arguments arguments(const MhcSinkhornOp& /*op*/, Trial& trial) {
-  return {trial.random(kFloat32, trial.tokens(), kMhcMixes), floats(trial, 3), floats(trial, kMhcMixes),
+  return {trial.random(kFloat32, trial.tokens(), kMhcMixes), trial.floats(3), trial.floats(kMhcMixes),
           trial.output(kFloat32, kMhcStreams), written_mixing(trial)};
 }
 

@@ -13,6 +13,7 @@ set_source_files_properties(${avx512_sources} PROPERTIES COMPILE_OPTIONS
   "-mavx512bw;-mavx512vnni;-mfma;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
 
 nybble_library(cpu
-  SOURCES add_norm.cpp attention.cpp backend.cpp delta_rule.cpp embedding.cpp join.cpp linear.cpp mhc.cpp moe.cpp panels.cpp
-          quantize.cpp rope.cpp sample.cpp weights.cpp ${avx2_sources} ${avx512_sources}
+  SOURCES add_norm.cpp attention.cpp backend.cpp delta_rule.cpp embedding.cpp join.cpp latent_attention.cpp latent_store.cpp
+          linear.cpp mhc.cpp moe.cpp panels.cpp quantize.cpp rope.cpp sample.cpp select_entries.cpp weights.cpp
+          ${avx2_sources} ${avx512_sources}
   USES host)

@@ -52,6 +52,9 @@ void add_kernels(Catalogue& catalogue) {
   catalogue.add(rope_kernel());
   catalogue.add(attention_kernel());
   catalogue.add(delta_rule_kernel());
+  catalogue.add(latent_store_kernel());
+  catalogue.add(select_entries_kernel());
+  catalogue.add(latent_attention_kernel());
   catalogue.add(moe_kernel());
   add_streaming_kernel<JoinOp>(catalogue, "avx2_join", launch_join);
   catalogue.add(sample_kernel());

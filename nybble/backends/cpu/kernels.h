@@ -16,6 +16,9 @@ Kernel<LinearOp> linear_kernel();
 Kernel<RopeOp> rope_kernel();
 Kernel<AttentionOp> attention_kernel();
 Kernel<DeltaRuleOp> delta_rule_kernel();
+Kernel<LatentStoreOp> latent_store_kernel();
+Kernel<SelectEntriesOp> select_entries_kernel();
+Kernel<LatentAttentionOp> latent_attention_kernel();
 Kernel<MoeOp> moe_kernel();
 Kernel<SampleOp> sample_kernel();
 

@@ -73,6 +73,9 @@ void add_kernels(Catalogue& catalogue) {
   add<RopeOp>(catalogue, "reference_rope");
   add<AttentionOp>(catalogue, "reference_attention");
   add<DeltaRuleOp>(catalogue, "reference_delta_rule");
+  add<LatentStoreOp>(catalogue, "reference_latent_store");
+  add<SelectEntriesOp>(catalogue, "reference_select_entries");
+  add<LatentAttentionOp>(catalogue, "reference_latent_attention");
   add<MoeOp>(catalogue, "reference_moe");
   add<SampleOp>(catalogue, "reference_sample");
   add<AcceptOp>(catalogue, "reference_accept");

@@ -24,7 +24,8 @@ constexpr std::string_view kQwen36Moe = R"({
   "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
   "shared_expert_intermediate_size": 512,
   "max_position_embeddings": 262144, "rope_theta": 10000000, "eos_token_id": [248044, 248046],
-  "quantization_config": {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": {
+  "quantization_config": {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "ignore": ["mtp*"],
+    "quantized_layers": {
     "self_attn": {"quant_algo": "FP8"}, "in_proj_qkv": {"quant_algo": "FP8"},
     "in_proj_z": {"quant_algo": "FP8"}, "out_proj": {"quant_algo": "FP8"},
     "experts": {"quant_algo": "W4A16_NVFP4"}, "shared_expert": {"quant_algo": "W4A16_NVFP4"},

@@ -7,6 +7,7 @@
 #include "nybble/checkpoint/mapped_file.h"
 #include "nybble/core/comma_separated.h"
 #include "nybble/models/built_in.h"
+#include "nybble/models/drafters/drafters.h"
 #include "nybble/models/families/families.h"
 #include "nybble/models/quantize_weights.h"
 
@@ -57,6 +58,7 @@ Model open_model(const std::string& location, const ModelOptions& options) {
   }
   const ConfigFiles files = read_configs(location, options.generate_weights);
   Model model{.layer_limit = options.num_hidden_layers};
+  if (options.drafter) model.drafter_request = {*options.drafter, options.generate_weights};
   std::unique_ptr<WeightSource> source;
   const std::function<WeightSource&()> open_source = [&]() -> WeightSource& {
     if (source) return *source;
@@ -71,6 +73,7 @@ Model open_model(const std::string& location, const ModelOptions& options) {
   record_family(files.model, Scope(model, open_source));
   source->finish(model);
   quantize_weights(model, options);
+  finish_drafter(model);
   return model;
 }
 

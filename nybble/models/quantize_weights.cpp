@@ -38,7 +38,9 @@ void quantize_weights(Model& model, const ModelOptions& options) {
   const bool has_experts = model.program.has(WeightKind::kExperts);
   bool quantizes_any = false;
   const WeightMatrix* unreached = nullptr;  // the first projection that is stored in another format
-  for (Weight& weight : model.program.weights) {
+  std::span<Weight> own = model.program.weights;
+  if (model.drafter_request) own = own.first(model.drafter_request->first_weight.value_or(own.size()));
+  for (Weight& weight : own) {
     WeightStack& stack = weight.stack;
     const std::optional<WeightFormat> requested = requested_format(weight.kind, options, has_experts);
     give_format(stack, requested);

@@ -149,6 +149,10 @@ class StoredSource final : public WeightSource {
   }
 
   void compare_with_config(const std::string& module, const WeightMatrix& matrix) {
+    // Configs often forget to say that an MTP head is plain.
+    if (std::ranges::any_of(names_.unused_prefixes,
+                            [&](const auto& prefix) { return module.starts_with(prefix); }))
+      return;
     const std::optional<WeightFormat> declared = scheme_.format_of(module);
     if (declared ? *declared == matrix.format : !is_quantized(matrix.format)) return;
     conflicts_.push_back(concat("the config says that ", module, " is ",

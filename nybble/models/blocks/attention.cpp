@@ -113,9 +113,10 @@ Value attend(const Scope& module, Value input, const AttentionSettings& settings
   rotate(module, qkv, cache, settings);
   const Value attended =
       read_cache(module, qkv.slice(0, heads_of(settings).first_key_column()), cache, settings);
-  const WeightId weight = module.projections(WeightKind::kAttention, {"o_proj"}, input.columns,
-                                             attended.columns, MatrixRole::kWritesResidual, settings.biases);
-  const Value update = module.program().add_value(input.columns);
+  const int64_t width = settings.output_width.value_or(input.columns);
+  const WeightId weight = module.projections(WeightKind::kAttention, {"o_proj"}, width, attended.columns,
+                                             MatrixRole::kWritesResidual, settings.biases);
+  const Value update = module.program().add_value(width);
   module.program().body.push_back(product("attention_output", attended, weight, update));
   return update;
 }

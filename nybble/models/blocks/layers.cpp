@@ -1,4 +1,5 @@
 #include "nybble/models/blocks/blocks.h"
+#include "nybble/models/drafters/drafters.h"
 
 namespace nybble {
 
@@ -12,16 +13,21 @@ Scope open_decoder(const Scope& root, const DecoderSettings& decoder) {
   return (root / root.source().locate_decoder(decoder.names)).with_norm_offset(decoder.norm_offset);
 }
 
-void record_decoder(const Scope& root, const DecoderSettings& decoder, const LayerBlock& mix_tokens,
-                    const LayerBlock& feed_forward) {
+Trunk record_decoder(const Scope& root, const DecoderSettings& decoder, const LayerBlock& mix_tokens,
+                     const LayerBlock& feed_forward) {
   const Scope model = open_decoder(root, decoder);
   PlainResidual residual(embed(model / decoder.names.embedding, decoder), decoder);
+  std::vector<Value> boundaries;
   for (int64_t index = 0; index < root.model().layers; ++index) {
     const Scope layer = model / "layers" / index;
     residual.add(mix_tokens(layer, index, residual.read(layer / "input_layernorm")));
+    boundaries.push_back(residual.sum());
     residual.add(feed_forward(layer, index, residual.read(layer / "post_attention_layernorm")));
   }
-  project_logits(root / decoder.names.head, residual.finish(model / "norm"), decoder);
+  Trunk trunk{root, model / "norm", &decoder, std::move(boundaries), residual};
+  project_logits(root / decoder.names.head, residual.finish(trunk.final_norm), decoder);
+  if (drafts_with(root.model(), DrafterKind::kEagle3)) record_eagle3(trunk);
+  return trunk;
 }
 
 LayerBlock self_attention(AttentionSettings settings, std::vector<int> windows) {

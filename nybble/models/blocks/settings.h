@@ -39,6 +39,7 @@ struct AttentionSettings {
   bool output_gate = false;  // q_proj has, for each head, its query's rows and then as many for a gate
   std::vector<float> rope_frequencies = {};  // one for each rotated pair, which are the first of a head
   float rope_magnitude = 1;
+  std::optional<int64_t> output_width = {};  // if it is not the input's
 };
 
 struct DecoderSettings {

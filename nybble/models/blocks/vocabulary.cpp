@@ -15,16 +15,20 @@ Value embed(const Scope& module, const DecoderSettings& decoder, int copies, Pre
   const WeightMatrix matrix = source.matrix(under_head ? head : module.name(), decoder.vocabulary,
                                             decoder.hidden, MatrixRole::kEmbedding);
   const WeightId table = module.add({WeightKind::kEmbedding, {{matrix}}, {module.name()}});
-  const Value output = module.program().add_value(copies * decoder.hidden, precision);
-  module.program().body.emplace_back(
-      "embedding",
-      Call<EmbeddingOp>{[table, copies, multiplier = decoder.embedding_multiplier](const Target& target) {
-                          return EmbeddingOp{target.shape(table), multiplier, copies};
-                        },
-                        [=](const EmbeddingOp&, Frame& frame) {
-                          return EmbeddingOp::Arguments{frame.step().token_ids, frame.weight(table),
-                                                        frame.write(output), frame.step().draws};
-                        }});
+  return look_up(module.program(), table, decoder.embedding_multiplier, copies, precision);
+}
+
+Value look_up(Program& program, WeightId table, float multiplier, int copies, Precision precision) {
+  const Value output = program.add_value(copies * program[table].stack.matrices.front().columns, precision);
+  program.body.emplace_back(
+      "embedding", Call<EmbeddingOp>{[=](const Target& target) {
+                                       return EmbeddingOp{target.shape(table), multiplier, copies};
+                                     },
+                                     [=](const EmbeddingOp&, Frame& frame) {
+                                       return EmbeddingOp::Arguments{frame.step().token_ids,
+                                                                     frame.weight(table), frame.write(output),
+                                                                     frame.step().draws};
+                                     }});
   return output;
 }
 
@@ -41,8 +45,13 @@ void project_logits(const Scope& module, Value input, const DecoderSettings& dec
     head.stack.matrices = {
         module.source().matrix(module.name(), decoder.vocabulary, decoder.hidden, MatrixRole::kHead)};
   }
-  program.logits = program.add_value(decoder.vocabulary, Precision::kFloat32, Height::kLogitRows);
-  program.head.push_back(product("head", input, module.add(std::move(head)), program.logits));
+  project_logits(program, input, module.add(std::move(head)));
+}
+
+void project_logits(Program& program, Value input, WeightId head) {
+  const int64_t vocabulary = program[head].stack.matrices.front().rows;
+  program.logits = program.add_value(vocabulary, Precision::kFloat32, Height::kLogitRows);
+  program.head.push_back(product("head", input, head, program.logits));
 }
 
 }  // namespace nybble

@@ -32,7 +32,7 @@ void record_qwen3_5_moe(const Json& config, const Scope& root) {
   const Json text = language_model_of(config);
   // transformers renormalises whatever this says, and vLLM does not.
   if (!text["norm_topk_prob"].boolean_or(true)) text["norm_topk_prob"].refuse_unsupported();
-  const ExpertSettings experts = hybrid.read_experts(text);
+  const ExpertSettings experts = hybrid.read_experts();
   hybrid.record(root, [&](const Scope& layer, int64_t, Value input) {
     return mix_experts(layer / "mlp", input, experts);
   });

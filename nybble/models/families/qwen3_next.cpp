@@ -6,7 +6,7 @@ namespace nybble {
 void record_qwen3_next(const Json& config, const Scope& root) {
   QwenHybrid hybrid = QwenHybrid::read(config);
   hybrid.delta_net.heads.by_key_head = true;
-  ExpertSettings experts = hybrid.read_experts(config);
+  ExpertSettings experts = hybrid.read_experts();
   experts.renormalize = config["norm_topk_prob"].boolean_or(true);
   const std::vector<bool> sparse = read_sparse_layers(config, hybrid.decoder.layers);
 

@@ -1,5 +1,7 @@
 #include "nybble/models/families/qwen_hybrid.h"
 
+#include "nybble/models/drafters/drafters.h"
+
 namespace nybble {
 namespace {
 
@@ -26,10 +28,10 @@ QwenHybrid QwenHybrid::read(const Json& config) {
   decoder.names.unused_prefixes = {"mtp."};
   decoder.attention.head_norms = true;
   decoder.attention.output_gate = config["attn_output_gate"].boolean_or(true);
-  return {decoder, read_delta_net(config, decoder), read_recurrent_layers(config, decoder.layers)};
+  return {decoder, read_delta_net(config, decoder), read_recurrent_layers(config, decoder.layers), config};
 }
 
-ExpertSettings QwenHybrid::read_experts(const Json& config) const {
+ExpertSettings QwenHybrid::read_experts() const {
   ExpertSettings experts = nybble::read_experts(config, decoder, "moe_intermediate_size");
   experts.router = "gate";
   experts.shared_width = config["shared_expert_intermediate_size"].integer_or(512, 0, kMaxWidth);
@@ -41,7 +43,8 @@ void QwenHybrid::record(const Scope& root, const LayerBlock& feed_forward) const
     return recurrent[index] ? gated_delta_net(layer / "linear_attn", input, delta_net)
                             : attend(layer / "self_attn", input, decoder.attention);
   };
-  record_decoder(root, decoder, mix_tokens, feed_forward);
+  const Trunk trunk = record_decoder(root, decoder, mix_tokens, feed_forward);
+  if (drafts_with(root.model(), DrafterKind::kMtp)) record_qwen_mtp(trunk, config, feed_forward);
 }
 
 }  // namespace nybble

@@ -10,10 +10,11 @@ struct QwenHybrid {
   DecoderSettings decoder;
   DeltaNetSettings delta_net;
   std::vector<bool> recurrent;  // by layer: Gated DeltaNet, or else gated attention
+  Json config;                  // the language model's
 
   static QwenHybrid read(const Json& config);
   // Routed experts and a gated shared one.
-  [[nodiscard]] ExpertSettings read_experts(const Json& config) const;
+  [[nodiscard]] ExpertSettings read_experts() const;
 
   void record(const Scope& root, const LayerBlock& feed_forward) const;
 };

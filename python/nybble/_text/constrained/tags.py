@@ -79,11 +79,7 @@ class TaggedReply:
             and (token.content in tags or not (token.special or token.content == CLOSE_REASONING))
             and token.content != self.tokenizer.special_tokens.get("eos_token")
         ]
-        if (budget := self.rules.reasoning_budget) is not None:
-            reasoning = grammar.counted_text(budget, tokens, CLOSE_REASONING)
-        else:
-            drafts = f"({TEXT} <[{','.join(map(str, tokens))}]>)*" if tokens else ""
-            reasoning = f"{drafts} {grammar.text_through(CLOSE_REASONING)}"
+        reasoning = grammar.free_text(tokens, CLOSE_REASONING, self.rules.reasoning_budget)
         return f"{reasoning} {literal(_AFTER_REASONING)}"
 
     def _after_reasoning(self, grammar: GrammarWriter) -> str:

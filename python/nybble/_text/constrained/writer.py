@@ -50,6 +50,13 @@ class GrammarWriter:
             return f"{TEXT} {self.marker(spelling)}"
         return self.shortest(f"{ANYTHING} {literal(spelling)}")
 
+    def free_text(self, markers: Collection[int], end: str, most_tokens: int | None) -> str:
+        """Text among which the tokens `markers` may stand, and then the marker `end`."""
+        if most_tokens is not None:
+            return self.counted_text(most_tokens, markers, end)
+        marked = f"({TEXT} <[{','.join(map(str, markers))}]>)*" if markers else ""
+        return f"{marked} {self.text_through(end)}"
+
     def counted_text(self, most_tokens: int, markers: Collection[int], end: str) -> str:
         """Up to so many tokens of text or of `markers`, and then the marker `end`."""
         if not self._is_token(end):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from nybble._core import Error
-from nybble._text.parsing.json_text import decode
+from nybble._text.parsing.json_text import decode, quote
 
 # As transformers gives it to a template: role, content, and perhaps reasoning_content, tool_calls and so on.
 Message: TypeAlias = Mapping[str, Any]
@@ -70,6 +70,20 @@ def calls_of(message: Message) -> Sequence[Message]:
 
 def function_of(call: Message) -> dict[str, Any]:
     return {"name": call["function"]["name"], "arguments": call["function"]["arguments"]}
+
+
+def with_objects_as_arguments(message: Message) -> Message:
+    """For a format with a tag for each parameter. What is no object becomes one, so that it is not lost."""
+    calls = calls_of(message)
+    return {**message, "tool_calls": [_with_parameters(call) for call in calls]} if calls else message
+
+
+def _with_parameters(call: Message) -> Message:
+    function = function_of(call)
+    arguments = function["arguments"]
+    if not isinstance(arguments, dict):
+        arguments = {"arguments": arguments if isinstance(arguments, str) else quote(arguments)}
+    return {**call, "function": {**function, "arguments": arguments}}
 
 
 def has_text_parts(message: Message) -> bool:

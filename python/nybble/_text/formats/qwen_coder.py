@@ -18,13 +18,12 @@ from collections.abc import Sequence
 from nybble._core import Error
 from nybble._text.constrained.parameters import PARAMETERS
 from nybble._text.constrained.tags import CallLayout
-from nybble._text.formats.history import Message, calls_of, function_of
+from nybble._text.formats.history import Message, with_objects_as_arguments
 from nybble._text.formats.tagged import TaggedFormat
-from nybble._text.parsing.bare_value import BareValue
+from nybble._text.parsing.bare_value import BareValue, streams_json
 from nybble._text.parsing.call import Call
 from nybble._text.parsing.json_call import read_json_call
 from nybble._text.parsing.json_reader import KINDS, DamagedError, JsonReader
-from nybble._text.parsing.json_text import quote
 from nybble._text.parsing.schema_types import Types
 from nybble._text.parsing.source import MAX_JUNK, Source, Waiting, all_but
 from nybble._text.parsing.tags import CallSyntax
@@ -97,7 +96,7 @@ class _FunctionReader:
     def _read_value(self, key: str) -> Waiting[None]:
         source, types = self._source, self._call.types(key)
         yield from source.take("\n", "\r\n")
-        if (yield from self._streams_json(key, types)):
+        if (yield from streams_json(source, self._call, key, types, ["\n" + _PARAMETER_END])):
             return
         value = BareValue(self._call, key, types)
         self._examples = 0
@@ -115,21 +114,6 @@ class _FunctionReader:
             value.write_text(line_break + source.advance(len(marker)) or source.advance(1))
         value.stream_as_string()
         raise DamagedError
-
-    def _streams_json(self, key: str, types: Types) -> Waiting[bool]:
-        """Reads a list or an object that is too long to hold. Any other value is left to be read as text."""
-        source, start = self._source, self._source.position
-        if "string" in types.kinds or KINDS.get((yield from source.peek())) not in types.kinds:
-            return False
-        value = BareValue(self._call, key, types)
-        try:
-            yield from JsonReader(source, ["\n" + _PARAMETER_END]).value(value.write_json, 1, types)
-        except DamagedError:
-            if value.is_streaming:
-                raise
-        if not value.is_streaming:
-            source.rewind(start)
-        return value.is_streaming
 
     def _ends_value(self, marker: str, types: Types) -> Waiting[bool]:
         source = self._source
@@ -231,18 +215,4 @@ class QwenCoder(TaggedFormat):
         return _REFUSAL.sub(lambda match: _REFUSALS.get(match[2], match[0]), source)
 
     def arrange(self, messages: Sequence[Message]) -> Sequence[Message]:
-        return [
-            {**message, "tool_calls": [_with_parameters(call) for call in calls]}
-            if (calls := calls_of(message))
-            else message
-            for message in messages
-        ]
-
-
-def _with_parameters(call: Message) -> Message:
-    """The template takes only an object. Anything else is shown as one parameter, so that it is not lost."""
-    function = function_of(call)
-    arguments = function["arguments"]
-    if not isinstance(arguments, dict):
-        arguments = {"arguments": arguments if isinstance(arguments, str) else quote(arguments)}
-    return {**call, "function": {**function, "arguments": arguments}}
+        return [with_objects_as_arguments(message) for message in messages]

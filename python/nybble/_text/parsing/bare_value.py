@@ -1,9 +1,12 @@
 """An argument that is written without quotes or escapes, so that only the tool's schema tells its type."""
 
+from collections.abc import Sequence
+
 from nybble._text.parsing.call import HELD_CHARACTERS, Call
-from nybble._text.parsing.json_reader import KINDS
+from nybble._text.parsing.json_reader import KINDS, DamagedError, JsonReader
 from nybble._text.parsing.json_text import escape
 from nybble._text.parsing.schema_types import Types
+from nybble._text.parsing.source import Source, Waiting
 
 # A list or an object is held for longer than a string, since it is left out if it turns out not to be one.
 _HELD_JSON_CHARACTERS = 1024
@@ -66,3 +69,19 @@ class BareValue:
         self.is_streaming = True
         self._call.begin_argument(self._key)
         self._call.write(head)
+
+
+def streams_json(source: Source, call: Call, key: str, types: Types, breaks: Sequence[str]) -> Waiting[bool]:
+    """Reads a list or an object that is too long to hold. Any other value is left to be read as text."""
+    start = source.position
+    if "string" in types.kinds or KINDS.get((yield from source.peek())) not in types.kinds:
+        return False
+    value = BareValue(call, key, types)
+    try:
+        yield from JsonReader(source, breaks).value(value.write_json, 1, types)
+    except DamagedError:
+        if value.is_streaming:
+            raise
+    if not value.is_streaming:
+        source.rewind(start)
+    return value.is_streaming

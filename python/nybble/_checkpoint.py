@@ -91,7 +91,7 @@ class Checkpoint(Configs):
         if tokenizer is None:
             self._fetch_present(codec.FILES)
         folder = self.folder if tokenizer is None else _tokenizer_folder(tokenizer)
-        return codec.TextCodec(folder.absolute(), self.model.max_positions, chat_template)
+        return codec.TextCodec(folder.absolute(), self.model.max_positions, chat_template, self.folder)
 
     def open_weights(self, options: _core.EngineOptions) -> _core.Model:
         """Downloads the weights if need be, and gives the model's warnings."""

@@ -48,9 +48,11 @@ def chat_prompter(
         variables = toolset.variables(variables)
 
     def jobs(messages: Any, settings: Settings) -> list[Job]:
-        prompt = codec.encode_chat(_arguments.messages(messages), variables, continue_final_message=is_open)
+        messages = _arguments.messages(messages)
+        shown = codec.format.answer_variables(settings.answer) if codec.format else {}
+        prompt = codec.encode_chat(messages, {**shown, **variables}, continue_final_message=is_open)
         if toolset:
-            grammar, new_parser = toolset.plan_reply(prompt.start, settings.answer)
+            grammar, new_parser = toolset.plan_reply(messages, prompt.start, settings.answer)
             return [
                 replace(job, new_parser=new_parser, single_call=toolset.is_single)
                 for job in _jobs(generator, prompt, settings, grammar)

@@ -1,6 +1,6 @@
 """The tools of an `LLM.chat`, which are read, shown and enforced by the server's own code."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,6 +11,7 @@ from nybble._constraints.kinds import Constraint
 from nybble._core import Error
 from nybble._server.apis.openai import ConversationFields, function_tool
 from nybble._server.bodies import convert
+from nybble._server.conversation.extras import own_tools
 from nybble._server.conversation.form import Thinking
 from nybble._server.conversation.prompt import template_variables
 from nybble._server.conversation.rules import plan_reply
@@ -40,10 +41,11 @@ class Toolset:
             return template_variables(replace(self._conversation, variables=given), self._format, {})
 
     def plan_reply(
-        self, start: ReplyStart, answer: Constraint | None
+        self, messages: Sequence[Mapping[str, Any]], start: ReplyStart, answer: Constraint | None
     ) -> tuple[_core.Grammar | None, Callable[[], ReplyParser]]:
-        conversation = replace(self._conversation, answer=answer)
         with _plain_errors():
+            tools = [*self._conversation.tools, *own_tools(messages, self._format)]
+            conversation = replace(self._conversation, answer=answer, tools=tools)
             return plan_reply(self._format, self._compiler, conversation, start, skip_special_tokens=True)
 
 

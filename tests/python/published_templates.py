@@ -2,6 +2,7 @@
 
 from tokenizers import AddedToken, Tokenizer
 
+from deepseek_text import write_deepseek_tokenizer
 from reply_formats import write_format
 from text_files import write_byte_tokenizer
 
@@ -30,6 +31,8 @@ def write_qwen_tokenizer(folder, template):
 
 
 def write_published(folder, model, shared_dir):
+    if model == "deepseek-v4":  # It has no template.
+        return write_deepseek_tokenizer(folder)
     name, file = MODELS[model]
     template = file and (shared_dir / file).read_text()
     is_qwen = name in ("hermes", "coder")

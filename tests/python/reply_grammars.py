@@ -18,16 +18,21 @@ _CROSSING = (b'"}}\n', b"}\n</", b">\n\n", b'>\n{"', b'": {"', b"\n\n", b"\n<", 
 
 class Model:
     bos_token_id = None
+    crossing = _CROSSING
 
     def __init__(self, folder, name, *, has_tokens):
         """Without `has_tokens`, the format's tags are spelled a byte at a time."""
         write_byte_tokenizer(
             folder, (*TOKENS[name] * has_tokens, "<|last|>"), chat_template=TEMPLATES[name] + "</think>"
         )
+        self._open(folder, "<|last|>")
+
+    def _open(self, folder, last_token):
+        """That one has the highest id, and ends a reply."""
         codec = TextCodec(folder, 1000)
         self.format, self._tokenizer = codec.format, codec.tokenizer
-        self.eos_token_id = self._tokenizer.token_id("<|last|>")
-        self.tokens = [*spell_tokens(self._tokenizer, self.eos_token_id + 1), *_CROSSING]
+        self.eos_token_id = self._tokenizer.token_id(last_token)
+        self.tokens = [*spell_tokens(self._tokenizer, self.eos_token_id + 1), *self.crossing]
         self._bytes = {token[0]: index for index, token in enumerate(self.tokens[:256])}
         self.tokens[self._bytes[0xFF]] = b""  # To llguidance, it starts a token of markup.
         spell = self._tokenizer.token_bytes
@@ -90,7 +95,7 @@ def _definitions(name, part):
         for inner in part.parts.items():
             yield from _definitions(*inner)
     elif isinstance(part, Regex):
-        yield {"name": name, "lark_grammar": regex_rules(part.pattern, part.ending, part.ending.strip())}
+        yield {"name": name, "lark_grammar": regex_rules(part.pattern, part.ending, part.barred)}
     else:
         assert isinstance(part, OneOf)
         yield {"name": name, "lark_grammar": f"start: {' | '.join(map(literal, part.texts))}"}

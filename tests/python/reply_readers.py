@@ -17,10 +17,15 @@ LONG = "A long line, é 😀.\n" * 20
 class Model:
     """Its vocabulary has the format's tokens, and gains any run of bytes that a test cuts from a reply."""
 
+    start = ReplyStart()
+
     def __init__(self, folder, name):
-        codec = TextCodec(write_format(folder, name), 1000)
+        self._open(write_format(folder, name), TOKENS[name])
+
+    def _open(self, folder, markers):
+        codec = TextCodec(folder, 1000)
         self.format = codec.format
-        self._markers = {token: codec.tokenizer.token_id(token) for token in TOKENS[name]}
+        self._markers = {token: codec.tokenizer.token_id(token) for token in markers}
         self._pieces = {}
         spell = codec.tokenizer.token_bytes
         codec.tokenizer.token_bytes = lambda token: self._pieces.get(token) or spell(token)
@@ -37,7 +42,7 @@ class Model:
                 yield 1000
 
     def parts(self, reply, size=lambda: 1 << 30, functions=FUNCTIONS, ends=True):
-        parser = self.format.parser(ReplyStart(), functions, skip_special_tokens=True)
+        parser = self.format.parser(self.start, functions, skip_special_tokens=True)
         parts = [part for token in self.tokens(reply, size) for part in parser.push(token)]
         return merge(parts + parser.finish() if ends else parts)
 

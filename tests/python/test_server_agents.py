@@ -7,6 +7,7 @@ import pytest
 
 from agent_clients import AGENTS, shared_tokens
 from checkpoints.families import make_config
+from deepseek_text import write_block
 from published_templates import MODELS as PUBLISHED
 from published_templates import write_published
 from reply_formats import ANALYSIS, FINAL, NEXT, SCHEMA, write_call
@@ -22,6 +23,7 @@ MODELS = {
     "qwen3": ("qwen3_moe", "<think>\n{}\n</think>\n\n", ""),
     "qwen3.6": ("qwen3_5_moe", "{}\n</think>\n\n", ""),
     "gpt-oss": ("gpt_oss", f"{ANALYSIS}{{}}{NEXT}", FINAL),
+    "deepseek-v4": ("qwen3_moe", "{}</think>", ""),
 }
 # The cache depends on the kinds of layer, and not on their width.
 NARROW = {"hidden_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1, "num_experts_per_tok": 1}
@@ -32,7 +34,7 @@ NARROW |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value
 def servers(request, tmp_path_factory, shared_dir):
     """A scripted model writes the conversation. A tiny real one is sent the same requests, for its cache."""
     folder = write_published(tmp_path_factory.mktemp("model"), request.param, shared_dir)
-    config = make_config(MODELS[request.param][0], vocab_size=272, max_position_embeddings=16384, **NARROW)
+    config = make_config(MODELS[request.param][0], vocab_size=288, max_position_embeddings=16384, **NARROW)
     write_json(folder / "config.json", config)
     with contextlib.ExitStack() as stack:
         real = stack.enter_context(
@@ -41,14 +43,16 @@ def servers(request, tmp_path_factory, shared_dir):
         yield request.param, stack.enter_context(scripted_server(folder)), real
 
 
+def call_of(model, arguments):
+    return write_block(arguments) if model == "deepseek-v4" else write_call(PUBLISHED[model][0], arguments)
+
+
 def converse(agent, model):
     """Yields after each request. Every fifth reply is an answer, which a new question follows."""
     _, reasoning, answer = MODELS[model]
     agent.add_user("Question 0")
     for turn in range(TURNS):
-        ending = (
-            f"{answer}Answer {turn}." if turn % 5 == 4 else write_call(PUBLISHED[model][0], {"days": turn})
-        )
+        ending = f"{answer}Answer {turn}." if turn % 5 == 4 else call_of(model, {"days": turn})
         agent.server.say(reasoning.format(f"Thought {turn}.") + ending, sizes=[50])
         reply = agent.ask(100)
         yield

@@ -7,12 +7,13 @@ from typing import Any
 from nybble._checkpoint import Configs, is_built_in
 from nybble._files import read_optional_json
 from nybble._text.codec import TextCodec
+from nybble._text.formats.deepseek import Dsml
 from nybble._text.formats.granite import Granite
 from nybble._text.formats.harmony import Harmony
 from nybble._text.formats.hermes import Hermes
 from nybble._text.formats.llama import Llama
 from nybble._text.formats.qwen_coder import QwenCoder
-from nybble._text.formats.tagged import TaggedFormat
+from nybble._text.formats.tagged import TaggedReplies
 
 # Other spellings of a flag.
 ALIASES = {
@@ -86,7 +87,7 @@ VALUED = {
     "--rope-scaling": _CONFIG,
     "--generation-config": Valued(_SAMPLING, "auto"),
     "--override-generation-config": Valued(_SAMPLING),
-    "--tokenizer-mode": Valued("nybble reads tokenizer.json: see --tokenizer", "auto|hf"),
+    "--tokenizer-mode": Valued("nybble reads tokenizer.json: see --tokenizer", "auto|hf|deepseek_v4"),
     "--chat-template-content-format": Valued("it follows from the chat template", "auto"),
     "--structured-outputs-config": Valued("constraints always use llguidance, with each request's settings"),
     "--stream-interval": Valued("each token is sent as soon as its reader can take it", "1"),
@@ -103,8 +104,9 @@ VALUED = {
 # vLLM's parsers, by the formats that read what they do. Hermes and QwenCoder read each other's calls.
 _PARSERS: dict[str, dict[str, tuple[type, ...]]] = {
     "--reasoning-parser": {
-        "deepseek_r1": (TaggedFormat,),
-        "qwen3": (TaggedFormat,),
+        "deepseek_r1": (TaggedReplies,),
+        "deepseek_v4": (Dsml,),
+        "qwen3": (TaggedReplies,),
         "openai_gptoss": (Harmony,),
     },
     "--tool-call-parser": {
@@ -114,6 +116,7 @@ _PARSERS: dict[str, dict[str, tuple[type, ...]]] = {
         "openai": (Harmony,),
         "granite": (Granite,),
         "llama3_json": (Llama,),
+        "deepseek_v4": (Dsml,),
     },
 }
 _DIALECTS = ("modelopt", "compressed-tensors", "mxfp4", "fp8")

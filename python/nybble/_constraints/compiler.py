@@ -159,7 +159,7 @@ def _source(part: Constraint) -> tuple[str, Any]:
     if isinstance(part, JsonSchema):
         return "json_schema", prepare_schema(part)
     if isinstance(part, Regex):
-        return "regex", [part.pattern, part.ending, part.ending.strip()]
+        return "regex", [part.pattern, part.ending, part.barred]
     if isinstance(part, OneOf):
         return "choice", _one_of(part)
     return ("rules", part.rules) if isinstance(part, Lark) else ("grammar", part.text)

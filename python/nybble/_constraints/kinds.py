@@ -46,6 +46,11 @@ class Regex(_Labelled):
     pattern: str
     # A tag that follows the text. The text then never holds that tag, with or without its blanks.
     ending: str = ""
+    may_hold_ending: bool = False  # It may, if a token of markup comes next and so shows where it ends.
+
+    @property
+    def barred(self) -> str:
+        return "" if self.may_hold_ending else self.ending.strip()
 
 
 @dataclass(frozen=True)

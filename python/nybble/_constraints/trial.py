@@ -54,6 +54,8 @@ def regex_rules(pattern: str, ending: str, tag: str) -> str:
     text = f"/{llguidance.regex_to_lark(pattern, 'dw') or '()'}/"
     if not ending:
         return f"start: {text}"
+    if not tag:
+        return f"start: TEXT\nTEXT: {text} {json.dumps(ending)}"
     has_tag = f"/(?s:.*)/ {json.dumps(tag)} /(?s:.*)/"
     return f"start: text\ntext[lazy]: ({text} & ~({has_tag})) {json.dumps(ending)}"
 

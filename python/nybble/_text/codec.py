@@ -39,10 +39,20 @@ class Prompt:
 class TextCodec:
     """Takes its files at once, but parses them when first needed: work on token ids alone needs none."""
 
-    def __init__(self, folder: Path, max_tokens: int, chat_template: str | None = None) -> None:
-        """`chat_template`, a file or the template itself, replaces the folder's."""
+    def __init__(
+        self,
+        folder: Path,
+        max_tokens: int,
+        chat_template: str | None = None,
+        model_folder: Path | None = None,
+    ) -> None:
+        """`chat_template`, a file or the template itself, replaces the folder's.
+
+        `model_folder` has the model's config, if the text files are not its own.
+        """
         self._given_source = None if chat_template is None else given_source(chat_template)
         self._files = Snapshot(folder, FILES)
+        self._model_files = Snapshot(model_folder or folder, ["config.json"])
         self._folder = folder
         self._max_tokens = max_tokens
         self.has_tokenizer = (folder / "tokenizer.json").exists()
@@ -124,7 +134,7 @@ class TextCodec:
     @cached_property
     def format(self) -> ReplyFormat | None:
         """None if the model cannot chat."""
-        return find_format(self.tokenizer, self.template)
+        return find_format(self.tokenizer, self.template, self._model_files)
 
     @cached_property
     def _prompt_encoder(self) -> PromptEncoder:

@@ -15,7 +15,8 @@ from nybble._text.markup import PromptText, Span, pattern_of
 from nybble._text.tokenizer import Tokenizer, encode_with_offsets
 
 # These are for control even if the tokenizer does not call them special and the template does not use them.
-_CONTROL_TOKEN = re.compile("<[|\uff5c].+[|\uff5c]>")
+# All but the first form are DeepSeek's.
+_CONTROL_TOKEN = re.compile("<[|\uff5c].+[|\uff5c]>|<?\uff5c.+\uff5c|</?dsml:")
 
 
 class PromptEncoder:

@@ -36,6 +36,7 @@ class ChatFields(ConversationFields, kw_only=True):
     reasoning_effort: Effort | None = None
     response_format: dict[str, Any] | None = None
     verbosity: Verbosity | None = None
+    thinking: Any = None  # As DeepSeek's own API has it.
 
 
 async def chat(service: Service, exchange: Exchange) -> web.StreamResponse:
@@ -66,9 +67,18 @@ def conversation_of(fields: ChatFields) -> Conversation:
         [message.translate("messages", is_last=message is last) for message in fields.messages],
         [function_tool(tool, f"tools[{index}]") for index, tool in enumerate(fields.tools)],
         answer=answer_constraint(fields, fields.response_format, "response_format"),
-        thinking=Thinking.of_effort(fields.reasoning_effort, "reasoning_effort"),
+        thinking=_thinking(fields),
         verbosity=fields.verbosity,
     )
+
+
+def _thinking(fields: ChatFields) -> Thinking:
+    switch = fields.thinking.get("type") if isinstance(fields.thinking, dict) else None
+    if switch == "disabled":
+        return Thinking(False, ("none", "low"), "thinking")
+    if switch == "enabled" and not fields.reasoning_effort:
+        return Thinking(True)
+    return Thinking.of_effort(fields.reasoning_effort, "reasoning_effort")
 
 
 class _Writer(ChoiceWriter):

@@ -23,6 +23,7 @@ from nybble._server.errors import ApiError, unsupported
 from nybble._server.fields import OpenAiFields
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_EXTRAS = ("tools", "response_format", "task")
 
 Verbosity: TypeAlias = Literal["low", "medium", "high"]
 # Tools stay dicts, because a template prints them with their keys in the client's order.
@@ -57,6 +58,10 @@ class OpenAiMessage(msgspec.Struct):
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     refusal: str | None = None
+    # DeepSeek-V4's. Other models ignore them, whatever they hold.
+    tools: Any = None
+    response_format: Any = None
+    task: Any = None
 
     def translate(self, place: str, *, is_last: bool) -> Message:
         """An earlier message is taken as it is, since a client cannot mend its history."""
@@ -75,6 +80,7 @@ class OpenAiMessage(msgspec.Struct):
                 Call(call.function.name, call.function.arguments, call.id) for call in self.tool_calls or ()
             ],
             call_id=self.tool_call_id,
+            extras={name: value for name in _EXTRAS if (value := getattr(self, name))},
         )
 
 

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from nybble._sampling import Sampling
 from nybble._server.choice import Choice
+from nybble._server.conversation.extras import with_extras_read
 from nybble._server.conversation.form import Conversation
 from nybble._server.conversation.prompt import encode_prompt
 from nybble._server.conversation.rules import is_constrained, plan_reply
@@ -31,7 +32,8 @@ async def answer(
 
     def prepare() -> Writer | Callable[[], Writer]:
         """A grammar is left to other threads, so that requests without one never wait for it."""
-        conversation, sampling = translate(), fields.sampling(service.codec, **lengths_and_logprobs)
+        conversation = with_extras_read(translate(), service.codec)
+        sampling = fields.sampling(service.codec, **lengths_and_logprobs)
         prompt = encode_prompt(service, conversation, sampling.max_tokens)
         conversation = _without_idle_budget(service, conversation, prompt, sampling.max_tokens)
 
@@ -49,8 +51,11 @@ async def tokenize(
     service: Service, exchange: Exchange, fields: RequestFields, translate: Callable[[], Conversation]
 ) -> list[int]:
     service.check_name(fields.model)
-    prompt = await service.workers.run(lambda: encode_prompt(service, translate()), exchange, is_chat=True)
-    return prompt.token_ids
+
+    def encode() -> list[int]:
+        return encode_prompt(service, with_extras_read(translate(), service.codec)).token_ids
+
+    return await service.workers.run(encode, exchange, is_chat=True)
 
 
 def _without_idle_budget(

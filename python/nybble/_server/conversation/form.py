@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from nybble._constraints.kinds import Constraint, Grammar, Regex
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
+Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool", "latest_reminder"]
 
 
 class Unreadable(NamedTuple):
@@ -34,10 +34,12 @@ class Message:
     reasoning: list[str] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     call_id: str | None = None  # Of the call whose result this is.
+    # Its own `tools`, `response_format` and `task`, as the client gave them. Few formats read them.
+    extras: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def is_instruction(self) -> bool:
-        return self.role in ("system", "developer")
+        return self.role in ("system", "developer", "latest_reminder")
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ def _message(message: Message) -> dict[str, Any]:
         "thinking": reasoning,  # gpt-oss's
         "tool_calls": list(map(_call, message.calls)),
         "tool_call_id": message.call_id,
+        **message.extras,
     }
     return {
         "role": message.role,

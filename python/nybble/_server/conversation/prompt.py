@@ -43,7 +43,9 @@ def template_variables(
     _check_tools(conversation, reply_format)
     variables = thinking_variables(reply_format, conversation.thinking, defaults)
     variables["add_generation_prompt"] = conversation.ending == "new turn"
-    variables |= conversation.variables
+    if conversation.tool_choice.mode != "required":
+        variables |= reply_format.answer_variables(conversation.answer)
+    variables |= reply_format.usual_variables(conversation.variables)
     if listed := [tool.function for tool in conversation.shown_tools if tool.is_listed]:
         variables["tools"] = [{"type": "function", "function": function} for function in listed]
     return variables

@@ -30,6 +30,7 @@ def default_variables(codec: TextCodec, text: str | None) -> Variables:
         raise Error(f"{_OPTION} needs a chat template, and the model has none")
     if taken := [name for name in _SET_BY_REQUESTS if name in given]:
         raise Error(f"{_OPTION} cannot set {taken[0]}, which comes from each request")
+    given = dict(codec.format.usual_variables(given))
     # Templates differ in which of the two switches they read, so one sets the other.
     thinks = _arguments.flag(f"enable_thinking in {_OPTION}", given.get("enable_thinking", True))
     effort = given.get("reasoning_effort", None if thinks else "none")

@@ -58,8 +58,8 @@ def branches(schema: Any, root: Mapping[str, Any]) -> Iterator[Any]:
 class Spellings:
     """Of one parameter. A value is read as one of `words`, or else as JSON if `is_json`, or else as text."""
 
-    def __init__(self, schema: Any, root: Mapping[str, Any], end: str) -> None:
-        """No bare value may hold `end`."""
+    def __init__(self, schema: Any, root: Mapping[str, Any], end: str | None) -> None:
+        """No bare value may hold `end`, if text is what ends one."""
         self.words: dict[str, str] = {}  # With the JSON of each.
         self.lengths: tuple[int, int | None] | None = None  # The least and most, if any text will do.
         self.containers: set[str] = set()  # The types that are told from text by their first character.
@@ -74,6 +74,16 @@ class Spellings:
     @property
     def has_json(self) -> bool:
         return bool(self.containers) if self.lengths else self._needs_json or not self.words
+
+    @property
+    def strings(self) -> list[str]:
+        """The words that stand for themselves."""
+        return [word for word, value in self.words.items() if value.startswith('"')]
+
+    @property
+    def has_other_values(self) -> bool:
+        """Than `strings`, and text of `lengths`."""
+        return self._needs_json or bool(self.containers) or len(self.strings) < len(self.words)
 
     def is_json(self, initial: str) -> bool:
         return not self.lengths or any(initial == INITIALS[kind] for kind in self.containers)
@@ -104,7 +114,7 @@ class Spellings:
 
     def _add_words(self, values: list[Any], kind: str | None) -> None:
         for value in values:
-            if type(value) not in _TYPE_OF or (isinstance(value, str) and self._end in value):
+            if type(value) not in _TYPE_OF or (isinstance(value, str) and self._end and self._end in value):
                 self._needs_json = True
             elif kind in (None, _TYPE_OF[type(value)]):
                 for word in _CONSTANTS.get(quote(value), [value]):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from nybble._constraints.kinds import ConstraintError, Lark
+from nybble._constraints.kinds import Constraint, ConstraintError, Lark
 from nybble._text.chat_template import ChatTemplate
 from nybble._text.constrained.reader import ConstrainedReader
 from nybble._text.detokenizer import TextStream, open_stream
@@ -30,14 +30,13 @@ class ReplyFormat(ABC):
 
     # Markup that stays markup in an assistant message's own content, where `LLM.chat` leaves it.
     assistant_markers: tuple[str, ...] = ()
+    # What stands inside each of the reasoning's tags, and twice after them.
+    padding = "\n"
+    # Whether a message may have its own `tools`, `response_format` or `task`, or the role `latest_reminder`.
+    has_message_extras = False
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-
-    @classmethod
-    @abstractmethod
-    def recognize(cls, tokenizer: Tokenizer, template: ChatTemplate | None) -> "ReplyFormat | None":
-        """The format, if it is this model's."""
 
     @property
     @abstractmethod
@@ -66,7 +65,11 @@ class ReplyFormat(ABC):
                 history, {**variables, "add_generation_prompt": True}
             ) + start.text, start
         variables = {**variables, "add_generation_prompt": False}
-        return up_to_end_of_answer(last, lambda message: self.render([*history, message], variables)), start
+
+        def render(message: Message) -> PromptText:
+            return self.render([*history, message], variables)
+
+        return up_to_end_of_answer(last, render, self.padding * 2), start
 
     @abstractmethod
     def _open_reasoning(self, messages: Sequence[Message], variables: Variables) -> PromptText:
@@ -75,6 +78,14 @@ class ReplyFormat(ABC):
     def effort_variables(self, effort: str) -> Variables:
         """The variables for OpenAI's `reasoning_effort`. Raises `Error` if the model cannot honour it."""
         return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+
+    def usual_variables(self, given: Variables) -> Variables:
+        """With `enable_thinking` for the model's own switches, so that a request's overrides a server's."""
+        return given
+
+    def answer_variables(self, answer: Constraint | None) -> Variables:
+        """Those that show the model what its answer is held to, if its prompts have a place for that."""
+        return {}
 
     def end_tokens(self) -> list[int]:
         """Tokens that end the assistant's turn, whatever the checkpoint's configs say."""
@@ -126,10 +137,6 @@ class TemplateFormat(ReplyFormat):
         super().__init__(tokenizer)
         source = self.mend(template.source)
         self.template = template if source == template.source else template.with_source(source)
-
-    @classmethod
-    def recognize(cls, tokenizer: Tokenizer, template: ChatTemplate | None) -> ReplyFormat | None:
-        return cls(tokenizer, template) if template and cls.matches(tokenizer, template.source) else None
 
     @staticmethod
     @abstractmethod

@@ -26,11 +26,14 @@ def start_within(message: Message) -> ReplyStart:
     return ReplyStart("answer", content, is_prefilled=True)
 
 
-def up_to_end_of_answer(message: Message, render: Callable[[Message], PromptText]) -> PromptText:
-    """The prompt that `render` makes of the message, less whatever closes the turn."""
+def up_to_end_of_answer(message: Message, render: Callable[[Message], PromptText], gap: str) -> PromptText:
+    """The prompt that `render` makes of the message, less whatever closes the turn.
+
+    `gap` stands between the reasoning and the answer.
+    """
     content = text_of_content(message)
     if content.lstrip().startswith(OPEN_REASONING) and content.rstrip("\n").endswith(CLOSE_REASONING):
-        content = content.rstrip("\n") + "\n\n"
+        content = content.rstrip("\n") + gap
     # It also keeps a template from trimming the answer's end, which the client will join the reply to.
     end = secrets.token_hex(16)
     text = render({**message, "content": content + end})

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from nybble._constraints.kinds import Lark
+from nybble._text.constrained.reader import ConstrainedReader
 from nybble._text.constrained.tags import CallLayout, ConstrainedTagReader, TaggedReply
 from nybble._text.detokenizer import TextStream
-from nybble._text.formats.base import TemplateFormat, Variables
+from nybble._text.formats.base import ReplyFormat, TemplateFormat, Variables
 from nybble._text.formats.history import Message
 from nybble._text.markup import PromptText, markup
 from nybble._text.parsing.call import Functions
@@ -22,9 +23,39 @@ _USUAL_CLOSE = re.compile(r"(?<=\n)</think>(?=\n\n)")
 _REAL_CLOSE = re.compile(r"""(?<![ `"'])</think>|</think>(?=\n\n)""")
 
 
-class TaggedFormat(TemplateFormat):
+class TaggedReplies(ReplyFormat):
+    """How free replies are read, whatever writes the prompts."""
+
     assistant_markers: tuple[str, ...] = (OPEN_REASONING, CLOSE_REASONING)
     syntax: CallSyntax  # All that a free reply's calls may look like.
+
+    def parser(self, start: ReplyStart, functions: Functions, *, skip_special_tokens: bool) -> ReplyParser:
+        markers = [*self.syntax.openers, *self.syntax.closers]
+        if not functions and self.syntax.silent_opener:
+            markers.remove(self.syntax.silent_opener)
+        texts = self.syntax.signs or {marker: marker for marker in markers}
+        texts = {OPEN_REASONING: OPEN_REASONING, CLOSE_REASONING: CLOSE_REASONING, **texts}
+        tokens = {token: text for marker, text in texts.items() for token in self.token_ids(marker)}
+        parser = TokenParser(
+            TagReader(self.syntax, functions, start, has_gap=self._has_gap, is_padded=bool(self.padding)),
+            self.text_after(start.text, skip_special_tokens=skip_special_tokens),
+            tokens,
+            self.tokenizer.special_ids - tokens.keys(),
+        )
+        return after_prefill(parser, start)
+
+    @property
+    def _has_gap(self) -> bool:
+        return False
+
+    def text_stream(self, start: ReplyStart) -> TextStream:
+        stream = super().text_stream(start)
+        shows_tags = self.tokenizer.token_id(CLOSE_REASONING) not in self.tokenizer.special_ids
+        is_open = start == ReplyStart("reasoning") and shows_tags
+        return _AfterOpeningTag(stream, OPEN_REASONING + self.padding) if is_open else stream
+
+
+class TaggedFormat(TaggedReplies, TemplateFormat):
     layout: CallLayout  # The one way in which a constrained reply writes them.
 
     def arrange(self, messages: Sequence[Message]) -> Sequence[Message]:
@@ -37,7 +68,7 @@ class TaggedFormat(TemplateFormat):
         text = super().render(self.arrange(messages), variables)
         must_not_think = variables.get("reasoning_effort") == "none" and not variables.get("enable_thinking")
         if must_not_think and _opens_reasoning(text):
-            return text + markup(f"\n{CLOSE_REASONING}\n\n")
+            return text + markup(self.padding + CLOSE_REASONING + self.padding * 2)
         return text
 
     def reply_start(self, prompt: str) -> ReplyStart:
@@ -52,19 +83,7 @@ class TaggedFormat(TemplateFormat):
 
     def _open_reasoning(self, messages: Sequence[Message], variables: Variables) -> PromptText:
         text = self.render(messages, {**variables, "enable_thinking": True})
-        return text if _opens_reasoning(text) else text + markup(OPEN_REASONING + "\n")
-
-    def parser(self, start: ReplyStart, functions: Functions, *, skip_special_tokens: bool) -> ReplyParser:
-        markers = [OPEN_REASONING, CLOSE_REASONING, *self.syntax.openers, *self.syntax.closers]
-        if not functions and self.syntax.silent_opener:
-            markers.remove(self.syntax.silent_opener)
-        parser = TokenParser(
-            TagReader(self.syntax, functions, start, has_gap=self._has_gap),
-            self.text_after(start.text, skip_special_tokens=skip_special_tokens),
-            {token: marker for marker in markers for token in self.token_ids(marker)},
-            self.tokenizer.special_ids - set(self.token_ids(*markers)),
-        )
-        return after_prefill(parser, start)
+        return text if _opens_reasoning(text) else text + markup(OPEN_REASONING + self.padding)
 
     @cached_property
     def _has_gap(self) -> bool:
@@ -73,25 +92,20 @@ class TaggedFormat(TemplateFormat):
     def _grammar(self, start: ReplyStart, rules: ReplyRules) -> Lark:
         return self._reply(start, rules).grammar()
 
-    def _constrained_reader(self, start: ReplyStart, rules: ReplyRules) -> ConstrainedTagReader:
+    def _constrained_reader(self, start: ReplyStart, rules: ReplyRules) -> ConstrainedReader:
         return ConstrainedTagReader(self._reply(start, rules))
 
     def _reply(self, start: ReplyStart, rules: ReplyRules) -> TaggedReply:
         may_open_reasoning = start.section == "turn" and self.may_reason(start)
         return TaggedReply(self.tokenizer, self.layout, rules, start, may_open_reasoning)
 
-    def text_stream(self, start: ReplyStart) -> TextStream:
-        stream = super().text_stream(start)
-        shows_tags = self.tokenizer.token_id(CLOSE_REASONING) not in self.tokenizer.special_ids
-        return _AfterOpeningTag(stream) if start == ReplyStart("reasoning") and shows_tags else stream
-
 
 class _AfterOpeningTag:
     """Where the prompt opens the reasoning, the reply's text still has both tags."""
 
-    def __init__(self, stream: TextStream) -> None:
+    def __init__(self, stream: TextStream, opening: str) -> None:
         self._stream = stream
-        self._opening = OPEN_REASONING + "\n"
+        self._opening = opening
 
     def push(self, token_id: int) -> str:
         opening, self._opening = self._opening, ""

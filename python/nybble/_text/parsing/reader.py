@@ -99,7 +99,7 @@ class TokenParser:
         reader.source.append(text)
         if reader.plain and reader.plain.fullmatch(text):
             reader.source.position += len(text)
-            return [(reader.section, text)]
+            return [(reader.section, reader.source.spelled(text))]
         return self._resume()
 
     def finish(self, stop_token: int | None = None) -> list[Part]:

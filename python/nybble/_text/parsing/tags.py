@@ -7,13 +7,13 @@
     answer
     OPENER BODY CLOSER
 
-Every section is optional. The line breaks around the tags belong to the format, and are dropped with them.
+Every section is optional. Line breaks that a format puts around its tags are dropped with them.
 A call is known by its body, so that either marker may be missing.
 """
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nybble._text.parsing.call import Call, Functions
 from nybble._text.parsing.json_reader import DamagedError
@@ -41,17 +41,24 @@ class CallSyntax:
     after: tuple[str, ...] = ()
     # An opener that is a control token, and so no part of an answer that follows it.
     silent_opener: str = ""
+    has_blocks: bool = False  # Whether an opener covers every call up to its closer.
+    # If tokens are only parts of tags: for each, the lone surrogate that stands for it in the texts above.
+    signs: Mapping[str, str] = field(default_factory=dict)
 
 
 class TagReader(Reader):
-    def __init__(self, syntax: CallSyntax, functions: Functions, start: ReplyStart, *, has_gap: bool) -> None:
+    def __init__(
+        self, syntax: CallSyntax, functions: Functions, start: ReplyStart, *, has_gap: bool, is_padded: bool
+    ) -> None:
         """Calls are looked for only if there are `functions`.
 
-        `has_gap` says that the model was trained to leave an empty line after its reasoning.
+        `has_gap` says that the model was trained to leave an empty line after its reasoning. Unless
+        `is_padded`, line breaks beside the reasoning's tags are the model's own text.
         """
-        super().__init__(Source())
+        super().__init__(Source({ord(sign): token for token, sign in syntax.signs.items()}))
         self._syntax = syntax
         self._has_gap = has_gap
+        self._is_padded = is_padded
         self._functions = functions
         self._starts = (*syntax.openers, *syntax.before, *syntax.bodies) if functions else ()
         self._initials = CODE_CHARACTERS + "".join(text[0] for text in self._starts)
@@ -80,8 +87,12 @@ class TagReader(Reader):
             source.rewind(0)
             if self.section == "answer" and not (yield from self._read_junk_and_opening()):
                 return
-        yield from source.span(_LINE_BREAKS)
-        self._answer_start = source.position
+        yield from self._skip_padding()
+
+    def _skip_padding(self) -> Waiting[None]:
+        if self._is_padded:
+            yield from self.source.span(_LINE_BREAKS)
+        self._answer_start = self.source.position
 
     def _read_junk_and_opening(self) -> Waiting[bool]:
         """The junk streams as an answer would, so that no first token has to wait."""
@@ -109,12 +120,11 @@ class TagReader(Reader):
             if start < self._quoted_until - len("\n\n"):
                 self.emit("reasoning", source.advance(self._quoted_until - len("\n\n") - start))
                 continue
-            yield from source.take("\n\n", "\n")
+            if self._is_padded:
+                yield from source.take("\n\n", "\n")
             if (yield from self._takes_close()):
                 self.enter("answer")
-                yield from source.span(_LINE_BREAKS)
-                self._answer_start = source.position
-                return
+                return (yield from self._skip_padding())
             source.position = start
             yield from self._read_calls_or_character()
 
@@ -229,12 +239,13 @@ class TagReader(Reader):
         except DamagedError:
             if not call.is_sent:
                 return None
-            yield from call.pass_on_damage((*syntax.closers, *syntax.openers))
+            next_bodies = syntax.bodies if syntax.has_blocks else ()
+            yield from call.pass_on_damage((*syntax.closers, *syntax.openers, *next_bodies))
         has_comma = (yield from self._take_after()) == ","
         is_closed = not has_comma and (yield from self._take_closer(call))
         if is_closed and not is_quoted and not is_sure:
             is_sure = not is_word or (yield from source.peek()) == "\n"
-        return call, is_sure, is_marked and has_comma
+        return call, is_sure, is_marked and (has_comma or (syntax.has_blocks and not is_closed))
 
     def _take_after(self) -> Waiting[str]:
         if not self._syntax.after:

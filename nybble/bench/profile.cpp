@@ -35,9 +35,9 @@ std::vector<RoleProfile> profile_step(Engine& engine, int64_t context) {
   const SamplingRow greedy;
   std::vector<PageTable> tables;
   for (size_t table = 0; table < layout.tables().size(); ++table) {
-    const int64_t pages = layout.pages_for(context);
+    const int64_t pages = layout.pages_for(context, table);
     PageTable& numbers = tables.emplace_back(pages, kNoBlock);
-    std::iota(numbers.begin() + layout.first_page_read(table, pages - 1), numbers.end(), 0);
+    std::iota(numbers.begin() + layout.first_page_read(table, context - 1), numbers.end(), 0);
   }
   const int32_t slot = executor.state().scratch_slot();
   const SequenceRun run{.tokens = {&token, 1},

@@ -41,11 +41,35 @@ int64_t slots_that_fit(const StateLayout& layout, int64_t room, int64_t max_posi
   return std::max<int64_t>(slots, 1);
 }
 
+// Beside compressed rows, one sequence's windows outweigh thousands of tokens of context. They get half of
+// what one step and one whole request leave.
+StateLoad with_windows_that_fit(StateLoad load, const StateLayout& layout, int64_t room,
+                                int64_t max_positions, const EngineOptions& options) {
+  const int64_t pages =
+      layout.pages_for(std::min(options.max_model_len.value_or(max_positions), kLongestRequest));
+  const int64_t least = layout.bytes(layout.capacity(pages, {.step_tokens = load.step_tokens}));
+  const int64_t allowed = least + std::max<int64_t>(room - least, 0) / 2;
+  const int64_t most_pages = pages * std::max(load.sequences, load.cached_prefixes);
+  const auto bytes = [&] {
+    StateCapacity capacity = layout.capacity(most_pages, load);
+    capacity.pages.front() = pages;
+    return layout.bytes(capacity);
+  };
+  // A few are worth more than the last of a long context.
+  constexpr int64_t kFewestSequences = 4;
+  while (load.sequences + load.cached_prefixes > 2 * kFewestSequences && bytes() > allowed) {
+    const bool has_spare_prefixes = load.cached_prefixes > std::max(load.sequences / 4, kFewestSequences);
+    --(has_spare_prefixes ? load.cached_prefixes : load.sequences);
+  }
+  return load;
+}
+
 // Where slots are short, snapshots get a quarter of them. They also use any that no sequence holds.
 StateLoad load_that_fits(const StateLayout& layout, int64_t room, int64_t max_positions,
                          const EngineOptions& options, const DeviceDescription& device) {
   const StepLimits limits = step_limits(options, device);
   StateLoad load{limits.sequences, limits.tokens, options.enable_prefix_caching ? kCachedRequests : 0};
+  if (layout.is_compressed()) return with_windows_that_fit(load, layout, room, max_positions, options);
   if (layout.slot_bytes() == 0) return load;
   const int64_t slots = slots_that_fit(layout, room, max_positions, options);
   if (options.enable_prefix_caching) {
@@ -119,9 +143,10 @@ MemoryBudget budget_memory(const ProgramPlan& plan, int64_t max_positions, const
                                      " is left for the KV cache"));
   }
   if (load.sequences < limits.sequences) {
-    budget.warnings.push_back(concat("max_num_seqs is ", load.sequences, " instead of ", limits.sequences,
-                                     ", because each keeps ", describe_bytes(layout.slot_bytes()),
-                                     " of recurrent state"));
+    budget.warnings.push_back(
+        concat("max_num_seqs is ", load.sequences, " instead of ", limits.sequences, ", because each keeps ",
+               layout.is_compressed() ? describe_bytes(layout.bytes_per_sequence()) + " of windows"
+                                      : describe_bytes(layout.slot_bytes()) + " of recurrent state"));
   }
   if (!options.num_gpu_blocks_override) {
     const int64_t request_pages = layout.pages_for(budget.max_model_len);

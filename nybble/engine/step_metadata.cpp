@@ -39,7 +39,7 @@ StepMetadata::StepMetadata(Device& device, const StateLayout& layout, StepLimits
     : device_(&device),
       layout_(layout),
       arrays_(device, most_array_bytes(limits)),
-      row_entries_(layout.pages_for(max_model_len)),
+      row_entries_(layout.pages_for(max_model_len, layout.tables().size() - 1)),
       table_entries_(most_pieces(layout, limits) * row_entries_),
       page_tables_(
           device.allocate(std::ssize(layout.tables()) * table_entries_ * kPageEntryBytes, "the page tables")),
@@ -173,17 +173,20 @@ void StepMetadata::locate_waves(const int32_t* run_starts, const int32_t* token_
 void StepMetadata::upload_page_tables(StepInput& input) {
   std::span<const Piece> pieces = pieces_;
   while (pieces.back().run->tokens.empty()) pieces = pieces.first(pieces.size() - 1);
-  const int64_t width = layout_.pages_for(std::ranges::max(pieces, {}, &Piece::end_position).end_position);
-  const int64_t row_bytes = width * kPageEntryBytes;
+  const int64_t longest = std::ranges::max(pieces, {}, &Piece::end_position).end_position;
   const int64_t tables = std::ssize(layout_.tables());
-  auto* row = reinterpret_cast<int32_t*>(page_staging_.next(tables * std::ssize(pieces) * row_bytes));
+  const int64_t most_row_bytes = layout_.pages_for(longest, tables - 1) * kPageEntryBytes;
+  auto* row = reinterpret_cast<int32_t*>(page_staging_.next(tables * std::ssize(pieces) * most_row_bytes));
   auto* target = reinterpret_cast<int32_t*>(page_tables_.get());
   for (int64_t table = 0; table < tables; ++table) {
+    const int64_t width = layout_.pages_for(longest, table);
+    const int64_t row_bytes = width * kPageEntryBytes;
     const int32_t* source = row;
     for (const Piece& piece : pieces) {
       // No kernel reads behind a window, but none could then leave the cache either.
-      std::ranges::transform(std::span(piece.run->tables[table]).first(layout_.pages_for(piece.end_position)),
-                             std::exchange(row, row + width), [](int32_t page) { return std::max(page, 0); });
+      std::ranges::transform(
+          std::span(piece.run->tables[table]).first(layout_.pages_for(piece.end_position, table)),
+          std::exchange(row, row + width), [](int32_t page) { return std::max(page, 0); });
     }
     device_->queue_copy({target + table * table_entries_, source, row_bytes, std::ssize(pieces),
                          row_entries_ * kPageEntryBytes, row_bytes});

@@ -171,7 +171,7 @@ void StepRunner::download_rows(const MatrixView& logits, float* target) {
 SequenceRun StepRunner::padding_run(std::span<const int32_t> tokens) {
   const StateLayout& layout = executor_->plan().state;
   for (size_t table = scratch_tables_.size(); table < layout.tables().size(); ++table) {
-    scratch_tables_.emplace_back(layout.pages_for(options_.limits.tokens),
+    scratch_tables_.emplace_back(layout.pages_for(options_.limits.tokens, table),
                                  executor_->state().scratch_page(table));
   }
   return {.tokens = tokens, .tables = scratch_tables_, .slot = {executor_->state().scratch_slot()}};

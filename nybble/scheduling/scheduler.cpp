@@ -100,7 +100,8 @@ void Scheduler::make_room(int64_t tokens) {
   const auto has_room = [&] {
     for (size_t table = 0; table < pools_->tables(); ++table) {
       const BlockPool& pool = pools_->pages(table);
-      if (pool.available() < std::min(pools_->layout().pages_for(tokens), pool.capacity())) return false;
+      if (pool.available() < std::min(pools_->layout().pages_for(tokens, table), pool.capacity()))
+        return false;
     }
     return pools_->has_room({}, {});
   };

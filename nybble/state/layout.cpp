@@ -6,7 +6,7 @@ namespace nybble {
 
 StateLayout::StateLayout(std::span<const StateKind> kinds) {
   for (const StateKind& kind : kinds) {
-    if (const auto* rows = std::get_if<Rows>(&kind)) page_tokens_ = std::max(page_tokens_, rows->ratio);
+    if (const auto* rows = std::get_if<Rows>(&kind)) page_tokens_ = std::max(page_tokens_, rows->page_tokens);
   }
   for (const StateKind& kind : kinds) {
     if (const auto* rows = std::get_if<Rows>(&kind)) {
@@ -22,9 +22,9 @@ size_t StateLayout::table_of(const Rows& rows) const {
   return std::ranges::find(tables_, rows.window, &Table::window) - tables_.begin();
 }
 
-int64_t StateLayout::first_page_read(size_t table, int64_t page) const {
+int64_t StateLayout::first_page_read(size_t table, int64_t position) const {
   const int64_t window = tables_[table].window;
-  return window == 0 ? 0 : std::max<int64_t>(page - pages_for(window - 1), 0);
+  return window == 0 ? 0 : std::max<int64_t>(position / kPageTokens - pages_for(window - 1, table), 0);
 }
 
 int64_t StateLayout::bytes_per_sequence() const {
@@ -36,8 +36,8 @@ int64_t StateLayout::bytes_per_sequence() const {
 int64_t StateLayout::row_bytes_read(int64_t context) const {
   int64_t total = 0;
   for (const Table& table : tables_) {
-    total +=
-        (table.window == 0 ? context : std::min(context, table.window)) * table.page_bytes / page_tokens_;
+    total += table.window == 0 ? context * table.page_bytes / page_tokens_
+                               : std::min(context, table.window) * table.page_bytes / kPageTokens;
   }
   return total;
 }
@@ -47,10 +47,12 @@ StateCapacity StateLayout::capacity(int64_t pages, const StateLoad& load) const 
   StateCapacity capacity{.pages = {pages}, .slots = slot_bytes_ > 0 ? holders : 0};
   for (const Table& table : std::span(tables_).subspan(1)) {
     // A run of several tokens may end in one more page. A step's last prompt takes pages for a whole step.
-    const int64_t needed = holders * (window_pages(table) + 1) + 2 * pages_for(load.step_tokens);
-    // A large cache holds more conversations, and each needs its last window to go on.
+    const int64_t needed = holders * (window_pages(table) + 1) + 2 * ceil_div(load.step_tokens, kPageTokens);
+    // A large cache holds more conversations, and each needs its last window to go on. Beside compressed
+    // rows, that share would take more than the context does.
     constexpr int64_t kPagesForEachWindowPage = 12;
-    capacity.pages.push_back(std::min(pages, std::max(needed, pages / kPagesForEachWindowPage)));
+    const int64_t share = is_compressed() ? 0 : pages / kPagesForEachWindowPage;
+    capacity.pages.push_back(std::min(pages * (page_tokens_ / kPageTokens), std::max(needed, share)));
   }
   return capacity;
 }

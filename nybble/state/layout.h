@@ -12,8 +12,9 @@ namespace nybble {
 // A row for each `ratio` tokens, in pages. Keys are one such declaration, and values another.
 struct Rows {
   int64_t row_bytes = 0;
-  int64_t ratio = 1;   // a power of two
-  int64_t window = 0;  // the tokens whose rows a token reads, itself included; 0 for all
+  int64_t ratio = 1;                  // a power of two
+  int64_t window = 0;                 // the tokens whose rows a token reads, itself included; 0 for all
+  int64_t page_tokens = kPageTokens;  // a power of two, and no less than `ratio`; with a window, kPageTokens
 };
 
 // One block for each sequence, which every token rewrites. It starts as zeros.
@@ -52,19 +53,25 @@ class StateLayout {
 
   explicit StateLayout(std::span<const StateKind> kinds = {});
 
-  // kPageTokens, or the largest ratio if that is more.
-  [[nodiscard]] int64_t page_tokens() const { return page_tokens_; }
+  // Prefixes are cached at multiples of the first table's, which is the most that any rows ask for. Windows
+  // keep short pages, since a row in one can be a hundred times the size.
+  [[nodiscard]] int64_t page_tokens(size_t table = 0) const {
+    return table == 0 ? page_tokens_ : kPageTokens;
+  }
+  [[nodiscard]] bool is_compressed() const { return page_tokens_ > kPageTokens; }
   // The first has no window. It names the prefixes in the cache, so it exists even if no rows use it.
   [[nodiscard]] const std::vector<Table>& tables() const { return tables_; }
   [[nodiscard]] int64_t slot_bytes() const { return slot_bytes_; }
 
   [[nodiscard]] size_t table_of(const Rows& rows) const;
   [[nodiscard]] int64_t page_bytes(const Rows& rows) const {
-    return page_tokens_ / rows.ratio * rows.row_bytes;
+    return page_tokens(table_of(rows)) / rows.ratio * rows.row_bytes;
   }
-  [[nodiscard]] int64_t pages_for(int64_t tokens) const { return ceil_div(tokens, page_tokens_); }
-  // The first page of a table that is read by the tokens of page `page`, or by any later one.
-  [[nodiscard]] int64_t first_page_read(size_t table, int64_t page) const;
+  [[nodiscard]] int64_t pages_for(int64_t tokens, size_t table = 0) const {
+    return ceil_div(tokens, page_tokens(table));
+  }
+  // The first page of a table that is read by the tokens in its page of `position`, or by any later one.
+  [[nodiscard]] int64_t first_page_read(size_t table, int64_t position) const;
 
   // What each further token of a long context takes.
   [[nodiscard]] int64_t bytes_per_token() const { return tables_.front().page_bytes / page_tokens_; }
@@ -74,13 +81,16 @@ class StateLayout {
   [[nodiscard]] int64_t row_bytes_read(int64_t context) const;
   [[nodiscard]] int64_t slot_bytes_moved() const { return 2 * slot_bytes_; }
 
-  // With `pages` in the first table. A window gets at least what `load` needs, but never more than the first.
+  // With `pages` in the first table. A window gets at least what `load` needs, but never more tokens than the
+  // first.
   [[nodiscard]] StateCapacity capacity(int64_t pages, const StateLoad& load) const;
   [[nodiscard]] int64_t bytes(const StateCapacity& capacity) const;
 
  private:
   // The most that a decoding sequence holds of a table with a window.
-  [[nodiscard]] int64_t window_pages(const Table& table) const { return pages_for(table.window - 1) + 1; }
+  [[nodiscard]] int64_t window_pages(const Table& table) const {
+    return ceil_div(table.window - 1, kPageTokens) + 1;
+  }
 
   int64_t page_tokens_ = kPageTokens;
   std::vector<Table> tables_ = {Table{}};

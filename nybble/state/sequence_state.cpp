@@ -23,20 +23,23 @@ SequenceState::SequenceState(StatePools& pools, CachedPrefix prefix, Reach reach
   // Everything is shared before anything is taken, which could evict it.
   for (size_t table = 0; table < pools.tables(); ++table) {
     BlockPool& pool = pools.pages(table);
-    PageTable& pages = tables_.emplace_back(cached, kNoBlock);
-    for (int64_t page = first_held_.emplace_back(layout_->first_page_read(table, cached)); page < cached;
-         ++page) {
-      pool.share(pages[page] = pool.find(published_[page]));
+    const PageRange shared = pools.pages_to_resume(table, cached);
+    PageTable& pages = tables_.emplace_back(shared.end, kNoBlock);
+    for (int64_t page = first_held_.emplace_back(shared.first); page < shared.end; ++page) {
+      pool.share(pages[page] = pool.find(pools.name_of_page(table, page, published_)));
     }
   }
   if (pools.has_slots()) slot_.emplace(pools, published_);
   grow(reach);
 }
 
-// The last window is where a conversation goes on.
+// The last window is where a conversation goes on. It may have slid past the last prefix that was published.
 SequenceState::~SequenceState() {
   for (size_t table = 0; table < tables_.size(); ++table) {
     if (table > 0) {
+      const PageRange needed = pools_->pages_to_resume(table, std::ssize(published_));
+      for (int64_t page = needed.first; page < std::min(needed.end, first_held_[table]); ++page)
+        mark_as_used(pools_->pages(table), pools_->name_of_page(table, page, published_));
       for (const int32_t page : std::span(tables_[table]).subspan(first_held_[table]))
         pools_->pages(table).favour(page);
     }
@@ -45,7 +48,7 @@ SequenceState::~SequenceState() {
 }
 
 int64_t SequenceState::missing_pages(size_t table, Reach reach) const {
-  return std::max<int64_t>(layout_->pages_for(reach.of(table)) - std::ssize(tables_[table]), 0);
+  return std::max<int64_t>(layout_->pages_for(reach.of(table), table) - std::ssize(tables_[table]), 0);
 }
 
 void SequenceState::grow(Reach reach) {
@@ -57,26 +60,32 @@ void SequenceState::grow(Reach reach) {
 }
 
 int64_t SequenceState::longest_reach() const {
-  int64_t pages = std::numeric_limits<int32_t>::max();
+  int64_t tokens = std::numeric_limits<int64_t>::max();
   for (size_t table = 0; table < tables_.size(); ++table) {
-    pages = std::min(pages, std::ssize(tables_[table]) + pools_->pages(table).available());
+    const int64_t pages = std::ssize(tables_[table]) + pools_->pages(table).available();
+    tokens = std::min(tokens, pages * layout_->page_tokens(table));
   }
-  return pages * layout_->page_tokens();
+  return tokens;
 }
 
 void SequenceState::shorten(int64_t length) {
-  for (size_t table = 0; table < tables_.size(); ++table) give_back_pages(table, layout_->pages_for(length));
+  for (size_t table = 0; table < tables_.size(); ++table)
+    give_back_pages(table, layout_->pages_for(length, table));
 }
 
 // It keeps the window of the page's first token, which is what a hit that ends there needs.
 void SequenceState::slide_to(int64_t position) {
   for (size_t table = 1; table < tables_.size(); ++table) {
-    const int64_t first_read = layout_->first_page_read(table, position / layout_->page_tokens());
+    const int64_t first_read = layout_->first_page_read(table, position);
     for (int64_t& page = first_held_[table]; page < first_read; ++page) {
       const int32_t block = std::exchange(tables_[table][page], kNoBlock);
       // The request that comes may part from this one a few tokens sooner.
       const auto is_needed_at = [&](int64_t end) {
-        return page < end && page >= layout_->first_page_read(table, end - 1);
+        const auto needs = [&](int64_t prefixes) {
+          const PageRange needed = pools_->pages_to_resume(table, prefixes);
+          return page >= needed.first && page < needed.end;
+        };
+        return needs(end) || needs(std::max<int64_t>(end - 1, 0));
       };
       if (std::ranges::any_of(resumptions_, is_needed_at)) pools_->pages(table).favour(block);
       pools_->pages(table).give_back(block);
@@ -91,7 +100,10 @@ void SequenceState::publish(std::span<const int32_t> tokens, std::string_view sc
     published_.push_back(
         pools_->prefixes().add(parent, tokens.subspan(page * page_tokens, page_tokens), scope));
     for (size_t table = 0; table < tables_.size(); ++table) {
-      if (page >= first_held_[table]) pools_->pages(table).publish(tables_[table][page], published_.back());
+      const PageRange needed = pools_->pages_to_resume(table, page + 1);
+      const int64_t first_new = pools_->pages_to_resume(table, page).end;
+      for (int64_t part = std::max({first_new, needed.first, first_held_[table]}); part < needed.end; ++part)
+        pools_->pages(table).publish(tables_[table][part], pools_->name_of_page(table, part, published_));
     }
   }
 }

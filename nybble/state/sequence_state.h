@@ -6,7 +6,7 @@
 
 namespace nybble {
 
-// A page for each page_tokens() positions. Those behind a window are kNoBlock.
+// A page for each of its table's page_tokens() positions. Those behind a window are kNoBlock.
 using PageTable = std::vector<int32_t>;
 
 // Where later requests are likely to part from a sequence, in tokens.

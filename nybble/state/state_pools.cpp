@@ -8,6 +8,16 @@ StatePools::StatePools(StateLayout layout, const StateCapacity& capacity)
   for (const int64_t pages : std::span(capacity.pages).subspan(1)) pages_.emplace_back(pages);
 }
 
+PrefixId StatePools::name_of_page(size_t table, int64_t page, std::span<const PrefixId> prefixes) const {
+  const int64_t parts = layout_.pages_for(layout_.page_tokens(), table);
+  return prefixes[page / parts] * parts + page % parts;
+}
+
+PageRange StatePools::pages_to_resume(size_t table, int64_t prefixes) const {
+  const int64_t position = prefixes * layout_.page_tokens();
+  return {layout_.first_page_read(table, position), layout_.pages_for(position, table)};
+}
+
 CachedPrefix StatePools::find(std::span<const int32_t> tokens, std::string_view scope) const {
   CachedPrefix found;
   std::vector<int64_t> held_since(tables());  // each table has every page from this one on
@@ -20,8 +30,12 @@ CachedPrefix StatePools::find(std::span<const int32_t> tokens, std::string_view 
     const int64_t end = ++found.matched_pages;
     bool serves = !has_slots() || slots_.find(prefix) != kNoBlock;
     for (size_t table = 1; table < tables(); ++table) {
-      if (pages_[table].find(prefix) == kNoBlock) held_since[table] = end;
-      serves &= held_since[table] <= layout_.first_page_read(table, end);
+      const PageRange needed = pages_to_resume(table, end);
+      for (int64_t page = pages_to_resume(table, end - 1).end; page < needed.end; ++page) {
+        if (pages_[table].find(name_of_page(table, page, found.pages)) == kNoBlock)
+          held_since[table] = page + 1;
+      }
+      serves &= held_since[table] <= needed.first;
     }
     if (serves) served = found.pages.size();
   }
@@ -33,9 +47,10 @@ bool StatePools::has_room(const CachedPrefix& prefix, Reach reach, int64_t spare
   const int64_t cached = std::ssize(prefix.pages);
   const auto is_idle = [](const BlockPool& pool, PrefixId id) { return pool.is_idle(pool.find(id)); };
   for (size_t table = 0; table < tables(); ++table) {
-    int64_t needed = layout_.pages_for(reach.of(table)) - cached + (table == 0 ? spare_pages : 0);
-    for (int64_t page = layout_.first_page_read(table, cached); page < cached; ++page) {
-      if (is_idle(pages_[table], prefix.pages[page])) ++needed;
+    const PageRange shared = pages_to_resume(table, cached);
+    int64_t needed = layout_.pages_for(reach.of(table), table) - shared.end + (table == 0 ? spare_pages : 0);
+    for (int64_t page = shared.first; page < shared.end; ++page) {
+      if (is_idle(pages_[table], name_of_page(table, page, prefix.pages))) ++needed;
     }
     if (needed > pages_[table].available()) return false;
   }

@@ -19,6 +19,11 @@ struct Reach {
   [[nodiscard]] int64_t of(size_t table) const { return table == 0 ? all : step; }
 };
 
+struct PageRange {
+  int64_t first = 0;
+  int64_t end = 0;
+};
+
 // The blocks of every kind of state, and the prefix cache over them. A SequenceState takes its own.
 class StatePools {
  public:
@@ -34,6 +39,11 @@ class StatePools {
   [[nodiscard]] BlockPool& slots() { return slots_; }
   [[nodiscard]] const BlockPool& slots() const { return slots_; }
   [[nodiscard]] PrefixIndex& prefixes() { return prefixes_; }
+
+  // What a table's page is published as. `prefixes` reach past it; several short pages may lie in the last.
+  [[nodiscard]] PrefixId name_of_page(size_t table, int64_t page, std::span<const PrefixId> prefixes) const;
+  // The pages of a table that a sequence needs, to go on after `prefixes` pages of the first.
+  [[nodiscard]] PageRange pages_to_resume(size_t table, int64_t prefixes) const;
 
   // A hit needs every page without a window, the last window of each other table, and a snapshot of the slot.
   [[nodiscard]] CachedPrefix find(std::span<const int32_t> tokens, std::string_view scope = {}) const;

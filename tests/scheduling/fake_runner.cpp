@@ -126,13 +126,13 @@ StepResult FakeRunner::wait() {
 }
 
 FakeRunner::Page FakeRunner::page_at(const SequenceRun& run, size_t table, int64_t position) const {
-  const int32_t page = run.tables[table].at(position / layout_.page_tokens());
+  const int32_t page = run.tables[table].at(position / layout_.page_tokens(table));
   require(page != kNoBlock, "a run needs a page that was freed");
   return {table, page};
 }
 
 int32_t& FakeRunner::row(const SequenceRun& run, size_t table, int64_t position) {
-  return rows_[{page_at(run, table, position), position % layout_.page_tokens()}];
+  return rows_[{page_at(run, table, position), position % layout_.page_tokens(table)}];
 }
 
 // Another run may read a page in the step that fills it, but only at the same positions.

@@ -44,9 +44,10 @@ class RandomWorkload {
   int32_t any_token() { return static_cast<int32_t>(between(0, kFakeVocabulary - 1)); }
 
   StateLayout every_kind_of_state() {
-    return StateLayout(std::array<StateKind, 4>{Rows{.row_bytes = 1, .ratio = one_in(4) ? 32 : 4},
-                                                Rows{.row_bytes = 1, .window = between(1, 8)},
-                                                Rows{.row_bytes = 1, .window = between(9, 40)}, Slot{1}});
+    return StateLayout(
+        std::array<StateKind, 4>{Rows{.row_bytes = 1, .ratio = 4, .page_tokens = one_in(4) ? 32 : 16},
+                                 Rows{.row_bytes = 1, .window = between(1, 8)},
+                                 Rows{.row_bytes = 1, .window = between(9, 40)}, Slot{1}});
   }
 
   // Some prompts carry on from an earlier reply, as in a chat. The longest request just fits the least pool.

@@ -22,10 +22,12 @@ class Cache {
     pending_ = declare([](const LatentShape& stored) {
       return Rows{stored.pending_width() * size_of(DType::kFloat32), 1, stored.pending_tokens()};
     });
-    entries_ = declare([](const LatentShape& stored) { return Rows{stored.row().bytes(), stored.ratio}; });
+    entries_ = declare([](const LatentShape& stored) {
+      return Rows{stored.row().bytes(), stored.ratio, 0, kCompressedPageTokens};
+    });
     if (!shape.indexed()) return;
     index_keys_ = declare([](const LatentShape& stored) {
-      return Rows{stored.index_row().bytes(), stored.ratio};
+      return Rows{stored.index_row().bytes(), stored.ratio, 0, kCompressedPageTokens};
     });
   }
 

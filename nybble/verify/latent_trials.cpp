@@ -16,7 +16,9 @@ LatentShape shape_of(int ratio, KvFormat format) {
   return {512, 64, 128, ratio, ratio == kIndexedRatio ? 128 : 0, format};
 }
 
-int32_t context_of(const Trial& trial) { return kFirstPosition + static_cast<int32_t>(trial.tokens()); }
+int32_t context_of(const Trial& trial, int32_t first_position = kFirstPosition) {
+  return first_position + static_cast<int32_t>(trial.tokens());
+}
 
 const float* frequencies(const LatentShape& shape, Trial& trial) {
   return trial.floats(shape.rotated / 2, 0.1F);
@@ -27,11 +29,11 @@ template <class Stored>
 class RowsOf {
  public:
   // It has a row for each `ratio` tokens.
-  RowsOf(Trial& trial, Stored stored, int ratio = 1)
+  RowsOf(Trial& trial, Stored stored, int ratio = 1, int32_t first_position = kFirstPosition)
       : trial_(&trial),
         stored_(stored),
         page_rows_(ratio == 1 ? kPageTokens : kCompressedPageTokens / ratio),
-        pages_(ceil_div(context_of(trial), page_rows_ * ratio)),
+        pages_(ceil_div(context_of(trial, first_position), page_rows_ * ratio)),
         bytes_(static_cast<size_t>(pages_) * page_rows_ * stored.bytes()) {}
 
   // Row `index` has values up to magnitude(index).
@@ -86,8 +88,8 @@ LatentStoreOp::Compressor compressor(const LatentShape& shape, int size, Trial& 
   return {trial.floats(int64_t{shape.ratio} * shape.compressor_width(size)), trial.floats(size)};
 }
 
-MatrixView as_chosen(int32_t* entries, int64_t tokens) {
-  return MatrixView::dense(entries, DType::kFloat32, tokens, kTopK);
+MatrixView as_chosen(int32_t* entries, int64_t tokens, int top_k = kTopK) {
+  return MatrixView::dense(entries, DType::kFloat32, tokens, top_k);
 }
 
 }  // namespace
@@ -101,8 +103,9 @@ std::vector<Problem<LatentStoreOp>> problems() {
 
 template <>
 std::vector<Problem<SelectEntriesOp>> problems() {
-  constexpr int kContext = 4096;
-  return {{{shape_of(kIndexedRatio, KvFormat::kFp8E4m3), kHeads, kTopK, kContext}},
+  constexpr int kContext = 1 << 15;
+  constexpr int kMany = 120;
+  return {{{shape_of(kIndexedRatio, KvFormat::kFp8E4m3), kHeads, kMany, kContext}},
           {{shape_of(kIndexedRatio, KvFormat::kBFloat16), kHeads, kTopK, kContext}}};
 }
 
@@ -130,22 +133,26 @@ LatentStoreOp::Arguments arguments(const LatentStoreOp& op, Trial& trial) {
   return result;
 }
 
-// Back ends round unquantised queries differently, which would swap near ties. So there, top_k keys stand
-// out.
+// Back ends round rotated queries differently, which would swap near ties. So queries that will be quantised
+// are not turned, and for the others top_k keys stand out.
 SelectEntriesOp::Arguments arguments(const SelectEntriesOp& op, Trial& trial) {
   const LatentShape& shape = op.shape;
+  // A GPU shares even these few entries among blocks, and those of one token among so many that it merges
+  // twice.
+  const int32_t first_position = trial.tokens() == 1 ? 16383 : 575;
+  const int spacing = shape.visible_entries(first_position) / op.top_k;
   const auto magnitude = [&](int entry) {
-    return !is_quantized(shape.format) && entry % 3 == 1 && entry < 3 * kTopK ? 64.0F : 1.0F;
+    return !is_quantized(shape.format) && entry % spacing == 1 && entry < spacing * op.top_k ? 64.0F : 1.0F;
   };
   std::vector<float> weights(trial.tokens() * op.heads);
   for (size_t index = 0; index < weights.size(); ++index)
     weights[index] = random_unit(1, index) - (is_quantized(shape.format) ? 0.3F : 0);
   return {trial.activations(int64_t{op.heads} * shape.index_dimension),
           MatrixView::dense(trial.store(weights), DType::kFloat32, trial.tokens(), op.heads),
-          frequencies(shape, trial),
-          trial.one_run(kFirstPosition),
-          {.index_keys = RowsOf(trial, shape.index_row(), shape.ratio).random(magnitude)},
-          as_chosen(trial.output_integers<int32_t>(trial.tokens() * kTopK), trial.tokens())};
+          trial.floats(shape.rotated / 2, is_quantized(shape.format) ? 0 : 0.1F),
+          trial.one_run(first_position),
+          {.index_keys = RowsOf(trial, shape.index_row(), shape.ratio, first_position).random(magnitude)},
+          as_chosen(trial.output_integers<int32_t>(trial.tokens() * op.top_k), trial.tokens(), op.top_k)};
 }
 
 LatentAttentionOp::Arguments arguments(const LatentAttentionOp& op, Trial& trial) {

@@ -3,6 +3,7 @@ nybble_library(cuda USES host SOURCES
   attention/catalogue.cpp
   catalogue.cpp
   delta/catalogue.cpp
+  latent/index_catalogue.cpp
   linear/catalogue.cpp
   mhc/catalogue.cpp
   moe/catalogue.cpp
@@ -33,6 +34,8 @@ target_sources(nybble_cuda PRIVATE
   delta/recurrent.cu
   device.cu
   discovery.cu
+  latent/select.cu
+  latent/store.cu
   limits.cu
   linear/native.cpp
   linear/norm_strip.cu

@@ -74,11 +74,12 @@ struct Fp4CacheCodes {
 
   __device__ explicit Fp4CacheCodes(KvFormat) {}
 
-  // The multiplication leaves two copies of each code: one for its magnitude, and one for its sign.
-  __device__ static uint32_t across(uint32_t word, int index) {
+  // The multiplication leaves two copies of each code: one for its magnitude, and one for its sign. Other
+  // `factors` also scale the pair.
+  __device__ static uint32_t across(uint32_t word, int index, uint32_t factors = power_pair(126)) {
     const int place = index % 2 * 4;
     const uint32_t codes = word >> index / 2 * 8 & 0x000F000FU << place;
-    return multiply_pairs(codes * ((1U << 6 | 1U << 12) >> place) & kPairBits, power_pair(126));
+    return multiply_pairs(codes * ((1U << 6 | 1U << 12) >> place) & kPairBits, factors);
   }
 
   __device__ static uint4 in_order(Eight codes) {

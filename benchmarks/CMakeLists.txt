@@ -1,4 +1,4 @@
-foreach(name attention latent_index delta_rule)
+foreach(name attention latent_index delta_rule latent_attention)
   add_executable(bench_${name} ${name}.cpp)
   target_compile_options(bench_${name} PRIVATE ${NYBBLE_WARNINGS})
   target_link_libraries(bench_${name} PRIVATE nybble_verify)

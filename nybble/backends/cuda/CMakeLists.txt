@@ -3,6 +3,7 @@ nybble_library(cuda USES host SOURCES
   attention/catalogue.cpp
   catalogue.cpp
   delta/catalogue.cpp
+  latent/attention_catalogue.cpp
   latent/index_catalogue.cpp
   linear/catalogue.cpp
   mhc/catalogue.cpp
@@ -34,6 +35,8 @@ target_sources(nybble_cuda PRIVATE
   delta/recurrent.cu
   device.cu
   discovery.cu
+  latent/attention_warpgroups.cu
+  latent/attention_warps.cu
   latent/select.cu
   latent/store.cu
   limits.cu

@@ -7,6 +7,7 @@ namespace nybble::cuda {
 void add_kernels(Catalogue& catalogue) {
   add_attention_kernels(catalogue);
   add_delta_kernels(catalogue);
+  add_latent_attention_kernels(catalogue);
   add_latent_index_kernels(catalogue);
   add_linear_kernels(catalogue);
   add_mhc_kernels(catalogue);

@@ -33,6 +33,7 @@ inline void add_earlier_launch(const Assessment& other, Assessment& assessment) 
 
 void add_attention_kernels(Catalogue& catalogue);
 void add_delta_kernels(Catalogue& catalogue);
+void add_latent_attention_kernels(Catalogue& catalogue);
 void add_latent_index_kernels(Catalogue& catalogue);
 void add_linear_kernels(Catalogue& catalogue);
 void add_mhc_kernels(Catalogue& catalogue);

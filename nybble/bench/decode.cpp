@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "nybble/bench/statistics.h"
+#include "nybble/program/fusion.h"
 
 namespace nybble::bench {
 namespace {
@@ -98,6 +99,7 @@ DecodeResult benchmark_decode(Model model, const DecodeOptions& options, const P
           " tokens, which is more than the model's context length, ", limit);
   if (!engine_options.max_model_len) engine_options.max_model_len = length;
   engine_options.speculative_config = speculation_to_time(options.draft_lengths, result.output_tokens);
+  if (options.mhc_apart) keep_mhc_apart(model.program);
   const Clock::time_point start = Clock::now();
   Engine engine(std::move(model), engine_options, progress);
   result.load_seconds = seconds_since(start);

@@ -18,6 +18,7 @@ struct DecodeOptions {
   bool profile = false;
   std::vector<int64_t> draft_lengths = {};  // of verify steps, to time as well
   int64_t streams = 1;                      // that decode at once, each after its own context
+  bool mhc_apart = false;  // mHC's post and pre are left unfused, and all else as the engine's options say
 };
 
 struct DecodeResult {

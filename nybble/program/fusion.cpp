@@ -13,6 +13,8 @@
 namespace nybble {
 namespace {
 
+constexpr std::string_view kApartRole = "mhc_post_apart";
+
 // What takes the place of the first `replaced` nodes.
 struct Rewrite {
   size_t replaced = 0;
@@ -119,7 +121,7 @@ std::optional<Rewrite> rope_into_attention(Program& /*program*/, std::span<const
 // between the two and also reads them, as a drafter's does.
 std::optional<Rewrite> post_into_pre(Program& /*program*/, std::span<const Node> nodes) {
   const Call<MhcPostOp>* post = nodes[0].as<MhcPostOp>();
-  if (post == nullptr) return std::nullopt;
+  if (post == nullptr || nodes[0].role == kApartRole) return std::nullopt;
   const auto next = std::ranges::find_if(nodes, [&](const Node& node) {
     return node.as<MhcPreOp>() != nullptr && node.uses.reads == nodes[0].uses.writes;
   });
@@ -144,6 +146,12 @@ constexpr std::array<Rule, 5> kRules = {post_into_pre, join_products, gate_produ
                                         rope_into_attention};
 
 }  // namespace
+
+void keep_mhc_apart(Program& program) {
+  for (Node& node : program.body) {
+    if (node.as<MhcPostOp>() != nullptr) node.role = kApartRole;
+  }
+}
 
 // A rule's result may suit the same rule again.
 void fuse(Program& program) {

@@ -8,4 +8,7 @@ namespace nybble {
 // final.
 void fuse(Program& program);
 
+// Hides mHC's post from fuse(), for a benchmark of what that one rule gains.
+void keep_mhc_apart(Program& program);
+
 }  // namespace nybble

@@ -30,7 +30,8 @@ std::vector<Problem<Op>> mhc_problems() {
 
 template <>
 std::vector<Problem<EmbeddingOp>> problems() {
-  return {{{.table = {kBFloat16, 1, 301, 136}, .multiplier = 2}}};
+  return {{{.table = {kBFloat16, 1, 301, 136}, .multiplier = 2}},
+          {{.table = {kBFloat16, 1, 301, 136}, .copies = 4}}};
 }
 
 template <>
@@ -51,11 +52,13 @@ std::vector<Problem<LinearOp>> problems() {
     all.push_back({plain});
     all.push_back({{{format, 1, 400, 416, true}}});
     all.push_back({{.weight = plain.weight, .norm = AddNormOp{.hidden = 1056, .update_scale = 0.5F}}});
+    all.push_back({{.weight = {format, 1, 512, 96}, .groups = 2}});
     if (is_fp4(format)) all.push_back({plain, true});
     if (!is_quantized(format)) continue;
     const Activations own = is_fp4(format) ? Activations::kNativeFp4 : Activations::kFp8;
     all.push_back({{{format, 1, 200, 1056, false, own}}});
     all.push_back({{{format, 1, 400, 416, true, own}}});
+    all.push_back({{.weight = {format, 1, 512, 96, false, own}, .groups = 2}});
   }
   return all;
 }
@@ -109,7 +112,10 @@ std::vector<Problem<MoeOp>> problems() {
   gated.shared_expert = gated.gates_shared = true;
   MoeOp apart = moe(kNvfp4);
   apart.adds_shared_output = apart.gates_shared = true;
-  std::vector<Problem<MoeOp>> all = {{sigmoid}, {gated}, {apart}};
+  MoeOp hashed = moe(kMxfp4);
+  hashed.score = RouterScore::kSqrtSoftplus;
+  hashed.adds_shared_output = hashed.routes_by_token = true;
+  std::vector<Problem<MoeOp>> all = {{sigmoid}, {gated}, {apart}, {hashed}};
   for (const WeightFormat format : kWeightFormats) {
     all.push_back({moe(format)});
     if (is_fp4(format)) all.push_back({moe(format), true});
@@ -121,7 +127,7 @@ std::vector<Problem<MoeOp>> problems() {
 
 template <>
 std::vector<Problem<SiluAndMulOp>> problems() {
-  return {{{776, DType::kBFloat16}}, {{776, DType::kFloat16}}, {{776, DType::kFloat32}}};
+  return {{{776, DType::kBFloat16}}, {{776, DType::kFloat16, 1.5F}}, {{776, DType::kFloat32}}};
 }
 
 template <>

@@ -12,6 +12,14 @@ using enum DType;
 // Tokens that the cache already holds. They fill several pages, and end inside one.
 constexpr int32_t kEarlierTokens = 75;
 
+// Each is below `bound`.
+const int32_t* indices(Trial& trial, int64_t count, int64_t bound) {
+  std::vector<int32_t> values(count);
+  for (int64_t index = 0; index < count; ++index)
+    values[index] = static_cast<int32_t>(random_bits(0, index) % bound);
+  return trial.store(values);
+}
+
 int32_t pages(const Trial& trial) {
   return static_cast<int32_t>(ceil_div(kEarlierTokens + trial.tokens(), kPageTokens));
 }
@@ -79,11 +87,8 @@ uint8_t* random_bytes(Trial& trial, int64_t count, uint8_t mask, uint8_t base) {
 }  // namespace
 
 EmbeddingOp::Arguments arguments(const EmbeddingOp& op, Trial& trial) {
-  std::vector<int32_t> ids(trial.tokens());
-  for (size_t token = 0; token < ids.size(); ++token) {
-    ids[token] = static_cast<int32_t>(random_bits(0, token) % op.table.rows);
-  }
-  return {trial.store(ids), trial.weight(op.table, false), trial.output(kFloat32, op.table.columns)};
+  return {indices(trial, trial.tokens(), op.table.rows), trial.weight(op.table, false),
+          trial.output(op.copies == 1 ? kFloat32 : trial.activation_dtype(), op.copies * op.table.columns)};
 }
 
 AddNormOp::Arguments arguments(const AddNormOp& op, Trial& trial) {
@@ -110,7 +115,7 @@ LinearOp::Arguments arguments(const LinearOp& op, Trial& trial) {
     norm = arguments(*op.norm, trial);
     norm.sum = trial.output(kFloat32, op.norm->hidden);
   }
-  return {op.norm ? norm.output : trial.activations(op.weight.columns), trial.weight(op.weight, true),
+  return {op.norm ? norm.output : trial.activations(op.input_columns()), trial.weight(op.weight, true),
           trial.output(trial.activation_dtype(), op.weight.outputs()), norm};
 }
 
@@ -183,6 +188,11 @@ MoeOp::Arguments arguments(const MoeOp& op, Trial& trial) {
                        trial.weight(op.down, true),
                        trial.output(trial.activation_dtype(), op.hidden())};
   if (op.gates_shared) all.router.shared_logits = trial.random(kFloat32, trial.tokens(), 1);
+  if (op.routes_by_token) {
+    constexpr int64_t kVocabulary = 50;
+    all.router.by_token = {indices(trial, kVocabulary * op.top_k, op.router_experts()),
+                           indices(trial, trial.tokens(), kVocabulary)};
+  }
   if (op.adds_shared_output) all.shared_output = trial.activations(op.hidden());
   return all;
 }
@@ -262,7 +272,7 @@ MhcPostPreOp::Arguments arguments(const MhcPostPreOp& op, Trial& trial) {
 
 MhcHeadOp::Arguments arguments(const MhcHeadOp& op, Trial& trial) {
   return {streams(op.shape, kMhcStreams, trial), mhc_weights(op.shape, kMhcStreams, trial),
-          trial.output(op.shape.dtype, op.shape.hidden)};
+          trial.output(op.shape.dtype, op.shape.hidden), indices(trial, trial.tokens(), trial.tokens())};
 }
 
 MhcSinkhornOp::Arguments arguments(const MhcSinkhornOp& /*op*/, Trial& trial) {

@@ -119,9 +119,11 @@ Typed<"nybble._reports.DecodeBenchmark"> bench_decode(const Model& model, const 
                                                       Integer context_tokens,
                                                       std::optional<Integer> output_tokens, bool profile,
                                                       const std::vector<Integer>& draft_lengths,
-                                                      Integer streams, const ProgressCallback& progress) {
-  const bench::DecodeOptions options{engine,  context_tokens.value,  unwrap(output_tokens),
-                                     profile, unwrap(draft_lengths), streams.value};
+                                                      Integer streams, bool mhc_apart,
+                                                      const ProgressCallback& progress) {
+  const bench::DecodeOptions options{engine,   context_tokens.value,  unwrap(output_tokens),
+                                     profile,  unwrap(draft_lengths), streams.value,
+                                     mhc_apart};
   const bench::DecodeResult measured = without_gil(
       [&] { return bench::benchmark_decode(model, options, to_progress(progress), check_signals); });
   nb::dict result;
@@ -208,7 +210,8 @@ void bind_benchmarks(nb::module_& module) {
              "decode_steps"_a, "None for a dense model.");
   module.def("bench_decode", bench_decode, "model"_a, "options"_a, nb::kw_only(),
              "context_tokens"_a = bench::DecodeOptions{}.context_tokens, "output_tokens"_a = nb::none(),
-             "profile"_a = false, "draft_lengths"_a = nb::tuple(), "streams"_a = 1, "progress"_a = nb::none(),
+             "profile"_a = false, "draft_lengths"_a = nb::tuple(), "streams"_a = 1, "mhc_apart"_a = false,
+             "progress"_a = nb::none(),
              "Times `output_tokens` steps, and verify steps of `draft_lengths`. `progress` counts bytes.");
 }
 

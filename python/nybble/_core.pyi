@@ -595,7 +595,7 @@ def bench_quantize(options: FusionOptions, experts: int, progress: Callable[[int
 def measure_routing(engine: Engine, streams: int, context_tokens: int, decode_steps: int) -> nybble._reports.RoutingReport | None:
     """None for a dense model."""
 
-def bench_decode(model: Model, options: EngineOptions, *, context_tokens: int = 1024, output_tokens: int | None = None, profile: bool = False, draft_lengths: Sequence[int] = (), streams: int = 1, progress: Callable[[int, int], object] | None = None) -> nybble._reports.DecodeBenchmark:
+def bench_decode(model: Model, options: EngineOptions, *, context_tokens: int = 1024, output_tokens: int | None = None, profile: bool = False, draft_lengths: Sequence[int] = (), streams: int = 1, mhc_apart: bool = False, progress: Callable[[int, int], object] | None = None) -> nybble._reports.DecodeBenchmark:
     """
     Times `output_tokens` steps, and verify steps of `draft_lengths`. `progress` counts bytes.
     """

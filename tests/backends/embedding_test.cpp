@@ -6,8 +6,8 @@ namespace {
 
 class Embedding : public KernelTest<EmbeddingOp> {
  protected:
-  void check(const TestWeights& table, int64_t tokens, float multiplier, Spacing spacing) {
-    const EmbeddingOp op{table.stack.shape(), multiplier};
+  void check(const TestWeights& table, int64_t tokens, float multiplier, Spacing spacing, int copies = 1) {
+    const EmbeddingOp op{table.stack.shape(), multiplier, copies};
     if (!admits(op, tokens)) return;
     SCOPED_TRACE(concat(op.describe(), ", ", tokens, " token(s)"));
     const WeightMatrix& source = table.stack.matrices.front();
@@ -31,11 +31,16 @@ class Embedding : public KernelTest<EmbeddingOp> {
 
     const LoadedWeights loaded(target().device(), table);
     Rig rig(target().device());
+    const DType dtype = copies > 1 ? rig.activation_dtype() : DType::kFloat32;
     const EmbeddingOp::Arguments arguments{
         rig.input("token_ids", ids), loaded.packed,
-        rig.output("output", tokens, source.columns, DType::kFloat32, spacing), rig.input("draws", draws)};
+        rig.output("output", tokens, copies * source.columns, dtype, spacing), rig.input("draws", draws)};
     rig.run(*target().kernel, op, arguments);
-    EXPECT_TRUE(is_close(rig.read(arguments.output), expected, 0));
+    const HostMatrix output = rig.read(arguments.output);
+    for (int copy = 0; copy < copies; ++copy) {
+      EXPECT_TRUE(
+          is_close(output.select_columns(index_range(copy * source.columns, source.columns)), expected, 0));
+    }
   }
 };
 
@@ -45,6 +50,10 @@ TEST_P(Embedding, CopiesRowsExactly) {
     check(table, 1, 1, Spacing::kDense);
     check(table, 130, 12, Spacing::kPadded);
   }
+}
+
+TEST_P(Embedding, StartsSeveralStreamsOfActivations) {
+  check(random_weights({WeightFormat::kBFloat16, 1, 259, 520}, 3), 9, 2, Spacing::kPadded, 4);
 }
 
 TEST_P(Embedding, ReadsAGeneratedTable) {

@@ -184,6 +184,17 @@ TEST_P(LinearFp8, EveryTokenCount) {
                    {kTokenCounts.begin(), kTokenCounts.end()});
 }
 
+// Under one scale for a whole token, the last group's values would underflow.
+TEST_P(LinearFp8, EachGroupHasItsOwnScale) {
+  const LinearProblem problem{random_weights({kFp8, 1, 3 * 256, 160}, 4), {}, Activations::kFp8, 3};
+  HostMatrix input = random_matrix(300, problem.op().input_columns(), 5);
+  for (int64_t token = 0; token < input.rows; ++token) {
+    for (float& value : input.row(token).last(160)) value *= 0x1p-20F;
+  }
+  for (float& scale : std::span(problem.weights.storage.front()->fp8_scales).last(4)) scale *= 0x1p20F;
+  expect_agreement_on(problem, input, {1, 33, 300}, {.spacing = Spacing::kPadded});
+}
+
 TEST_P(LinearFp8, AwkwardShapesAndOutputs) {
   for (const int64_t columns : {32, 160, 352, 2880}) {
     const LinearProblem joined{

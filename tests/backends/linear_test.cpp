@@ -22,6 +22,17 @@ TEST_P(Linear, GatedAtEveryTokenCount) {
   }
 }
 
+TEST_P(Linear, Groups) {
+  for (const WeightFormat format : kResidentFormats) {
+    for (const auto& [groups, rows, columns] : {std::tuple{3, 256, 160}, {2, 512, 64}, {8, 16, 96}}) {
+      expect_agreement(
+          {.weights = random_weights({format, 1, int64_t{groups} * rows, columns}, 3).with_bias(),
+           .groups = groups},
+          {1, 9, 130}, {.spacing = Spacing::kPadded});
+    }
+  }
+}
+
 TEST_P(Linear, MoreTokensThanOnePassTakes) {
   for (const WeightFormat format : kFp4Formats)
     expect_agreement({random_weights({format, 1, 48, 64}, 3)}, {513, 1100});
@@ -155,6 +166,16 @@ TEST_P(LinearByHand, ClampsCapTheGateAboveAndUpOnBothSides) {
           << name_of(format) << ", gate " << gate << ", up " << up;
     }
   }
+}
+
+// Identity matrices, one below the other, give the input back.
+TEST_P(LinearByHand, EachGroupOfRowsMeetsItsOwnColumns) {
+  LinearProblem problem{.groups = 3};
+  for (int group = 0; group < problem.groups; ++group)
+    problem.weights.add(diagonal_matrix(WeightFormat::kBFloat16, 256, 1));
+  const HostMatrix input = random_matrix(9, problem.op().input_columns(), 1);
+  if (!admits(problem.op(), input.rows)) return;
+  EXPECT_TRUE(is_close(LinearRunner(target(), problem).run(input), input, 0));
 }
 
 NYBBLE_TEST_EVERY_KERNEL(LinearByHand, LinearOp);

@@ -14,7 +14,8 @@ struct MhcCase {
   bool normalizes = true;
   float sharpness = 1;  // multiplies the logits
   Spacing spacing = Spacing::kDense;
-  int64_t bad_token = -1;  // whose inputs are all NaN
+  int64_t bad_token = -1;                   // whose inputs are all NaN
+  std::vector<int32_t> selected_rows = {};  // for the head
 };
 
 // Puts one case's arguments on a rig, and remembers which of them are results.
@@ -39,7 +40,10 @@ class MhcRig {
   }
 
   MhcHeadOp::Arguments arguments(const MhcHeadOp& /*op*/) {
-    return {residual(), weights(kMhcStreams), new_streams("output", 1)};
+    const MatrixView streams = residual();
+    if (!problem_.selected_rows.empty()) problem_.tokens = std::ssize(problem_.selected_rows);
+    return {streams, weights(kMhcStreams), new_streams("output", 1),
+            rig_.input("selected_rows", problem_.selected_rows)};
   }
 
   MhcSinkhornOp::Arguments arguments(const MhcSinkhornOp& /*op*/) {
@@ -192,6 +196,24 @@ NYBBLE_TEST_MHC(MhcPost);
 NYBBLE_TEST_MHC(MhcPostPre);
 NYBBLE_TEST_MHC(MhcHead);
 NYBBLE_TEST_MHC(MhcSinkhorn);
+
+using MhcHeadRows = KernelTest<MhcHeadOp>;
+
+TEST_P(MhcHeadRows, AreThoseOfTheWholeResult) {
+  const MhcHeadOp op{{160}};
+  MhcCase problem{.shape = op.shape, .tokens = 130, .spacing = Spacing::kPadded};
+  const auto run = [&] { return MhcRig(target().device(), problem).run(*target().kernel, op).front(); };
+  if (!admits(op, problem.tokens)) return;
+  const HostMatrix whole = run();
+  for (const int64_t count : {1, 9, 120}) {
+    std::vector<int64_t> rows = index_range(0, count);
+    for (int64_t& row : rows) row = (129 + 7 * row) % problem.tokens;
+    problem.selected_rows.assign(rows.begin(), rows.end());
+    EXPECT_TRUE(is_close(run(), whole.select_rows(rows), 0)) << count << " rows";
+  }
+}
+
+NYBBLE_TEST_EVERY_KERNEL(MhcHeadRows, MhcHeadOp);
 
 using MhcPostByHand = KernelTest<MhcPostOp>;
 

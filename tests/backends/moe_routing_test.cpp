@@ -89,6 +89,44 @@ TEST_P(MoeRouting, ScoresWithAndWithoutABias) {
   }
 }
 
+// The expected result comes from the caller's choices, with weights that are worked out here.
+TEST_P(MoeRouting, ATableNamesEachTokensExperts) {
+  constexpr int kTopK = 6;
+  constexpr int32_t kVocabulary = 50;
+  constexpr int64_t kTokens = 40;
+  MoeProblem problem = small_moe(12, kTopK);
+  problem.settings.score = RouterScore::kSqrtSoftplus;
+  problem.settings.routing_scale = 1.5F;
+  problem.adds_shared_output = true;
+  std::vector<int32_t> table(size_t{kVocabulary} * kTopK);  // most rows name some expert twice
+  for (size_t index = 0; index < table.size(); ++index)
+    table[index] = static_cast<int32_t>(random_bits(3, index) % 12);
+
+  MoeInputs inputs = MoeInputs::random(problem.op(), kTokens);
+  MoeInputs chosen = inputs;
+  chosen.logits = HostMatrix(kTokens, kTopK);
+  for (int64_t token = 0; token < kTokens; ++token) {
+    const auto id = static_cast<int32_t>((kVocabulary - 1 + 7 * token) % kVocabulary);
+    inputs.token_ids.push_back(token % 3 == 0 ? ~static_cast<int32_t>(inputs.draws.size()) : id);
+    if (token % 3 == 0) inputs.draws.push_back(id);
+    float total = 0;
+    for (int slot = 0; slot < kTopK; ++slot) {
+      const int32_t expert = chosen.expert_ids.emplace_back(table[id * kTopK + slot]);
+      total += chosen.logits.at(token, slot) =
+          std::sqrt(std::log1p(std::exp(inputs.logits.at(token, expert))));
+    }
+    for (float& weight : chosen.logits.row(token)) weight *= 1.5F / total;
+  }
+  const HostMatrix& expected = reference_result(problem, chosen);
+  problem.expert_table = table;
+  for (const int64_t tokens : {int64_t{1}, int64_t{9}, kTokens}) {
+    if (!admits(problem.op(), tokens)) continue;
+    EXPECT_TRUE(is_close(MoeRunner(target(), problem).run(inputs.first_rows(tokens)),
+                         expected.first_rows(tokens), tolerance(problem.op())))
+        << tokens << " tokens";
+  }
+}
+
 TEST_P(MoeRouting, ABadRowOfScoresHarmsNoOther) {
   for (const RouterScore score : {RouterScore::kSigmoid, RouterScore::kSqrtSoftplus}) {
     for (const int64_t experts : {12, 300}) {

@@ -58,6 +58,14 @@ TEST_P(LinearNative, AwkwardShapesAndOutputs) {
   }
 }
 
+TEST_P(LinearNative, Groups) {
+  for (const WeightFormat format : kFp4Formats) {
+    LinearProblem problem = native_linear(random_weights({format, 1, 3 * 128, 160}, 5));
+    problem.groups = 3;
+    expect_agreement(problem, {1, 17, 130}, {.spacing = Spacing::kPadded});
+  }
+}
+
 TEST_P(LinearNative, GeneratedWeights) {
   for (const WeightFormat format : kFp4Formats) {
     expect_agreement(native_linear(generated_weights({format, 1, 200, 416}, 4)), {1, 33});

@@ -53,6 +53,10 @@ MoeInputs MoeInputs::select_rows(std::span<const int64_t> rows) const {
   MoeInputs selected{input.select_rows(rows), logits.select_rows(rows)};
   if (shared_logits) selected.shared_logits = shared_logits->select_rows(rows);
   if (shared_output) selected.shared_output = shared_output->select_rows(rows);
+  selected.draws = draws;
+  for (const int64_t row : rows) {
+    if (!token_ids.empty()) selected.token_ids.push_back(token_ids[row]);
+  }
   if (expert_ids.empty()) return selected;
   for (const int64_t row : rows) {
     const auto first = expert_ids.begin() + row * logits.columns;
@@ -71,6 +75,8 @@ HostMatrix MoeRunner::run(const MoeInputs& inputs, const RunOptions& options) co
   if (!inputs.expert_ids.empty()) router = {logits, true, rig.input("expert_ids", inputs.expert_ids)};
   router.selection_bias = rig.input("selection_bias", selection_bias_);
   router.expert_map = rig.input("expert_map", expert_map_);
+  router.by_token = {rig.input("expert_table", expert_table_), rig.input("token_ids", inputs.token_ids),
+                     rig.input("draws", inputs.draws)};
   const MatrixView output = rig.output("output", input.rows, op_.hidden(), input.dtype, options.spacing);
   MoeOp::Arguments all = arguments(input, router, output);
   if (inputs.shared_logits) {
@@ -102,7 +108,8 @@ void LinearTest::expect_agreement_on(const LinearProblem& problem, const HostMat
                                      const std::vector<int64_t>& token_counts, const RunOptions& options) {
   const auto result_with = [&](Activations activations) {
     return &shared_result([&] {
-      return LinearRunner(reference_target<LinearOp>(), {problem.weights, problem.activation, activations})
+      return LinearRunner(reference_target<LinearOp>(),
+                          {problem.weights, problem.activation, activations, problem.groups})
           .run(input);
     });
   };

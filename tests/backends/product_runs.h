@@ -18,8 +18,9 @@ struct LinearProblem {
   TestWeights weights;
   GatedActivation activation = {};
   Activations activations = Activations::kAsGiven;
+  int64_t groups = 1;
 
-  [[nodiscard]] LinearOp op() const { return {weights.stack.shape(activations), activation}; }
+  [[nodiscard]] LinearOp op() const { return {weights.stack.shape(activations), activation, {}, groups}; }
 };
 
 class LinearRunner {
@@ -41,11 +42,13 @@ struct MoeProblem {
   MoeSettings settings = {};
   bool adds_shared_output = false;
   bool gates_shared = false;
+  std::vector<int32_t> expert_table = {};
 
   [[nodiscard]] MoeOp op() const {
     MoeOp op = settings.op(gate_up.stack.shape(), down.stack.shape());
     op.adds_shared_output = adds_shared_output;
     op.gates_shared = gates_shared;
+    op.routes_by_token = !expert_table.empty();
     return op;
   }
   [[nodiscard]] MoeProblem with(Activations activations) const {
@@ -78,6 +81,8 @@ struct MoeInputs {
   std::vector<int32_t> expert_ids = {};  // [tokens, top_k], or empty
   std::optional<HostMatrix> shared_logits = {};
   std::optional<HostMatrix> shared_output = {};
+  std::vector<int32_t> token_ids = {};  // with the next, for a problem that has an expert table
+  std::vector<int32_t> draws = {};
 
   static MoeInputs random(const MoeOp& op, int64_t tokens) {
     MoeInputs inputs{random_matrix(tokens, op.hidden(), 11), random_matrix(tokens, op.router_experts(), 12)};
@@ -99,7 +104,8 @@ class MoeRunner {
         gate_up_(target.device(), problem.gate_up, problem.settings.activations),
         down_(target.device(), problem.down, problem.settings.activations),
         selection_bias_(problem.settings.selection_bias),
-        expert_map_(problem.settings.expert_map) {}
+        expert_map_(problem.settings.expert_map),
+        expert_table_(problem.expert_table) {}
 
   [[nodiscard]] HostMatrix run(const MoeInputs& inputs, const RunOptions& options = {}) const;
   [[nodiscard]] MoeOp::Arguments arguments(const MatrixView& input, const RouterInput& router,
@@ -114,6 +120,7 @@ class MoeRunner {
   LoadedWeights down_;
   std::vector<float> selection_bias_;
   std::vector<int32_t> expert_map_;
+  std::vector<int32_t> expert_table_;
 };
 
 // Rows do not depend on each other, so one run of the reference serves every count of leading rows.
@@ -123,7 +130,7 @@ class LinearTest : public KernelTest<LinearOp> {
                            const std::vector<int64_t>& token_counts, const RunOptions& options = {});
   void expect_agreement(const LinearProblem& problem, const std::vector<int64_t>& token_counts,
                         const RunOptions& options = {}) {
-    expect_agreement_on(problem, random_matrix(token_counts.back(), problem.op().weight.columns, 10),
+    expect_agreement_on(problem, random_matrix(token_counts.back(), problem.op().input_columns(), 10),
                         token_counts, options);
   }
 };

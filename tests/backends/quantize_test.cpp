@@ -183,6 +183,24 @@ TEST_P(SiluAndMul, WidthsAndTypes) {
 
 NYBBLE_TEST_AGAINST_REFERENCE(SiluAndMul, SiluAndMulOp);
 
+using SiluAndMulLimit = KernelTest<SiluAndMulOp>;
+
+TEST_P(SiluAndMulLimit, ClampsTheGateAboveAndUpOnBothSides) {
+  const SiluAndMulOp op{8, DType::kFloat16, 2};
+  if (!admits(op, 1)) return;
+  HostMatrix input(1, 16);
+  input.values = {1, 5, -5, 1, 1, 5, 0, -1, 1, 1, 1, 7, -7, -7, 7, 1.5F};
+  HostMatrix expected(1, 8);
+  expected.values = {0.7311F, 1.7616F, -0.03346F, 1.4621F, -1.4621F, -3.5232F, 0, -0.4034F};
+  Rig rig(target().device());
+  const SiluAndMulOp::Arguments arguments{rig.input("input", input, op.dtype),
+                                          rig.output("output", 1, 8, op.dtype)};
+  rig.run(*target().kernel, op, arguments);
+  EXPECT_TRUE(is_close(rig.read(arguments.output), expected, kFloat16Tolerance));
+}
+
+NYBBLE_TEST_EVERY_KERNEL(SiluAndMulLimit, SiluAndMulOp);
+
 HostMatrix dequantize(Target<DequantizeOp> target, const QuantizeCase& problem, const Quantized& quantized) {
   Rig rig(target.device());
   BlockScaledView input = view_without_bytes(rig, problem);

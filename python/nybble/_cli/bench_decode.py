@@ -50,7 +50,7 @@ def decode(
         given = {**given, "load_format": "dummy"}
     checkpoint = Checkpoint(model, **given)
 
-    def measure(fuse: bool, drafts: list[int]) -> _reports.DecodeBenchmark:
+    def measure(fuse: bool, drafts: list[int], mhc_apart: bool = False) -> _reports.DecodeBenchmark:
         engine_options = _options.for_engine({**given, "fuse": fuse})
         weights = checkpoint.open_weights(engine_options)
         with progress_bar("Loading, then timing") as progress:
@@ -62,20 +62,24 @@ def decode(
                 profile=profile,
                 draft_lengths=drafts,
                 streams=streams,
+                mhc_apart=mhc_apart,
                 progress=progress,
             )
 
     report = measure(fuse=given["fuse"], drafts=drafts)
     unfused = measure(fuse=False, drafts=[]) if profile and given["fuse"] else None
+    fuses_mhc = any(role["role"] == "mhc_post_pre" for role in report["profile"])
+    mhc_unfused = measure(fuse=True, drafts=[], mhc_apart=True) if fuses_mhc else None
     for message in report["warnings"]:
         warnings.warn(message, stacklevel=1)
     output.warn_if_below_floor([(report["step_microseconds"], report["floor_microseconds"])])
     if as_json:
-        output.write_json({"model": model, **report, **({"unfused": unfused} if unfused else {})})
+        others = {"unfused": unfused, "mhc_unfused": mhc_unfused}
+        output.write_json({"model": model, **report, **{key: run for key, run in others.items() if run}})
         return
     _write_decode(model, report)
     if profile:
-        write_profile(report, unfused)
+        write_profile(report, unfused, mhc_unfused)
 
 
 def _write_decode(model: str, report: _reports.DecodeBenchmark) -> None:

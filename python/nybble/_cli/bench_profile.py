@@ -8,7 +8,10 @@ from nybble import _reports
 from nybble._cli import output
 
 # Fused or not, they share a row, so that they can be compared and the cache's bytes count once.
-_ATTENTION_ROLES = ("rope", "decode_attention", "rope_attention")
+_ROW_OF_ROLE = {
+    **dict.fromkeys(("rope", "decode_attention", "rope_attention"), "rope and attention"),
+    **dict.fromkeys(("mhc_pre", "mhc_post", "mhc_post_pre"), "mhc post and pre"),
+}
 
 
 class _Cost(NamedTuple):
@@ -17,7 +20,11 @@ class _Cost(NamedTuple):
     microseconds: float
 
 
-def write_profile(report: _reports.DecodeBenchmark, unfused: _reports.DecodeBenchmark | None) -> None:
+def write_profile(
+    report: _reports.DecodeBenchmark,
+    unfused: _reports.DecodeBenchmark | None,
+    mhc_unfused: _reports.DecodeBenchmark | None,
+) -> None:
     figures = ["Floor µs", "Launches", "Time µs", *(["Unfused launches", "Unfused µs"] if unfused else [])]
     runs = [_costs(each) for each in (report, unfused) if each]
     rows = []
@@ -29,12 +36,14 @@ def write_profile(report: _reports.DecodeBenchmark, unfused: _reports.DecodeBenc
         rows.append(row)
     output.write("\n")
     output.write_table(["Role", *figures], rows, numeric=figures)
+    if mhc_unfused:
+        output.write(f"\nWith only mHC unfused, the step takes {mhc_unfused['step_microseconds']:.0f} µs.\n")
 
 
 def _costs(report: _reports.DecodeBenchmark) -> dict[str, _Cost]:
     groups: dict[str, list[_reports.RoleProfile]] = {}
     for role in report["profile"]:
-        name = "rope and attention" if role["role"] in _ATTENTION_ROLES else role["role"]
+        name = _ROW_OF_ROLE.get(role["role"], role["role"])
         groups.setdefault(name, []).append(role)
     total = _add_up(report["profile"])
     return {name: _add_up(roles) for name, roles in groups.items()} | {

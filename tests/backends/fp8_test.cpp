@@ -196,6 +196,7 @@ TEST_P(LinearFp8, EachGroupHasItsOwnScale) {
 }
 
 TEST_P(LinearFp8, AwkwardShapesAndOutputs) {
+  expect_agreement({random_weights({kFp8, 1, 16, 8352}, 1), {}, Activations::kFp8}, {1, 9});
   for (const int64_t columns : {32, 160, 352, 2880}) {
     const LinearProblem joined{
         random_weights({kFp8, 1, 0, columns}, 2, {144, 16, 27}).with_bias(), {}, Activations::kFp8};

@@ -1,4 +1,4 @@
-// Quantises a layer's input, once for all of a token's experts. A warp takes one group of one token.
+// Quantises a layer's input, once for all of a token's experts. A block takes one group of one token.
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/pipeline/fp8_operands.cuh"
 #include "nybble/backends/cuda/pipeline/launchers.h"
@@ -9,7 +9,7 @@ namespace {
 
 using namespace pipeline;
 
-constexpr int kWarps = 4;
+constexpr int kMostThreads = 256;
 
 // 32 neighbouring bf16 values of one token.
 struct alignas(16) Run {
@@ -38,27 +38,35 @@ struct alignas(16) Run {
   }
 };
 
-// `input` is the first group's columns.
-__global__ void __launch_bounds__(kWarps * 32)
+// `input` is the first group's columns. A thread keeps its first run in registers, so only a row with more
+// runs than a block has threads is read twice.
+__global__ void __launch_bounds__(kMostThreads)
     quantize_input_kernel(const MatrixView input, const Fp8Buffers fp8) {
-  const int64_t token = int64_t{blockIdx.x} * kWarps + warp_index();
+  __shared__ float warp_greatest[kMostThreads / 32];
+  const int64_t token = blockIdx.x;
+  const auto* row = reinterpret_cast<const Run*>(input.row<Bf16>(token) + blockIdx.y * input.columns);
+  const auto runs = static_cast<int>(input.columns / kRunColumns);
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
-  if (token >= input.rows) return;
 
-  const auto* row = reinterpret_cast<const Run*>(input.row<Bf16>(token) + blockIdx.y * input.columns);
-  const int64_t target_row = blockIdx.y * input.rows + token;
-  const auto runs = static_cast<int>(input.columns / kRunColumns);
-  float greatest = 0;
-#pragma unroll 2
-  for (int run = lane_index(); run < runs; run += 32)
+  const Run own = row[min(static_cast<int>(threadIdx.x), runs - 1)];
+  float greatest = fmaxf(0, own.greatest_magnitude());
+#pragma unroll 1
+  for (int run = threadIdx.x + blockDim.x; run < runs; run += blockDim.x)
     greatest = fmaxf(greatest, Run(row[run]).greatest_magnitude());
-  const float scale = fp8_activation_scale(warp_max(greatest));
-  if (lane_index() == 0) fp8.input_scales[target_row] = scale;
+  greatest = warp_max(greatest);
+  if (lane_index() == 0) warp_greatest[threadIdx.x / 32] = greatest;
+  __syncthreads();
+  const float scale =
+      fp8_activation_scale(warp_max(lane_index() < blockDim.x / 32 ? warp_greatest[lane_index()] : 0));
+
+  const int64_t target_row = blockIdx.y * input.rows + token;
+  if (threadIdx.x == 0) fp8.input_scales[target_row] = scale;
   const float inverse_scale = 1 / scale;
   auto* target = reinterpret_cast<uint4*>(fp8.input + target_row * input.columns);
+  if (threadIdx.x < runs) own.store_fp8(inverse_scale, target + 2 * threadIdx.x);
 #pragma unroll 1
-  for (int run = lane_index(); run < runs; run += 32)
+  for (int run = threadIdx.x + blockDim.x; run < runs; run += blockDim.x)
     Run(row[run]).store_fp8(inverse_scale, target + 2 * run);
 }
 
@@ -66,8 +74,9 @@ __global__ void __launch_bounds__(kWarps * 32)
 
 void launch_fp8_quantizer(const MatrixView& input, const Fp8Buffers& fp8, const LaunchContext& context,
                           int groups) {
-  launch(quantize_input_kernel, {dim3(ceil_div(input.rows, kWarps), groups), kWarps * 32}, context,
-         input.slice_columns(0, input.columns / groups), fp8);
+  const MatrixView first = input.slice_columns(0, input.columns / groups);
+  const auto threads = std::min<int64_t>(round_up(first.columns / kRunColumns, 32), kMostThreads);
+  launch(quantize_input_kernel, {dim3(input.rows, groups), static_cast<int>(threads)}, context, first, fp8);
 }
 
 }  // namespace nybble::cuda

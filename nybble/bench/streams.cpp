@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <thread>
 
-#include "nybble/bench/routing.h"
+#include "nybble/backends/host/routing.h"
+#include "nybble/core/random.h"
 
 namespace nybble::bench {
 namespace {
@@ -25,8 +27,8 @@ std::vector<Prompt> random_prompts(const Streams& streams, int64_t vocabulary) {
   return prompts;
 }
 
-// By a layer's operation and weights, each step's [streams, experts] router logits.
-using RoutingHistory = std::map<std::pair<const MoeOp*, const std::byte*>, std::vector<std::vector<float>>>;
+// By a layer's operation and weights, each step's [streams, top_k] experts.
+using RoutingHistory = std::map<std::pair<const MoeOp*, const std::byte*>, std::vector<std::vector<int32_t>>>;
 
 // Mean distinct experts over every layer and every run of `window` steps, and the same under uniform routing.
 std::pair<double, double> experts_per_window(const RoutingHistory& history, int64_t window) {
@@ -36,25 +38,48 @@ std::pair<double, double> experts_per_window(const RoutingHistory& history, int6
   for (const auto& [layer, steps] : history) {
     const MoeOp* op = layer.first;
     for (auto step = steps.begin(); steps.end() - step >= window; ++windows) {
-      std::vector<float> logits;
-      for (const auto end = step + window; step != end; ++step)
-        logits.insert(logits.end(), step->begin(), step->end());
-      touched += static_cast<double>(std::ranges::count(touched_experts(*op, logits), true));
-      uniform +=
-          op->expected_experts(std::ssize(logits) / op->router_experts()) - (op->shared_expert ? 1 : 0);
+      const int64_t tokens = window * std::ssize(*step) / op->top_k;
+      std::set<int32_t> experts;
+      for (const auto end = step + window; step != end; ++step) experts.insert(step->begin(), step->end());
+      touched += static_cast<double>(experts.size());
+      uniform += op->expected_experts(tokens) - (op->shared_expert ? 1 : 0);
     }
   }
   return {touched / windows, uniform / windows};
 }
 
-std::vector<float> download_logits(Device& device, const MatrixView& logits, int64_t experts) {
-  std::vector<float> values(logits.rows * experts);
-  std::vector<float> padded((logits.rows - 1) * logits.row_stride + experts);
-  device.download(padded.data(), logits.data, std::ssize(padded) * size_of(logits.dtype));
-  for (int64_t row = 0; row < logits.rows; ++row) {
-    std::copy_n(&padded[row * logits.row_stride], experts, &values[row * experts]);
-  }
+template <class Element>
+std::vector<Element> download(Device& device, const Element* source, int64_t count) {
+  std::vector<Element> values(count);
+  device.download(values.data(), source, count * int64_t{sizeof(Element)});
   return values;
+}
+
+// [tokens, top_k]
+std::vector<int32_t> download_choices(Device& device, const MoeOp& op, const RouterInput& router) {
+  const MatrixView& logits = router.values;
+  std::vector<int32_t> experts;
+  if (op.routes_by_token) {
+    const TokenRouting& hashed = router.by_token;
+    for (int32_t id : download(device, hashed.token_ids, logits.rows)) {
+      if (id < 0) id = std::max(0, download(device, hashed.draws + ~id, 1).front());
+      std::ranges::copy(download(device, hashed.table + int64_t{id} * op.top_k, op.top_k),
+                        std::back_inserter(experts));
+    }
+    return experts;
+  }
+  const std::vector<float> values =
+      download(device, logits.row<float>(0), (logits.rows - 1) * logits.row_stride + logits.columns);
+  const std::vector<float> bias = router.selection_bias != nullptr
+                                      ? download(device, router.selection_bias, logits.columns)
+                                      : std::vector<float>();
+  std::vector<host::ExpertChoice> choices(op.top_k);
+  for (int64_t token = 0; token < logits.rows; ++token) {
+    host::route_token(op, &values[token * logits.row_stride], choices.data(),
+                      bias.empty() ? nullptr : bias.data());
+    std::ranges::transform(choices, std::back_inserter(experts), &host::ExpertChoice::expert);
+  }
+  return experts;
 }
 
 }  // namespace
@@ -89,7 +114,7 @@ std::optional<RoutingHealth> measure_routing(Engine& engine, const Streams& stre
     const auto* arguments = std::any_cast<const MoeOp::Arguments*>(any_arguments);
     if (arguments->tokens() != streams.count) return;
     auto& steps = history[{op, arguments->down.data}];
-    steps.push_back(download_logits(engine.device(), arguments->router.values, op->router_experts()));
+    steps.push_back(download_choices(engine.device(), *op, arguments->router));
     if (std::ssize(steps) > std::min(streams.decode_steps, kMostRoutingSteps)) steps.erase(steps.begin());
   };
   run_streams(engine, streams, {.launch = record});

@@ -1,4 +1,4 @@
 nybble_library(bench
-  SOURCES decode.cpp fusion.cpp mhc.cpp moe.cpp moe_checker.cpp moe_shape.cpp profile.cpp quantize.cpp
+  SOURCES decode.cpp drafting.cpp fusion.cpp mhc.cpp moe.cpp moe_checker.cpp moe_shape.cpp profile.cpp quantize.cpp
           routing.cpp streams.cpp verify_step.cpp
   USES engine)

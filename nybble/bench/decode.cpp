@@ -77,6 +77,7 @@ DecodeResult benchmark_decode(Model model, const DecodeOptions& options, const P
                       .checkpoint_bytes = model.checkpoint_bytes};
   result.output_tokens = options.output_tokens.value_or(result.device.backend == Backend::kCuda ? 256 : 16);
   check_options(options.engine, model.max_positions);
+  check_acceptance_length(options.acceptance_length, options.engine.speculative_config);
   const int64_t limit = options.engine.max_model_len.value_or(model.max_positions);
   require(result.context_tokens >= 1, "the context must be at least 1 token, not ", result.context_tokens);
   require(result.output_tokens >= 1, "the steps to time (--max-tokens) must be at least 1, not ",
@@ -94,11 +95,16 @@ DecodeResult benchmark_decode(Model model, const DecodeOptions& options, const P
   engine_options.max_num_batched_tokens =
       std::max(step_limits(engine_options, result.device).tokens, 2 * result.streams - 1);
   const int64_t lead = head_start(result, step_limits(engine_options, result.device));
-  const int64_t length = result.context_tokens + lead + result.output_tokens + 1;
+  // With drafts, it takes more tokens to make as many steps.
+  const auto most_tokens =
+      std::llround(static_cast<double>(lead + result.output_tokens) * options.acceptance_length.value_or(1));
+  const int64_t length = result.context_tokens + most_tokens + 1;
   require(length <= limit, "the first of ", result.streams, " streams would reach ", length,
           " tokens, which is more than the model's context length, ", limit);
   if (!engine_options.max_model_len) engine_options.max_model_len = length;
-  engine_options.speculative_config = speculation_to_time(options.draft_lengths, result.output_tokens);
+  const std::optional<SpeculationOptions>& drafter = options.engine.speculative_config;
+  engine_options.speculative_config =
+      speculation_to_time(options.draft_lengths, result.output_tokens, drafter);
   if (options.mhc_apart) keep_mhc_apart(model.program);
   const Clock::time_point start = Clock::now();
   Engine engine(std::move(model), engine_options, progress);
@@ -113,8 +119,14 @@ DecodeResult benchmark_decode(Model model, const DecodeOptions& options, const P
   result.routing = measure_routing(engine, streams_for(std::min(kRoutingSteps, result.output_tokens)));
   timed_pass(engine, streams_for(result.output_tokens), result);
   result.verify_steps = time_verify_steps(engine, streams_for(result.output_tokens), options.draft_lengths);
+  if (drafter)
+    result.drafting =
+        time_drafting(engine, streams_for(most_tokens - lead), *drafter, options.acceptance_length);
   measure_floor(engine, middle_context(result) + lead / 2, result);
-  if (options.profile) result.profile = profile_step(engine, middle_context(result));
+  if (!options.profile) return result;
+  result.profile = profile_step(engine, middle_context(result));
+  for (VerifyStepTiming& step : result.verify_steps)
+    step.profile = profile_step(engine, middle_context(result), step.draft_tokens);
   return result;
 }
 

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "nybble/bench/drafting.h"
 #include "nybble/bench/profile.h"
 #include "nybble/bench/streams.h"
 #include "nybble/bench/verify_step.h"
@@ -19,6 +20,7 @@ struct DecodeOptions {
   std::vector<int64_t> draft_lengths = {};  // of verify steps, to time as well
   int64_t streams = 1;                      // that decode at once, each after its own context
   bool mhc_apart = false;  // mHC's post and pre are left unfused, and all else as the engine's options say
+  std::optional<double> acceptance_length = {};  // see time_drafting()
 };
 
 struct DecodeResult {
@@ -42,6 +44,7 @@ struct DecodeResult {
   std::vector<std::string> warnings;     // the engine's
   std::vector<RoleProfile> profile;      // if it was asked for
   std::vector<VerifyStepTiming> verify_steps;
+  std::vector<DraftingTiming> drafting;  // with a drafter, which the figures above leave idle
 };
 
 // `progress` counts bytes loaded. `while_waiting` is called often, and may throw to stop.

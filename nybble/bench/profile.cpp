@@ -8,13 +8,11 @@
 namespace nybble::bench {
 namespace {
 
-std::vector<RoleProfile> roles_of(const ProgramPlan& plan, int64_t context) {
-  const std::vector<RolePlan>& operations = plan.operations;
-  const bool fused = std::ranges::count(operations, "rope_attention", &RolePlan::role) > 0;
+std::vector<RoleProfile> roles_of(const Executor& executor, const StepInput& step, int64_t context) {
+  const ProgramPlan& plan = executor.plan();
   std::vector<RoleProfile> roles;
-  for (const RolePlan& operation : operations) {
-    if (operation.role.starts_with("prompt_") || operation.role == "draft_attention") continue;
-    if (fused && (operation.role == "rope" || operation.role == "decode_attention")) continue;
+  for (const RolePlan& operation : plan.operations) {
+    if (operation.role != "sample" && !executor.launches(operation.role, step)) continue;
     auto role = std::ranges::find(roles, operation.role, &RoleProfile::role);
     if (role == roles.end()) role = roles.insert(role, {operation.role});
     role->launches += operation.calls;
@@ -27,35 +25,41 @@ std::vector<RoleProfile> roles_of(const ProgramPlan& plan, int64_t context) {
 
 }  // namespace
 
-std::vector<RoleProfile> profile_step(Engine& engine, int64_t context) {
+std::vector<RoleProfile> profile_step(Engine& engine, int64_t context, int64_t draft_tokens) {
   Device& device = engine.device();
   const Executor& executor = engine.executor();
   const StateLayout& layout = executor.plan().state;
-  const int32_t token = 0;
-  const SamplingRow greedy;
+  const int64_t count = 1 + draft_tokens;
+  context = std::max(context, count);
+  std::vector<int32_t> tokens(count);
+  std::iota(tokens.begin(), tokens.end(), 0);
+  const std::vector<SamplingRow> greedy(count);
   std::vector<PageTable> tables;
   for (size_t table = 0; table < layout.tables().size(); ++table) {
     const int64_t pages = layout.pages_for(context, table);
     PageTable& numbers = tables.emplace_back(pages, kNoBlock);
-    std::iota(numbers.begin() + layout.first_page_read(table, context - 1), numbers.end(), 0);
+    std::iota(numbers.begin() + layout.first_page_read(table, context - count), numbers.end(), 0);
   }
   const int32_t slot = executor.state().scratch_slot();
-  const SequenceRun run{.tokens = {&token, 1},
-                        .first_position = context - 1,
+  const SequenceRun run{.tokens = tokens,
+                        .first_position = context - count,
                         .tables = tables,
-                        .draws = {&greedy, 1},
-                        .slot = {.slot = slot, .source = slot}};
-  StepMetadata metadata(device, layout, {.tokens = 1, .sequences = 1}, context);
-  const StepView step = metadata.upload({&run, 1});
-  const Buffer draw = device.allocate(sizeof(int32_t), "a sampled token");
+                        .draws = greedy,
+                        .slot = {.slot = slot,
+                                 .source = slot,
+                                 .replayed_tokens = static_cast<int32_t>(draft_tokens > 0 ? count : 0)}};
+  StepMetadata metadata(device, layout, {count, 1, draft_tokens}, context);
+  StepView step = metadata.upload({&run, 1});
+  step.input.logit_count = count;
+  const Buffer draw = device.allocate(count * int64_t{sizeof(int32_t)}, "sampled tokens");
 
-  std::vector<RoleProfile> roles = roles_of(executor.plan(), context);
+  std::vector<RoleProfile> roles = roles_of(executor, step.input, context);
   for (RoleProfile& role : roles) {
     const auto queue = [&] {
       executor.run_body(step.input, {role.role});
-      executor.run_head(step.input, nullptr, 1, {role.role});
+      executor.run_head(step.input, nullptr, count, {role.role});
       if (role.role != "sample") return;
-      executor.sample({executor.logits(1), step.draws.sampling, reinterpret_cast<int32_t*>(draw.get())});
+      executor.sample({executor.logits(count), step.draws.sampling, reinterpret_cast<int32_t*>(draw.get())});
     };
     role.launches = device.count_launches(queue).value_or(role.launches);
     require(role.launches > 0, "a decode step launches nothing for the role ", role.role);

@@ -57,17 +57,20 @@ std::vector<VerifyStepTiming> time_verify_steps(Engine& engine, const Streams& s
 }
 
 std::optional<SpeculationOptions> speculation_to_time(std::span<const int64_t> draft_lengths,
-                                                      int64_t decode_steps) {
-  if (draft_lengths.empty()) return std::nullopt;
+                                                      int64_t decode_steps,
+                                                      const std::optional<SpeculationOptions>& given) {
+  if (draft_lengths.empty()) return given;
   for (const int64_t length : draft_lengths) {
     require(length >= 0, "num_speculative_tokens must be at least 0, not ", length);
+    require(!given || length <= given->num_speculative_tokens, "a step cannot verify ", length,
+            " drafted tokens, which is more than --speculative-config has");
     // The step after a timed one must ask for a draft too.
     const int64_t least_steps = std::max<int64_t>(length + 1, 3);
     require(decode_steps >= least_steps, "to time a step that verifies ", length,
             " drafted tokens, the steps to time (--max-tokens) must be at least ", least_steps, ", not ",
             decode_steps);
   }
-  return SpeculationOptions{std::max<int64_t>(std::ranges::max(draft_lengths), 1)};
+  return given.value_or(SpeculationOptions{std::max<int64_t>(std::ranges::max(draft_lengths), 1)});
 }
 
 }  // namespace nybble::bench

@@ -7,6 +7,7 @@
 #include "nybble/core/byte_size.h"
 #include "nybble/engine/checked_device.h"
 #include "nybble/engine/fallbacks.h"
+#include "nybble/engine/step_cost.h"
 
 namespace nybble {
 namespace {
@@ -44,7 +45,7 @@ Engine::Engine(std::unique_ptr<Device> device, Model&& model, const EngineOption
                             device_->free_memory())),
       limits_(with_sequences(step_limits(options, description_), budget_.sequences)),
       pools_(executor_.plan().state, budget_.capacity),
-      scheduler_({limits_, rules_.vocabulary, options.enable_prefix_caching, rules_.end_tokens}, pools_),
+      scheduler_({limits_, rules_.vocabulary, options.enable_prefix_caching, rules_.end_tokens, budget_.max_model_len}, pools_),
       runner_(
           *device_, executor_,
           {.limits = limits_, .max_model_len = budget_.max_model_len, .use_graphs = !options.enforce_eager}),
@@ -53,7 +54,11 @@ Engine::Engine(std::unique_ptr<Device> device, Model&& model, const EngineOption
   warnings_.insert(warnings_.end(), budget_.warnings.begin(), budget_.warnings.end());
   rules_.max_model_len = budget_.max_model_len;
   executor_.load(*device_, budget_.capacity, model.release, progress);
-  scheduler_.use_drafter(make_drafter(options));
+  if (executor_.has_drafter()) {
+    scheduler_.use_model_drafter(draft_policy(options.speculative_config.value_or(SpeculationOptions{}).adaptive));
+  } else {
+    scheduler_.use_drafter(make_drafter(options));
+  }
   loop_ = std::make_unique<EngineLoop>(scheduler_, runner_);
 }
 
@@ -128,6 +133,33 @@ void Engine::observe(StepObservers observers) {
 void Engine::use_drafter(std::shared_ptr<Drafter> drafter) {
   require(!drafter || limits_.draft_tokens > 0, "a drafter needs an engine with a speculative_config");
   loop().between_steps([&] { scheduler_.use_drafter(std::move(drafter)); });
+}
+
+void Engine::use_model_drafter(bool adaptive) {
+  require(executor_.has_drafter(), "the model has no drafter of its own");
+  loop().between_steps([&] {
+    pools_.forget_prefixes();  // they may lack the drafter's rows
+    scheduler_.use_model_drafter(draft_policy(adaptive));
+  });
+}
+
+void Engine::record_drafts(bool is_on) {
+  loop().between_steps([&] { runner_.drafter().record(is_on); });
+}
+
+std::vector<DraftRecord> Engine::take_drafts() {
+  std::vector<DraftRecord> records;
+  loop().between_steps([&] { records = runner_.drafter().take_records(); });
+  return records;
+}
+
+DraftPolicy Engine::draft_policy(bool adaptive) const {
+  if (!adaptive) return DraftPolicy(limits_.draft_tokens);
+  return DraftPolicy(limits_.draft_tokens, [this](int64_t sequences, int64_t draft_tokens) {
+    constexpr double kOverheadMicroseconds = 20;  // of a step's copies and the starts of its graphs
+    return kOverheadMicroseconds + model_microseconds(executor_, sequences, draft_tokens) +
+           drafter_microseconds(executor_, sequences, draft_tokens);
+  });
 }
 
 PlanReport Engine::plan() const {

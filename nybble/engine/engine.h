@@ -49,9 +49,15 @@ class Engine {
   void warm_up();
   void reset_prefix_cache();
   void observe(StepObservers observers);
-  // Replaces prompt lookup, in an engine with a speculative_config. Null turns drafting off. The drafter is
+  // Replaces the drafter of an engine with a speculative_config. Null turns drafting off. The drafter is
   // called on the engine's thread.
   void use_drafter(std::shared_ptr<Drafter> drafter);
+  // Goes back to the model's own, which starts to measure its acceptance afresh. It drafts poorly for a request
+  // that it has missed a part of.
+  void use_model_drafter(bool adaptive);
+  // Keeps each token that the model's drafter makes from now on, with its logits, until they are taken.
+  void record_drafts(bool is_on);
+  std::vector<DraftRecord> take_drafts();
 
   // Only for use while no request is open.
   [[nodiscard]] Device& device() const { return *device_; }
@@ -62,6 +68,7 @@ class Engine {
 
  private:
   [[nodiscard]] bool is_forked() const;
+  [[nodiscard]] DraftPolicy draft_policy(bool adaptive) const;
 
   std::unique_ptr<Device> device_;  // first, because its memory must be freed before it is
   DeviceDescription description_;   // with any kernels that failed their check

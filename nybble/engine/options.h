@@ -14,12 +14,15 @@ namespace nybble {
 // Positions are int32.
 constexpr int64_t kLongestRequest = 1 << 30;
 
-// Speculative decoding, by prompt lookup.
+// Speculative decoding, by prompt lookup or with a drafter of the model's own.
 struct SpeculationOptions {
   int64_t num_speculative_tokens = 0;  // the longest draft
   // The lengths of match that are looked for. A default gives way to the other, if only that is given.
   std::optional<int64_t> prompt_lookup_min = {};
   std::optional<int64_t> prompt_lookup_max = {};
+  // In place of prompt lookup. The model must have been opened with it, as ModelOptions::drafter.
+  std::optional<DrafterOptions> drafter = {};
+  bool adaptive = true;  // its drafts are only as long as pays at the load and the measured acceptance
 };
 
 // Where vLLM has an option for the same thing, the name is vLLM's.
@@ -45,7 +48,7 @@ struct EngineOptions {
 void check_options(const EngineOptions& options, int64_t max_positions);
 
 StepLimits step_limits(const EngineOptions& options, const DeviceDescription& device);
-// Null without speculation.
+// Prompt lookup, or null without speculation.
 std::shared_ptr<Drafter> make_drafter(const EngineOptions& options);
 // Refuses activations that the device does not compute in.
 ExecutorOptions executor_options(const EngineOptions& options, const DeviceDescription& device);

@@ -4,11 +4,11 @@
 #include <array>
 #include <iomanip>
 
-#include "nybble/backends/cuda/product/cost.h"
 #include "nybble/core/byte_size.h"
 #include "nybble/engine/checked_device.h"
 #include "nybble/engine/fallbacks.h"
 #include "nybble/engine/memory_budget.h"
+#include "nybble/engine/step_cost.h"
 #include "nybble/plan/presets.h"
 
 namespace nybble {
@@ -45,26 +45,6 @@ int64_t describe_target(const std::string& device, const PlanQuestion& question,
   }
   report.device.memory_bytes = question.memory_bytes.value_or(report.device.memory_bytes);
   return free_when_idle(report.device);
-}
-
-// The sum of the chosen kernels' costs. A plan keeps each cost for the end of its range only, so this one is
-// made for single tokens.
-double decode_step_microseconds(const Model& model, EngineOptions options, const DeviceDescription& device) {
-  options.max_num_batched_tokens = 1;
-  options.speculative_config.reset();
-  const ProgramPlan plan = plan_program(model, options, device);
-  const bool fused = std::ranges::count(plan.operations, "rope_attention", &RolePlan::role) > 0;
-  double microseconds = 0;
-  for (const RolePlan& operation : plan.operations) {
-    const std::string_view role = operation.role;
-    if (role.starts_with("prompt_") || (fused && (role == "rope" || role == "decode_attention"))) continue;
-    // Only the costs of products include their launches.
-    const bool is_product = operation.bytes_per_decoded_token > 0;
-    microseconds +=
-        static_cast<double>(operation.calls) * (operation.plan.range_for(1).chosen().assessment.microseconds +
-                                                (is_product ? 0 : cuda::kLaunchMicroseconds));
-  }
-  return microseconds;
 }
 
 ContextEstimate estimate(const PlanReport& report, int64_t tokens) {
@@ -151,9 +131,10 @@ PlanReport plan_model(const Model& model, const EngineOptions& options, const Pl
   const auto plan_for = [&](const DeviceDescription& device) { return plan_program(model, options, device); };
   const int64_t free_bytes = describe_target(options.device, question, plan_for, report);
   report.free_bytes = free_bytes;
-  report.program = plan_for(report.device);
+  const Executor executor(model.program, report.device, executor_options(options, report.device, model));
+  report.program = executor.plan();
   if (question.with_speed && report.device.backend == Backend::kCuda)
-    report.step_microseconds = decode_step_microseconds(model, options, report.device);
+    report.step_microseconds = model_microseconds(executor, 1);
   try {
     const MemoryBudget budget =
         budget_memory(report.program, model.max_positions, options, report.device, free_bytes);

@@ -10,10 +10,11 @@ namespace {
 
 constexpr int64_t kPageEntryBytes = sizeof(int32_t);
 
-// A token has at most one piece and one wave, and is sampled at most once. That makes eight int32 at most.
+// A token has at most one piece and one wave, and is sampled at most once. That makes nine int32 at most.
 int64_t most_array_bytes(StepLimits limits) {
-  constexpr int64_t kArrays = 11;
-  return (limits.tokens + 1) * int64_t{8 * sizeof(int32_t) + sizeof(SlotRow) + sizeof(SamplingRow)} +
+  constexpr int64_t kArrays = 13;
+  return (limits.tokens + 1) *
+             int64_t{9 * sizeof(int32_t) + sizeof(SlotRow) + sizeof(SamplingRow) + sizeof(DrawnRun)} +
          kArrays * Upload::kAlignment;
 }
 
@@ -51,11 +52,13 @@ StepView StepMetadata::upload(std::span<const SequenceRun> runs) {
   cut_into_waves(runs);
   gather_tokens(input);
   gather_logit_rows(runs);
+  gather_drafting(runs, step.drafting);
   gather_waves();
-  const auto [run_starts, token_ids, token_sequences, positions, slots, draw_rows, draw_sampling, scored_rows,
-              scored_sampling, wave_run_starts, wave_token_sequences] =
-      arrays_.send(run_starts_, token_ids_, token_sequences_, positions_, slots_, draws_.rows,
-                   draws_.sampling, scored_.rows, scored_.sampling, wave_run_starts_, wave_token_sequences_);
+  const auto [run_starts, token_ids, token_sequences, positions, slots, next_token_ids, drawn_runs, draw_rows,
+              draw_sampling, scored_rows, scored_sampling, wave_run_starts, wave_token_sequences] =
+      arrays_.send(run_starts_, token_ids_, token_sequences_, positions_, slots_, next_token_ids_,
+                   drawn_runs_, draws_.rows, draws_.sampling, scored_.rows, scored_.sampling,
+                   wave_run_starts_, wave_token_sequences_);
   input.tokens = std::ssize(token_ids_);
   input.token_ids = token_ids;
   input.batch.run_starts = run_starts;
@@ -64,7 +67,9 @@ StepView StepMetadata::upload(std::span<const SequenceRun> runs) {
   input.slots = slots;
   step.draws = draws_.on_device(draw_rows, draw_sampling);
   step.scored = scored_.on_device(scored_rows, scored_sampling);
-  upload_page_tables(input);
+  if (!next_token_ids_.empty()) step.drafting.next_token_ids = next_token_ids;
+  step.drafting.device_runs = drawn_runs;
+  upload_page_tables(step);
   locate_waves(wave_run_starts, wave_token_sequences, input);
   return step;
 }
@@ -136,6 +141,33 @@ void StepMetadata::gather_logit_rows(std::span<const SequenceRun> runs) {
   }
 }
 
+// Padding has no order, and keeps token 0.
+void StepMetadata::gather_drafting(std::span<const SequenceRun> runs, DraftView& view) {
+  drawn_runs_.clear();
+  next_token_ids_.assign(runs.front().drafting ? token_ids_.size() : 0, 0);
+  int32_t draw = 0;
+  for (const int32_t* row = token_rows_.data(); const SequenceRun& run : runs) {
+    if (!run.drafting) break;
+    const DraftOrder& order = *run.drafting;
+    const int64_t undrawn = std::ssize(run.tokens) - std::ssize(run.draws);
+    for (int64_t next = 1; next <= undrawn; ++next)
+      next_token_ids_[*row++] = next < std::ssize(run.tokens) ? run.tokens[next] : order.next_token;
+    if (run.draws.empty()) continue;
+
+    const DrawnRun drawn{.first_row = *row,
+                         .position = positions_[*row],
+                         .first_draw = draw,
+                         .draft_tokens = static_cast<int32_t>(run.draws.size() - 1),
+                         .sequence = token_sequences_[*row],
+                         .temperature = order.sampling.greedy() ? 0 : order.sampling.temperature,
+                         .seed = order.sampling.seed};
+    drawn_runs_.insert(order.tokens > 0 ? drawn_runs_.begin() + view.rows++ : drawn_runs_.end(), drawn);
+    view.passes = std::max(view.passes, order.tokens);
+    for (size_t count = run.draws.size(); count > 0; --count) next_token_ids_[*row++] = ~draw++;
+  }
+  view.runs = drawn_runs_;
+}
+
 void StepMetadata::gather_waves() {
   wave_run_starts_.clear();
   wave_token_sequences_.clear();
@@ -170,10 +202,11 @@ void StepMetadata::locate_waves(const int32_t* run_starts, const int32_t* token_
 }
 
 // A table is as wide as max_model_len, and only the columns in use are sent.
-void StepMetadata::upload_page_tables(StepInput& input) {
+void StepMetadata::upload_page_tables(StepView& step) {
+  StepInput& input = step.input;
   std::span<const Piece> pieces = pieces_;
   while (pieces.back().run->tokens.empty()) pieces = pieces.first(pieces.size() - 1);
-  const int64_t longest = std::ranges::max(pieces, {}, &Piece::end_position).end_position;
+  const int64_t longest = std::ranges::max(pieces, {}, &Piece::reach).reach();
   const int64_t tables = std::ssize(layout_.tables());
   const int64_t most_row_bytes = layout_.pages_for(longest, tables - 1) * kPageEntryBytes;
   auto* row = reinterpret_cast<int32_t*>(page_staging_.next(tables * std::ssize(pieces) * most_row_bytes));
@@ -185,12 +218,13 @@ void StepMetadata::upload_page_tables(StepInput& input) {
     for (const Piece& piece : pieces) {
       // No kernel reads behind a window, but none could then leave the cache either.
       std::ranges::transform(
-          std::span(piece.run->tables[table]).first(layout_.pages_for(piece.end_position, table)),
+          std::span(piece.run->tables[table]).first(layout_.pages_for(piece.reach(), table)),
           std::exchange(row, row + width), [](int32_t page) { return std::max(page, 0); });
     }
     device_->queue_copy({target + table * table_entries_, source, row_bytes, std::ssize(pieces),
                          row_entries_ * kPageEntryBytes, row_bytes});
   }
+  step.drafting.pages = static_cast<int32_t>(most_row_bytes / kPageEntryBytes);
   input.batch.page_table = target;
   input.batch.page_table_stride = static_cast<int32_t>(row_entries_);
   input.table_stride = table_entries_;

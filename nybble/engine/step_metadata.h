@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "nybble/engine/transfer.h"
+#include "nybble/ops/drafting.h"
 #include "nybble/program/operands.h"
 #include "nybble/scheduling/runner.h"
 
@@ -17,11 +18,22 @@ struct LogitRows {
   bool has_reports = false;
 };
 
+// What the model's drafter needs of a step. It is empty if the runs have no DraftOrder.
+struct DraftView {
+  const int32_t* next_token_ids = nullptr;  // [tokens] in device memory; a negative one is a draw of this step
+  std::span<const DrawnRun> runs = {};      // the first `rows` draft, and the others only verify
+  const DrawnRun* device_runs = nullptr;
+  int32_t rows = 0;
+  int32_t passes = 0;
+  int32_t pages = 0;  // the most that any row of a page table has
+};
+
 // Where a step's description is in device memory.
 struct StepView {
   StepInput input;
   LogitRows draws = {};
   LogitRows scored = {};
+  DraftView drafting = {};
 };
 
 // Sends all that the model must know about a step. The addresses in its StepInput depend only on the
@@ -32,6 +44,7 @@ class StepMetadata {
 
   // The last runs may be empty. The result is valid until the next call.
   StepView upload(std::span<const SequenceRun> runs);
+  [[nodiscard]] int64_t page_table_stride() const { return row_entries_; }
 
  private:
   // Host copies, which are members only so that their memory is reused.
@@ -50,14 +63,18 @@ class StepMetadata {
     int64_t end_position;
     int64_t first_token;  // counted in the order of the runs
     SlotRow slots;
+
+    // A drafter's later passes write past the run.
+    [[nodiscard]] int64_t reach() const { return end_position + std::max(run->tokens_to_draft() - 1, 0); }
   };
 
   void cut_into_waves(std::span<const SequenceRun> runs);
   void gather_tokens(StepInput& input);
   void gather_logit_rows(std::span<const SequenceRun> runs);
+  void gather_drafting(std::span<const SequenceRun> runs, DraftView& view);
   void gather_waves();
   void locate_waves(const int32_t* run_starts, const int32_t* token_sequences, StepInput& input);
-  void upload_page_tables(StepInput& input);
+  void upload_page_tables(StepView& step);
 
   Device* device_;
   StateLayout layout_;
@@ -72,6 +89,8 @@ class StepMetadata {
   std::vector<SlotRow> slots_;
   Rows draws_;
   Rows scored_;
+  std::vector<int32_t> next_token_ids_;
+  std::vector<DrawnRun> drawn_runs_;
   // Each wave's, counted from its own start. Empty if there is only one.
   std::vector<int32_t> wave_run_starts_;
   std::vector<int32_t> wave_token_sequences_;

@@ -16,8 +16,8 @@ Element* elements_of(const Buffer& buffer) {
 
 }  // namespace
 
-StepRunner::SamplerOutput::SamplerOutput(Device& device, int64_t rows)
-    : token_buffer(device.allocate(rows * int64_t{sizeof(int32_t)}, "sampled tokens")),
+StepRunner::SamplerOutput::SamplerOutput(Device& device, int64_t rows, int64_t drafts)
+    : token_buffer(device.allocate((rows + drafts) * int64_t{sizeof(int32_t)}, "sampled tokens")),
       report_buffer(device.allocate(rows * int64_t{sizeof(LogprobReport)}, "log-probabilities")),
       tokens(elements_of<int32_t>(token_buffer)),
       reports(elements_of<LogprobReport>(report_buffer)),
@@ -37,11 +37,23 @@ StepRunner::StepRunner(Device& device, const Executor& executor, const RunnerOpt
       acts_as_gpu_(device.description().backend != Backend::kCpu),
       metadata_(device, executor.plan().state, options.limits, options.max_model_len),
       adjustments_(device),
-      draws_(device, options.limits.draws()),
-      scored_(device, options.limits.tokens) {}
+      draws_(device, options.limits.draws(), options.limits.draft_tokens * options.limits.drafter_rows()),
+      scored_(device, options.limits.tokens) {
+  if (!executor.has_drafter()) return;
+  drafter_.emplace(device, executor, options.limits, metadata_.page_table_stride(), draws_.tokens,
+                   options.use_graphs && acts_as_gpu_);
+}
+
+DraftRunner& StepRunner::drafter() {
+  if (!drafter_) fail("the model has no drafter of its own");
+  return *drafter_;
+}
 
 void StepRunner::forward(std::span<const SequenceRun> runs) {
+  if (runs.front().drafting && std::ranges::any_of(runs, &SequenceRun::has_draft))
+    await_drafts_ = drafter().download_drafts();
   const std::optional<int64_t> size = graph_size(runs);
+  step_is_graph_ = size.has_value();
   step_ = size ? queue_graph(runs, *size) : queue_eagerly(runs);
 }
 
@@ -60,8 +72,15 @@ void StepRunner::sample(std::span<const DrawAdjustment> adjustments) {
                        .token_ids = scored_.tokens + first,
                        .reports = scored_.reports + first});
   });
+  const bool has_drafter = step_.drafting.next_token_ids != nullptr;
+  if (has_drafter) {
+    const bool is_forced = observers_.forced_acceptance && step_.input.has_drafts;
+    drafter().accept(step_, is_forced ? observers_.forced_acceptance() : -1);
+  }
   const StepResult result{draws_.download(step_.draws), scored_.download(step_.scored)};
   open_steps_.push_back({result, device_->queue_fence()});
+  // The host reads the draws, and queues the next step, while the drafter runs.
+  if (has_drafter) drafter().draft(step_, step_is_graph_);
 }
 
 StepResult StepRunner::wait() {
@@ -99,12 +118,13 @@ void StepRunner::warm_up() {
   };
   for (const int64_t size : sizes_up_to(limits.sequences)) run_padding(size, 1);
   if (limits.draft_tokens > 0) {
-    for (const int64_t size : sizes_up_to(limits.drafting_sequences() * (1 + limits.draft_tokens))) {
+    for (const int64_t size : sizes_up_to(limits.verified_tokens())) {
       run_padding(size, std::min(1 + limits.draft_tokens, options_.max_model_len), /*as_drafts=*/true);
     }
   }
   range_starts.insert(std::min<int64_t>(2, limits.tokens));  // the shortest run that does not decode
   for (const int64_t tokens : range_starts) run_padding(tokens, options_.max_model_len);
+  if (drafter_) drafter_->capture_passes();
 }
 
 std::optional<int64_t> StepRunner::graph_size(std::span<const SequenceRun> runs) const {
@@ -188,9 +208,11 @@ void StepRunner::run_padding(int64_t tokens, int64_t longest_run, bool as_drafts
     SequenceRun& run =
         runs.emplace_back(padding_run(std::span(token_ids).first(std::min(tokens, longest_run))));
     run.draws = std::span(draws).first(as_drafts ? run.tokens.size() : 1);
+    if (drafter_) run.drafting = DraftOrder{};
     adjustments.insert(adjustments.end(), run.draws.size(), {.tokens = {&bias, 1}});
   }
   forward(runs);
+  if (drafter_ && step_is_graph_) drafter_->capture_for(step_);
   sample(adjustments);
   wait();
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "nybble/engine/adjustment_upload.h"
+#include "nybble/engine/draft_runner.h"
 #include "nybble/engine/step_metadata.h"
 #include "nybble/program/executor.h"
 
@@ -14,6 +15,9 @@ namespace nybble {
 struct StepObservers {
   LaunchObserver launch = {};  // sees every launch of the body, which rules out graphs
   std::function<void()> finished = {};
+  // How many of the model's drafted tokens pass in the next step that has any, whatever is drawn. The output
+  // then means nothing.
+  std::function<int32_t()> forced_acceptance = {};
 };
 
 struct RunnerOptions {
@@ -32,20 +36,23 @@ class StepRunner final : public Runner {
 
   [[nodiscard]] bool overlaps() const override { return acts_as_gpu_; }
   void forward(std::span<const SequenceRun> runs) override;
+  std::span<const int32_t> drafts() override { return await_drafts_(); }
   void sample(std::span<const DrawAdjustment> adjustments) override;
   StepResult wait() override;
 
-  // These three need that no step is open.
+  // These need that no step is open.
   // Writes [run.tokens, vocabulary] logits to host memory.
   void run_for_logits(SequenceRun run, float* logits);
   // Captures every graph, and launches every planned kernel, which makes the driver load it.
   void warm_up();
   void observe(StepObservers observers) { observers_ = std::move(observers); }
+  // Refuses a program without one.
+  DraftRunner& drafter();
 
  private:
   // Where the sampler writes, and the way back to the host.
   struct SamplerOutput {
-    SamplerOutput(Device& device, int64_t rows);
+    SamplerOutput(Device& device, int64_t rows, int64_t drafts = 0);
     SampledTokens download(const LogitRows& rows);
 
     Buffer token_buffer;
@@ -80,8 +87,11 @@ class StepRunner final : public Runner {
   StepMetadata metadata_;
   AdjustmentUpload adjustments_;
   StepView step_;  // of the latest forward()
+  bool step_is_graph_ = false;
   SamplerOutput draws_;
   SamplerOutput scored_;
+  std::optional<DraftRunner> drafter_;
+  std::function<std::span<const int32_t>()> await_drafts_;
   std::vector<SequenceRun> padded_runs_;
   std::vector<PageTable> scratch_tables_;
   std::map<std::pair<int64_t, bool>, Graph> graphs_;  // by tokens, and whether some are drafted

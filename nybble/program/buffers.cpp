@@ -17,20 +17,25 @@ struct Life {
 // By matrix. One that fusion has left unused has none.
 std::map<size_t, Life> find_lives(const Program& program) {
   std::map<size_t, Life> lives;
+  const size_t head_end = program.body.size() + program.head.size() - 1;
   size_t time = 0;
-  for (const auto* section : {&program.body, &program.head}) {
+  for (const auto* section : program.sections()) {
     for (const Node& node : *section) {
       for (const auto* values : {&node.uses.writes, &node.uses.reads}) {
         for (const Value& value : *values) {
           Life& life = lives.try_emplace(value.matrix, Life{time}).first->second;
           // The head may run again.
-          life.last = section == &program.head && life.first < program.body.size() ? kForever : time;
+          life.last = section == &program.head && life.first < program.body.size() ? head_end : time;
         }
       }
       ++time;
     }
   }
-  lives.at(program.logits.matrix).last = kForever;
+  lives.at(program.logits.matrix).last = head_end;
+  if (const auto& drafter = program.drafter) {
+    for (const Value& kept : {drafter->state, drafter->next_state, drafter->pass.logits})
+      lives.at(kept.matrix).last = kForever;
+  }
   return lives;
 }
 

@@ -1,8 +1,10 @@
 #include "nybble/program/executor.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
+#include "nybble/backends/cuda/product/cost.h"
 #include "nybble/layers/with_activations.h"
 #include "nybble/program/fusion.h"
 #include "nybble/program/shared_experts.h"
@@ -10,11 +12,33 @@
 namespace nybble {
 namespace {
 
+// Fusion works on the body, so each list of nodes takes its place in turn.
 Program fused_if(bool fuses, Program program) {
   if (!fuses) return program;
-  fuse(program);
-  fold_shared_experts(program);
+  const auto fuse_body = [&] {
+    fuse(program);
+    fold_shared_experts(program);
+  };
+  fuse_body();
+  if (!program.drafter) return program;
+  for (std::vector<Node>* nodes : {&program.drafter->intake, &program.drafter->pass.body}) {
+    std::swap(program.body, *nodes);
+    fuse_body();
+    std::swap(program.body, *nodes);
+  }
   return program;
+}
+
+Node carry_node(const Program& program, const DrafterProgram& drafter) {
+  const auto arguments = [from = drafter.next_state, to = drafter.state,
+                          selects = program.matrices[drafter.next_state.matrix].height == Height::kTokens](
+                             const GatherOp&, Frame& frame) {
+    const StepInput& step = frame.step();
+    return GatherOp::Arguments{frame.read(from), selects ? step.logit_rows : nullptr,
+                               frame.write(to).slice_rows(0, step.logit_count)};
+  };
+  return {"carry", Call<GatherOp>{[width = drafter.state.columns](const Target&) { return GatherOp{width}; },
+                                  arguments}};
 }
 
 int64_t source_bytes(const WeightMatrix& matrix) {
@@ -26,6 +50,16 @@ template <class Op>
 int64_t bytes_per_decoded_token(const Op& op) {
   if constexpr (requires { op.bytes_per_decoded_token(); }) return op.bytes_per_decoded_token();
   return 0;
+}
+
+template <class Op>
+double microseconds_of(const Operation<Op>& operation, int64_t tokens, const DeviceDescription& device) {
+  if (tokens == 0) return 0;
+  const size_t chosen = operation.plan().range_for(tokens).chosen().catalogue_index;
+  // Only the costs of products include their launches.
+  const bool lacks_launch = device.backend == Backend::kCuda && bytes_per_decoded_token(operation.op()) == 0;
+  return catalogue().kernels<Op>()[chosen].assess(operation.op(), tokens, device).microseconds +
+         (lacks_launch ? cuda::kLaunchMicroseconds : 0);
 }
 
 template <class Op>
@@ -71,6 +105,28 @@ class Executor::StepFrame final : public Frame {
   int64_t first_token_;
 };
 
+// Gives operands their heights and no memory, which is enough to tell how many tokens a node takes.
+class Executor::SizingFrame final : public Frame {
+ public:
+  SizingFrame(const Executor& executor, const StepInput& step) : executor_(&executor), step_(&step) {}
+
+  [[nodiscard]] const StepInput& step() const override { return *step_; }
+  MatrixView read(Value value) override {
+    const bool has_all = executor_->program_.matrices[value.matrix].height == Height::kTokens;
+    return {.rows = has_all ? step_->tokens : step_->logit_count};
+  }
+  MatrixView write(Value value) override { return read(value); }
+  PackedWeight weight(WeightId /*weight*/) override { return {}; }
+  [[nodiscard]] const float* vector(std::optional<VectorId> /*vector*/) const override { return nullptr; }
+  [[nodiscard]] std::byte* pages(StateId /*rows*/) const override { return nullptr; }
+  [[nodiscard]] RaggedBatch batch(StateId /*rows*/) const override { return step_->batch; }
+  SlotView slots(StateId /*slot*/) override { return {}; }
+
+ private:
+  const Executor* executor_;
+  const StepInput* step_;
+};
+
 // Knows operations only through the catalogue's list of them.
 class Executor::NodePlanner {
  public:
@@ -78,6 +134,17 @@ class Executor::NodePlanner {
       : executor_(&executor), device_(&device), target_(target), chooser_(executor.options_.activations) {}
 
   [[nodiscard]] const ActivationChooser& chooser() const { return chooser_; }
+
+  // What it plans from now on is the drafter's, which a decoded token does not read.
+  void turn_to_drafter() { plans_drafter_ = true; }
+
+  // One that is not a node.
+  template <class Op>
+  std::shared_ptr<const Operation<Op>> plan(std::string_view role, const Op& op) {
+    auto planned = operation(op, {executor_->options_.max_logit_rows, executor_->options_.plan.kernels});
+    executor_->plan_.add(role_in_plan(role), planned->plan());
+    return planned;
+  }
 
   std::vector<PlannedNode> plan(std::span<const Node> nodes, int64_t most_tokens) {
     std::vector<PlannedNode> planned;
@@ -95,6 +162,11 @@ class Executor::NodePlanner {
     return planned;
   }
 
+ private:
+  [[nodiscard]] std::string role_in_plan(std::string_view role) const {
+    return concat(plans_drafter_ ? kDrafterRole : "", role);
+  }
+
   // Nodes that are alike share one.
   template <class Op>
   std::shared_ptr<const Operation<Op>> operation(const Op& op, const PlanOptions& options) {
@@ -109,7 +181,6 @@ class Executor::NodePlanner {
     return made;
   }
 
- private:
   template <class Op>
   PlannedNode plan(const Node& node, const Call<Op>& call, const PlanOptions& options) {
     Op op = call.op(target_);
@@ -124,14 +195,21 @@ class Executor::NodePlanner {
       }
     }
     std::shared_ptr<const Operation<Op>> planned = operation(op, options);
-    executor_->plan_.add(node.role, planned->plan(), choice.why_unquantized, bytes_per_decoded_token(op));
+    executor_->plan_.add(role_in_plan(node.role), planned->plan(), choice.why_unquantized,
+                         plans_drafter_ ? 0 : bytes_per_decoded_token(op));
     const auto launch = [planned, make_arguments = call.arguments](StepFrame& frame,
                                                                    const LaunchObserver& observer) {
       const typename Op::Arguments arguments = make_arguments(planned->op(), frame);
       if (observer) observer(&planned->op(), &arguments);
       queue_launch(*planned, arguments, frame.memory().weights.device(), frame.memory().context);
     };
-    return {node.role, node.filter, node.uses.slots, launch};
+    const auto tokens = [planned, make_arguments = call.arguments](Frame& frame) -> int64_t {
+      return make_arguments(planned->op(), frame).tokens();
+    };
+    const auto microseconds = [planned](int64_t count, const DeviceDescription& device) {
+      return microseconds_of(*planned, count, device);
+    };
+    return {node.role, node.filter, node.uses, planned.get(), launch, tokens, microseconds};
   }
 
   [[nodiscard]] Calibration calibration_of(const Node& node) const {
@@ -148,25 +226,27 @@ class Executor::NodePlanner {
   const DeviceDescription* device_;
   Target target_;
   ActivationChooser chooser_;
+  bool plans_drafter_ = false;
   std::vector<std::pair<int64_t, std::any>> operations_;  // with the most tokens that each is planned for
 };
 
 Executor::Executor(Program program, const DeviceDescription& device, const ExecutorOptions& options)
     : program_(fused_if(options.fuse, std::move(program))),
       options_(options),
+      device_(device),
       buffers_(program_, {device.activation_dtype(), options.plan.max_tokens, options.max_logit_rows}),
       plan_{.kv_format = options.kv_format},
       activations_(program_.weights.size(), Activations::kAsGiven) {
   const Target target{program_.weights, device.activation_dtype(), options.kv_format, options.draft_tokens,
                       options.max_context};
   for (const auto& kind : program_.states) state_kinds_.push_back(kind(target));
-  plan_.state = StateLayout(state_kinds_);
+  plan_.state = StateLayout(state_kinds_, has_drafter() ? 1 : 0);
 
   NodePlanner planner(*this, device, target);
-  body_ = planner.plan(program_.body, options.plan.max_tokens);
-  head_ = planner.plan(program_.head, options.max_logit_rows);
-  sampler_ = planner.operation(SampleOp{vocabulary()}, {options.max_logit_rows, options.plan.kernels});
-  plan_.add("sample", sampler_->plan());
+  sections_[Section::kBody] = planner.plan(program_.body, options.plan.max_tokens);
+  sections_[Section::kHead] = planner.plan(program_.head, options.max_logit_rows);
+  sampler_ = planner.plan("sample", SampleOp{vocabulary()});
+  if (has_drafter()) plan_drafter(planner);
   plan_.require_choices_used(options.plan);
   planner.chooser().require_request_met();
   plan_.activation_warning = planner.chooser().warning();
@@ -176,6 +256,19 @@ Executor::Executor(Program program, const DeviceDescription& device, const Execu
   for (const std::vector<float>& values : program_.vectors)
     plan_.weight_bytes += Arena::stored_footprint<float>(values);
   plan_.activation_bytes = buffers_.bytes() + Arena::footprint(plan_.workspace_bytes());
+}
+
+void Executor::plan_drafter(NodePlanner& planner) {
+  const DrafterProgram& program = drafter();
+  planner.turn_to_drafter();
+  acceptor_ = planner.plan("accept", AcceptOp{});
+  sections_[Section::kIntake] = planner.plan(program.intake, options_.plan.max_tokens);
+  sections_[Section::kDrafterBody] = planner.plan(program.pass.body, options_.plan.max_tokens);
+  sections_[Section::kDrafterHead] = planner.plan(program.pass.head, options_.max_logit_rows);
+  draft_sampler_ = planner.plan("sample", SampleOp{program.pass.logits.columns});
+  sections_[Section::kCarry] =
+      planner.plan(std::vector{carry_node(program_, program)}, options_.max_logit_rows);
+  plan_.weight_bytes += Arena::stored_footprint<int32_t>(program.token_ids);
 }
 
 void Executor::load(Device& device, const StateCapacity& capacity, const PackObserver& release,
@@ -189,6 +282,7 @@ void Executor::load(Device& device, const StateCapacity& capacity, const PackObs
                     plan_.workspace_bytes()};
   for (const std::vector<float>& values : std::exchange(program_.vectors, {}))
     memory.vectors.push_back(memory.weights.store<float>(values));
+  if (has_drafter()) memory.draft_ids = memory.weights.store<int32_t>(drafter().token_ids);
 
   const std::vector<WeightId> weights = program_.used_weights();
   int64_t total = 0;
@@ -217,7 +311,7 @@ void Executor::run_head(StepInput step, const int32_t* rows, int64_t count, cons
           count);
   step.logit_rows = rows;
   step.logit_count = count;
-  run(head_, step, probe);
+  run(Section::kHead, step, probe);
 }
 
 MatrixView Executor::logits(int64_t count) const {
@@ -228,23 +322,84 @@ void Executor::sample(const SampleOp::Arguments& arguments) const {
   queue_launch(*sampler_, arguments, memory().weights.device(), memory().context);
 }
 
+void Executor::accept(const AcceptOp::Arguments& arguments) const {
+  queue_launch(*acceptor_, arguments, memory().weights.device(), memory().context);
+}
+
+MatrixView Executor::draft_logits(int64_t count) const {
+  return buffers_.view(drafter().pass.logits, memory().values, {.logit_count = count});
+}
+
+void Executor::sample_drafts(int64_t count, const SamplingRow* rows, int32_t* token_ids) const {
+  queue_launch(
+      *draft_sampler_,
+      {.logits = draft_logits(count), .rows = rows, .token_ids = token_ids, .ids = memory().draft_ids},
+      memory().weights.device(), memory().context);
+}
+
 const Executor::Memory& Executor::memory() const {
   if (!memory_) fail("the program is not loaded");
   return *memory_;
 }
 
-void Executor::run(std::span<const PlannedNode> nodes, const StepInput& step, const Probe& probe) const {
+const DrafterProgram& Executor::drafter() const {
+  if (!program_.drafter) fail("the program has no drafter");
+  return *program_.drafter;
+}
+
+void Executor::for_each_node(Section section, const StepInput& step,
+                             const std::function<void(const PlannedNode&)>& visit) const {
+  const bool stops_early = section == Section::kDrafterState;
+  const std::vector<PlannedNode>& nodes = sections_.at(stops_early ? Section::kDrafterBody : section);
+  std::set<StateId> unwritten;
+  if (stops_early) {
+    for (const PlannedNode& node : nodes) unwritten.insert(node.uses.rows.begin(), node.uses.rows.end());
+  }
+  for (const PlannedNode& node : nodes) {
+    if (stops_early && unwritten.empty()) return;
+    if (!node.filter.admits(step)) continue;
+    visit(node);
+    for (const StateId rows : node.uses.rows) unwritten.erase(rows);
+  }
+}
+
+void Executor::run(Section section, const StepInput& step, const Probe& probe) const {
   require(step.tokens <= options_.plan.max_tokens, "the program was planned for at most ",
           options_.plan.max_tokens, " tokens a step, not ", step.tokens);
   StepFrame frame(*this, step);
-  for (const PlannedNode& node : nodes) {
-    if (!node.filter.admits(step) || (!probe.only_role.empty() && node.role != probe.only_role)) continue;
-    if (node.uses_slots && !step.waves.empty()) {
+  for_each_node(section, step, [&](const PlannedNode& node) {
+    if (!probe.only_role.empty() && node.role != probe.only_role) return;
+    if (node.uses.slots && !step.waves.empty()) {
       run_in_waves(node, step, probe);
     } else {
       node.launch(frame, probe.observer);
     }
-  }
+  });
+}
+
+double Executor::microseconds(Section section, const StepInput& step) const {
+  SizingFrame frame(*this, step);
+  double total = 0;
+  std::map<std::pair<const void*, int64_t>, double>
+      known;  // an assessment takes a while, and layers are alike
+  for_each_node(section, step, [&](const PlannedNode& node) {
+    const int64_t tokens = node.tokens(frame);
+    const auto [entry, is_new] = known.try_emplace({node.operation, tokens});
+    if (is_new) entry->second = node.microseconds(tokens, device_);
+    total += entry->second;
+  });
+  if (section == Section::kHead) total += microseconds_of(*sampler_, step.logit_count, device_);
+  if (section == Section::kDrafterHead) total += microseconds_of(*draft_sampler_, step.logit_count, device_);
+  return total;
+}
+
+bool Executor::launches(std::string_view role, const StepInput& step) const {
+  SizingFrame frame(*this, step);
+  bool found = false;
+  for (const Section section : {Section::kBody, Section::kHead})
+    for_each_node(section, step,
+                  [&](const PlannedNode& node) { found |= node.role == role && node.tokens(frame) > 0; });
+  return found;
 }
 
 void Executor::run_in_waves(const PlannedNode& node, const StepInput& step, const Probe& probe) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 
 #include "nybble/layers/operation.h"
@@ -33,6 +34,17 @@ struct Probe {
   LaunchObserver observer = {};
 };
 
+// The parts of a program, in the order that a step runs them.
+enum class Section : uint8_t {
+  kBody,
+  kHead,
+  kIntake,
+  kDrafterBody,
+  kDrafterState,  // in its place, only as much of it as keeps the drafter's state up to date
+  kDrafterHead,
+  kCarry,  // from the rows of `next_state` that had logits to the first rows of `state`, for another pass
+};
+
 // Runs a program. Constructing it only fuses and plans, which needs no device. Once it is loaded, it queues
 // launches and nothing else, and all that varies between steps of one shape is read from device memory, so a
 // graph can capture them.
@@ -51,13 +63,26 @@ class Executor {
   [[nodiscard]] const StateMemory& state() const { return memory().state; }
 
   // Every layer, which also writes the step's state.
-  void run_body(const StepInput& step, const Probe& probe = {}) const { run(body_, step, probe); }
+  void run_body(const StepInput& step, const Probe& probe = {}) const { run(Section::kBody, step, probe); }
   // Fills logits(count) from `count` rows of the step that run_body() last took. `rows` is device memory;
   // null means every row.
   void run_head(StepInput step, const int32_t* rows, int64_t count, const Probe& probe = {}) const;
   // Float32 [count, vocabulary], in device memory.
   [[nodiscard]] MatrixView logits(int64_t count) const;
   void sample(const SampleOp::Arguments& arguments) const;
+
+  [[nodiscard]] bool has_drafter() const { return program_.drafter.has_value(); }
+  void run(Section section, const StepInput& step, const Probe& probe = {}) const;
+  // These three need a drafter. Its logits may be fewer than the model's, but its draws are the model's ids.
+  void accept(const AcceptOp::Arguments& arguments) const;
+  [[nodiscard]] MatrixView draft_logits(int64_t count) const;
+  void sample_drafts(int64_t count, const SamplingRow* rows, int32_t* token_ids) const;
+
+  // What the chosen kernels are expected to take, with the sampler after a head. Only the counts in `step`
+  // matter, and the program need not be loaded.
+  [[nodiscard]] double microseconds(Section section, const StepInput& step) const;
+  // Whether the body or the head has any work of `role` in such a step.
+  [[nodiscard]] bool launches(std::string_view role, const StepInput& step) const;
 
  private:
   struct Memory {
@@ -68,30 +93,40 @@ class Executor {
     LaunchContext context = {};
     std::vector<PackedWeight> packed = {};   // by WeightId
     std::vector<const float*> vectors = {};  // by VectorId
+    const int32_t* draft_ids = nullptr;
   };
   class StepFrame;
+  class SizingFrame;
   class NodePlanner;
 
   struct PlannedNode {
     std::string_view role;
     StepFilter filter;
-    bool uses_slots;
+    Uses uses;
+    const void* operation;  // the same for nodes that are alike
     std::function<void(StepFrame&, const LaunchObserver&)> launch;
+    std::function<int64_t(Frame&)> tokens;
+    std::function<double(int64_t tokens, const DeviceDescription&)> microseconds;
   };
 
   [[nodiscard]] const Memory& memory() const;
-  void run(std::span<const PlannedNode> nodes, const StepInput& step, const Probe& probe) const;
+  [[nodiscard]] const DrafterProgram& drafter() const;
+  void plan_drafter(NodePlanner& planner);
+  void for_each_node(Section section, const StepInput& step,
+                     const std::function<void(const PlannedNode&)>& visit) const;
   void run_in_waves(const PlannedNode& node, const StepInput& step, const Probe& probe) const;
 
   Program program_;
   ExecutorOptions options_;
+  DeviceDescription device_;
   Buffers buffers_;
   ProgramPlan plan_;
   std::vector<StateKind> state_kinds_;
   std::vector<Activations> activations_;  // that each weight is packed for
-  std::vector<PlannedNode> body_;
-  std::vector<PlannedNode> head_;
+  std::map<Section, std::vector<PlannedNode>> sections_;
   std::shared_ptr<const Operation<SampleOp>> sampler_;
+  std::shared_ptr<const Operation<SampleOp>> draft_sampler_;
+  std::shared_ptr<const Operation<AcceptOp>> acceptor_;
   std::optional<Memory> memory_;
 };
 

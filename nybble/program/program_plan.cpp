@@ -14,7 +14,7 @@ void ProgramPlan::add(std::string_view role, const OperationPlan& plan, std::str
       return;
     }
   }
-  operations.push_back({role, 1, plan, decoded_bytes});
+  operations.push_back({std::string(role), 1, plan, decoded_bytes});
   for (TokenRangePlan& range : operations.back().plan.ranges) {
     for (Candidate& candidate : range.candidates) {
       Assessment& assessment = candidate.assessment;

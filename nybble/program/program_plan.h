@@ -10,12 +10,17 @@
 
 namespace nybble {
 
+// What the roles of a drafter's nodes start with in a plan.
+constexpr std::string_view kDrafterRole = "drafter_";
+
 // One distinct operation of a model. Layers that are alike share an entry.
 struct RolePlan {
-  std::string_view role;  // its place in the model: "qkv", "router", "head" ...
-  int64_t calls = 0;      // in one step
+  std::string role;  // its place in the model: "qkv", "router", "head" ...
+  int64_t calls = 0;      // in one step, or in one pass of a drafter
   OperationPlan plan;
   int64_t bytes_per_decoded_token = 0;  // its share of ProgramPlan's
+
+  [[nodiscard]] bool is_drafters() const { return role.starts_with(kDrafterRole); }
 };
 
 // What a program will launch and how much memory it will hold and read, known before any weights are.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "nybble/ops/sample.h"
@@ -26,6 +27,18 @@ struct StepLimits {
   [[nodiscard]] int64_t draws() const {
     return std::max(sequences, drafting_sequences() * (1 + draft_tokens));
   }
+  // The most tokens, and so draws, of the runs in a step that verifies drafts of the model's own drafter.
+  [[nodiscard]] int64_t verified_tokens() const { return std::min(draws(), kLargestGraph); }
+  // What that leaves for each of so many sequences.
+  [[nodiscard]] int64_t longest_draft(int64_t running) const {
+    return std::clamp<int64_t>(verified_tokens() / running - 1, 0, draft_tokens);
+  }
+  // The most runs that it drafts for at once.
+  [[nodiscard]] int64_t drafter_rows() const { return std::min(sequences, verified_tokens() / 2); }
+  // Its drafts lie after a step's draws, as [draft_tokens, drafter_rows()].
+  [[nodiscard]] int32_t draft_index(int64_t row, int64_t place) const {
+    return static_cast<int32_t>(draws() + place * drafter_rows() + row);
+  }
   // Of all its runs together. Prompts that would want more are so short that they lose little without.
   [[nodiscard]] int64_t cuts() const { return std::min<int64_t>(tokens, 128); }
 };
@@ -37,18 +50,30 @@ struct PromptScoring {
   int32_t top_logprobs = 0;
 };
 
+// What the model's own drafter does with a run, once the step's draws are made. It always takes the run in.
+struct DraftOrder {
+  int32_t next_token = 0;  // that follows a run with no draw
+  // How many it then drafts: 0, or the same for all of a step's runs. The run's tables must reach far enough
+  // for all but one of them. Those that draft are the drafter's rows, in the order of the runs.
+  int32_t tokens = 0;
+  SamplingRow sampling = {};  // with the seed of the whole request
+};
+
 // One sequence's share of a step: tokens at consecutive positions. It is a chunk of a prompt, or the token
 // that was drawn last and then any draft.
 struct SequenceRun {
-  // The last may be negative. It then stands for draws[~token] of the step before, which is still running.
+  // A negative one stands for draws[~token] of the step before, which is still running: either the last
+  // alone is a draw, or all but the first are drafts (see StepLimits::draft_index).
   std::span<const int32_t> tokens;
   int64_t first_position = 0;
   std::span<const PageTable> tables;        // one for each of the StateLayout's, as far as the run's end
   std::span<const SamplingRow> draws = {};  // one after each of the last tokens; none amid a prompt
   PromptScoring scoring = {};
   SlotUse slot = {};
+  std::optional<DraftOrder> drafting = {};  // for all of a step's runs, or for none
 
   [[nodiscard]] int64_t end_position() const { return first_position + std::ssize(tokens); }
+  [[nodiscard]] int32_t tokens_to_draft() const { return drafting ? drafting->tokens : 0; }
   [[nodiscard]] bool has_draft() const { return draws.size() > 1; }
   // Whether it is too short to be worth a prompt's kernels.
   [[nodiscard]] bool is_short() const { return tokens.size() <= 1 || has_draft(); }
@@ -88,9 +113,12 @@ class Runner {
   [[nodiscard]] virtual bool overlaps() const = 0;
   // Runs the model as far as its logits. Short runs come first.
   virtual void forward(std::span<const SequenceRun> runs) = 0;
-  // `adjustments` has one for each of the step's draws, or none at all.
+  // After a forward() whose runs name drafts, what those turned out to be: element i is draws[draws() + i].
+  // It waits for the drafter, which the step follows on the device.
+  virtual std::span<const int32_t> drafts() = 0;
+  // `adjustments` has one for each of the step's draws, or none at all. Any drafter follows the draws.
   virtual void sample(std::span<const DrawAdjustment> adjustments) = 0;
-  // For the oldest open step, which has been sampled.
+  // For the oldest open step, which has been sampled. Its drafter may still be running.
   virtual StepResult wait() = 0;
 };
 

@@ -27,6 +27,17 @@ Scheduler::Scheduler(const SchedulerOptions& options, StatePools& pools) : optio
   totals_.accepted_tokens.resize(options.limits.draft_tokens);
 }
 
+void Scheduler::use_drafter(std::shared_ptr<Drafter> drafter) {
+  drafter_ = std::move(drafter);
+  policy_.reset();
+  drafter_rows_.clear();
+}
+
+void Scheduler::use_model_drafter(DraftPolicy policy) {
+  use_drafter(nullptr);
+  policy_ = std::move(policy);
+}
+
 void Scheduler::add(RequestId id, Request request, std::optional<RequestId> group) {
   queue_.enqueue(
       sequences_.try_emplace(id, id, group.value_or(id), std::move(request), options_).first->second);
@@ -57,9 +68,20 @@ bool Scheduler::launch_forward(Runner& runner) {
   }
   while (!preempted && start_next()) schedule(*queue_.running().back(), spare_tokens_);
   if (scheduled_.empty()) return false;
-  if (is_drafting() && open_steps_.empty()) add_drafts();
+  if (policy_) {
+    add_model_drafts();
+    order_drafts();
+  } else if (is_drafting() && open_steps_.empty()) {
+    add_drafts();
+  }
   launch_scheduled(runner);
   return true;
+}
+
+bool Scheduler::is_drafting() const {
+  if (drafter_) return std::ssize(queue_.running()) <= options_.limits.drafting_sequences();
+  const auto has_drafts = [](const Claim& claim) { return claim.drafts || claim.draws > 1; };
+  return policy_ && !open_steps_.empty() && std::ranges::any_of(open_steps_.back(), has_drafts);
 }
 
 void Scheduler::launch_sampling(Runner& runner) {
@@ -86,6 +108,7 @@ std::vector<RequestOutput> Scheduler::finish_step(Runner& runner) {
     const auto found = sequences_.find(claim.request);
     if (found == sequences_.end()) continue;  // it ended after the step was launched
     if (std::optional<RequestOutput> output = receive(found->second, scored, draws)) {
+      if (claim.drafts) found->second.drop_draft();
       if (output->finish_reason) cancel(claim.request);
       outputs.push_back(*std::move(output));
     }
@@ -211,7 +234,7 @@ void Scheduler::add_drafts() {
   std::vector<DraftRequest> requests;
   std::vector<ScheduledRun*> entries;
   for (ScheduledRun& entry : scheduled_) {
-    if (entry.run.tokens.size() > 1 || entry.run.draws.empty()) continue;
+    if (!entry.decodes()) continue;
     const DraftRequest request =
         entry.sequence->draft_request(std::min(options_.limits.draft_tokens, spare_tokens_));
     if (request.most_tokens == 0) continue;
@@ -230,10 +253,40 @@ void Scheduler::add_drafts() {
       require(token >= 0 && token < options_.vocabulary, "the drafter proposed token id ", token,
               ", outside the vocabulary of ", options_.vocabulary);
     }
-    auto& [sequence, run] = *entries[index];
-    sequence->add_draft(draft, run);
-    spare_tokens_ -= std::ssize(sequence->draft());
+    add_draft(*entries[index], draft);
   }
+}
+
+// The drafter may still be running, so the drafts are named by where they will be.
+void Scheduler::add_model_drafts() {
+  const StepLimits& limits = options_.limits;
+  int64_t spare_draws = limits.verified_tokens();
+  for (const ScheduledRun& entry : scheduled_) spare_draws -= std::ssize(entry.run.draws);
+  for (ScheduledRun& entry : scheduled_) {
+    const auto row = drafter_rows_.find(entry.sequence->id());
+    if (row == drafter_rows_.end() || spare_draws <= 0) continue;
+    Draft draft(entry.sequence->draft_request(std::min({drafted_tokens_, spare_tokens_, spare_draws})).most_tokens);
+    for (int64_t place = 0; int32_t& token : draft) token = ~limits.draft_index(row->second, place++);
+    add_draft(entry, draft);
+    spare_draws -= std::ssize(entry.sequence->draft());
+  }
+}
+
+void Scheduler::order_drafts() {
+  const int64_t running = std::ssize(queue_.running());
+  drafted_tokens_ = policy_->next_length(running, options_.limits.longest_draft(running));
+  for (auto& [sequence, run] : scheduled_) sequence->order_draft(drafted_tokens_, run);
+}
+
+void Scheduler::add_draft(ScheduledRun& entry, const Draft& draft) {
+  entry.sequence->add_draft(draft, entry.run);
+  spare_tokens_ -= std::ssize(entry.sequence->draft());
+}
+
+void Scheduler::learn_drafts(Runner& runner) {
+  if (std::ranges::none_of(runs_, &SequenceRun::has_draft)) return;
+  const std::span<const int32_t> drafts = runner.drafts();
+  for (const ScheduledRun& entry : scheduled_) entry.sequence->learn_draft(drafts);
 }
 
 void Scheduler::launch_scheduled(Runner& runner) {
@@ -246,12 +299,15 @@ void Scheduler::launch_scheduled(Runner& runner) {
     runs_.push_back(run);
   }
   runner.forward(runs_);
+  if (policy_) learn_drafts(runner);
 
+  drafter_rows_.clear();
   std::vector<Claim>& claims = open_steps_.emplace_back();
   adjusts_logits_ = sampling_needs_draws_ = false;
   int64_t first_draw = 0;
   for (const auto& [sequence, run] : scheduled_) {
-    claims.push_back({sequence->id(), std::ssize(run.scoring.tokens), std::ssize(run.draws)});
+    claims.push_back({sequence->id(), std::ssize(run.scoring.tokens), std::ssize(run.draws), run.tokens_to_draft() > 0});
+    if (claims.back().drafts) drafter_rows_.emplace(sequence->id(), drafter_rows_.size());
     sequence->note_launch(run, first_draw);
     first_draw += std::ssize(run.draws);
     adjusts_logits_ |= !run.draws.empty() && sequence->adjusts_logits();
@@ -264,6 +320,7 @@ void Scheduler::stop_running(Sequence& sequence) {
   if (!queue_.remove_running(sequence)) return;
   sequence.stop();
   if (drafter_) drafter_->forget(sequence.id());
+  drafter_rows_.erase(sequence.id());
 }
 
 std::optional<RequestOutput> Scheduler::receive(Sequence& sequence, const SampledTokens& scored,
@@ -286,7 +343,10 @@ void Scheduler::verify_draft(Sequence& sequence, SampledTokens draws, RequestOut
   ++totals_.drafts;
   totals_.draft_tokens += std::ssize(sequence.draft());
   for (size_t place = 0; const int32_t drafted : sequence.draft()) {
-    if (output.finish_reason || output.tokens.back() != drafted) break;
+    if (output.finish_reason) break;
+    const bool is_right = output.tokens.back() == drafted;
+    if (policy_) policy_->note_verdict(place, is_right);
+    if (!is_right) break;
     ++totals_.accepted_tokens[place++];
     sequence.accept_drafted_token();
     output.append(receive_draw(sequence, take_first(draws, 1)));

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "nybble/scheduling/draft_policy.h"
 #include "nybble/scheduling/fair_queue.h"
 
 namespace nybble {
@@ -30,7 +31,8 @@ struct EngineStatistics {
 // grow. When pages run out, or another group is owed a place, one gives its own back and waits.
 //
 // With a drafter, a step also runs drafted tokens, and draws after each as plain decoding would. A draw
-// counts only if those before it equal the draft, so the output is that of plain decoding.
+// counts only if those before it equal the draft, so the output is that of plain decoding. Drafts come
+// from a Drafter on the host, or from the model's own, which each step has draft for the next one.
 class Scheduler {
  public:
   // `pools` must outlive the scheduler.
@@ -38,8 +40,9 @@ class Scheduler {
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
 
-  // Null turns drafting off. No step may be open.
-  void use_drafter(std::shared_ptr<Drafter> drafter) { drafter_ = std::move(drafter); }
+  // Each of these replaces any other drafter, and needs that no step is open. Null turns drafting off.
+  void use_drafter(std::shared_ptr<Drafter> drafter);
+  void use_model_drafter(DraftPolicy policy);
 
   // Ids must ascend, and all but the last of the request's tokens must fit the pool. A group is the
   // requests of one client's call, and is named by the first of them.
@@ -56,9 +59,7 @@ class Scheduler {
   void launch_sampling(Runner& runner);
   // If so, every open step must be finished before the next launch: a draft follows the latest token, and
   // how much of it is accepted decides where the next run starts.
-  [[nodiscard]] bool is_drafting() const {
-    return drafter_ && std::ssize(queue_.running()) <= options_.limits.drafting_sequences();
-  }
+  [[nodiscard]] bool is_drafting() const;
   // Waits for the oldest open step. A request has at most one output, and none while its prompt is being
   // read.
   std::vector<RequestOutput> finish_step(Runner& runner);
@@ -74,6 +75,8 @@ class Scheduler {
   struct ScheduledRun {
     Sequence* sequence;
     SequenceRun run;
+
+    [[nodiscard]] bool decodes() const { return run.tokens.size() == 1 && !run.draws.empty(); }
   };
 
   // What an open step owes one request.
@@ -81,6 +84,7 @@ class Scheduler {
     RequestId request;
     int64_t scored_tokens;
     int64_t draws;
+    bool drafts;  // for the next step
   };
 
   // Returns whether it had to pre-empt.
@@ -95,6 +99,10 @@ class Scheduler {
   bool start_next();
   void schedule(Sequence& sequence, int64_t most_tokens);
   void add_drafts();
+  void add_model_drafts();
+  void order_drafts();
+  void add_draft(ScheduledRun& entry, const Draft& draft);
+  void learn_drafts(Runner& runner);
   void launch_scheduled(Runner& runner);
   void stop_running(Sequence& sequence);  // does nothing to one that is not running
   std::optional<RequestOutput> receive(Sequence& sequence, const SampledTokens& scored, SampledTokens draws);
@@ -105,6 +113,10 @@ class Scheduler {
   SchedulerOptions options_;
   StatePools* pools_;
   std::shared_ptr<Drafter> drafter_;
+  std::optional<DraftPolicy> policy_;  // with the model's drafter
+  // The drafter's row for each request that the last step drafted for, and the length of those drafts.
+  std::map<RequestId, int64_t> drafter_rows_;
+  int64_t drafted_tokens_ = 0;
   std::map<RequestId, Sequence> sequences_;
   FairQueue queue_;  // it lacks a sequence that only awaits its last token
   std::deque<std::vector<Claim>> open_steps_;

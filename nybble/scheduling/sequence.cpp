@@ -29,8 +29,9 @@ Sequence::Sequence(RequestId id, RequestId group, Request request, const Schedul
 }
 
 std::optional<CachedPrefix> Sequence::find_start(const StatePools& pools, int64_t spare_pages) const {
-  CachedPrefix prefix = pools.find(std::span(tokens_).first(unscored_tokens() > 0 ? scored_ : known_ - 1),
-                                   request_.cache_scope);
+  const int64_t needless = unscored_tokens() > 0 ? scored_ : known_ - 1;
+  CachedPrefix prefix =
+      pools.find(std::span(tokens_).first(needless + pools.layout().lookahead()), request_.cache_scope);
   const int64_t position = std::ssize(prefix.pages) * pools.layout().page_tokens();
   if (!pools.has_room(prefix, reach(position), spare_pages)) return std::nullopt;
   return prefix;
@@ -90,6 +91,26 @@ void Sequence::add_draft(const Draft& draft, SequenceRun& run) {
   }
   run.tokens = drafted_run_;
   run.draws = draws_;
+}
+
+void Sequence::learn_draft(std::span<const int32_t> drafts) {
+  for (int32_t& token : drafted_run_) {
+    if (token < 0) token = usable_token(drafts[~token - options_->limits.draws()]);
+  }
+}
+
+void Sequence::order_draft(int64_t tokens, SequenceRun& run) {
+  DraftOrder& order = run.drafting.emplace(DraftOrder{.sampling = request_.sampling});
+  if (run.draws.empty()) {
+    order.next_token = tokens_[scheduled_];
+    return;
+  }
+  // This step gives a token, and so does the next, with or without a draft.
+  if (tokens == 0 || std::ssize(tokens_) + 2 >= request_.final_length) return;
+  const int64_t reach = run.end_position() + tokens - 1;
+  if (reach > std::min(state_->longest_reach(), options_->max_model_len)) return;
+  state_->grow({reach, reach});
+  order.tokens = static_cast<int32_t>(tokens);
 }
 
 void Sequence::seal(SequenceRun& run, int64_t most_cuts) {
@@ -196,7 +217,7 @@ Resumptions Sequence::resumptions(int64_t shared_tokens) const {
 
 void Sequence::publish_pages() {
   if (!options_->caches_prefixes) return;
-  state_->publish(std::span(tokens_).first(std::min(scheduled_, known_)), request_.cache_scope);
+  state_->publish(std::span(tokens_).first(known_), scheduled_, request_.cache_scope);
 }
 
 void Sequence::add_draw(int64_t position) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <memory>
 #include <optional>
 #include <unordered_map>
@@ -18,6 +19,7 @@ struct SchedulerOptions {
   int64_t vocabulary = 0;
   bool caches_prefixes = false;
   std::vector<int32_t> end_tokens = {};  // the model's, which also end a chat's messages
+  int64_t max_model_len = std::numeric_limits<int32_t>::max();
 };
 
 // A request's progress. It advances twice for each step: when its run is scheduled, and when the result
@@ -59,6 +61,10 @@ class Sequence {
   [[nodiscard]] DraftRequest draft_request(int64_t most_tokens) const;
   // Extends that run by as much of `draft` as there are free pages for.
   void add_draft(const Draft& draft, SequenceRun& run);
+  // Puts the tokens in place of that draft's negative ids. `drafts` is Runner::drafts().
+  void learn_draft(std::span<const int32_t> drafts);
+  // Has the model's drafter take the run in, and draft `tokens` if they could be of use and there are pages.
+  void order_draft(int64_t tokens, SequenceRun& run);
   // These two come before and after the run's step is launched. `first_draw` is its place among the draws.
   void seal(SequenceRun& run, int64_t most_cuts);
   void note_launch(const SequenceRun& run, int64_t first_draw);
@@ -80,6 +86,7 @@ class Sequence {
   }
   // The token last received is the one drafted. So it has been run, and the draw after it can be received.
   void accept_drafted_token();
+  // Also gives back the pages that were taken for the drafter's passes.
   void drop_draft();
 
  private:

@@ -4,7 +4,7 @@
 
 namespace nybble {
 
-StateLayout::StateLayout(std::span<const StateKind> kinds) {
+StateLayout::StateLayout(std::span<const StateKind> kinds, int64_t lookahead) : lookahead_(lookahead) {
   for (const StateKind& kind : kinds) {
     if (const auto* rows = std::get_if<Rows>(&kind)) page_tokens_ = std::max(page_tokens_, rows->page_tokens);
   }

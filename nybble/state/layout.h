@@ -51,13 +51,16 @@ class StateLayout {
     int64_t page_bytes = 0;
   };
 
-  explicit StateLayout(std::span<const StateKind> kinds = {});
+  // With a `lookahead` of 1, some rows also depend on the token after their own, as a drafter's do.
+  explicit StateLayout(std::span<const StateKind> kinds = {}, int64_t lookahead = 0);
 
   // Prefixes are cached at multiples of the first table's, which is the most that any rows ask for. Windows
   // keep short pages, since a row in one can be a hundred times the size.
   [[nodiscard]] int64_t page_tokens(size_t table = 0) const {
     return table == 0 ? page_tokens_ : kPageTokens;
   }
+  // A cached page is named by its tokens and this many more.
+  [[nodiscard]] int64_t lookahead() const { return lookahead_; }
   [[nodiscard]] bool is_compressed() const { return page_tokens_ > kPageTokens; }
   // The first has no window. It names the prefixes in the cache, so it exists even if no rows use it.
   [[nodiscard]] const std::vector<Table>& tables() const { return tables_; }
@@ -92,6 +95,7 @@ class StateLayout {
     return ceil_div(table.window - 1, kPageTokens) + 1;
   }
 
+  int64_t lookahead_;
   int64_t page_tokens_ = kPageTokens;
   std::vector<Table> tables_ = {Table{}};
   int64_t slot_bytes_ = 0;

@@ -36,6 +36,7 @@ SequenceSlot::~SequenceSlot() {
   for (const Snapshot& snapshot : left_) {
     if (snapshot.slot != source_) slots_->give_back(snapshot.slot);
   }
+  for (const Snapshot& snapshot : unpublished_) slots_->give_back(snapshot.slot);
   if (source_ != kNoBlock && source_ != slot_) slots_->give_back(source_);
   slots_->give_back(slot_);
 }
@@ -75,16 +76,24 @@ SlotUse SequenceSlot::begin_run(int64_t first, int64_t end, bool has_draft,
 }
 
 // Unlike a page, a snapshot is written as its step runs, so it can serve only later ones.
-void SequenceSlot::finish_run() {
+void SequenceSlot::finish_run(std::span<const PrefixId> prefixes) {
   const bool is_left = !left_.empty() && left_.front().slot == source_;
   if (source_ != kNoBlock && source_ != slot_ && !is_left) slots_->give_back(source_);
-  for (const auto& [prefix, slot] : left_) {
-    slots_->publish(slot, prefix);
+  unpublished_.insert(unpublished_.end(), left_.begin(), left_.end());
+  left_.clear();
+  source_ = slot_;
+  publish(prefixes);
+}
+
+void SequenceSlot::publish(std::span<const PrefixId> prefixes) {
+  const auto unnamed = std::ranges::upper_bound(unpublished_, std::ssize(prefixes), {}, &Snapshot::page);
+  for (const auto& [page, slot] : std::span(unpublished_.begin(), unnamed)) {
+    if (!is_expected(page)) passing_ = prefixes[page - 1];
+    slots_->publish(slot, prefixes[page - 1]);
     slots_->favour(slot);
     slots_->give_back(slot);
   }
-  left_.clear();
-  source_ = slot_;
+  unpublished_.erase(unpublished_.begin(), unnamed);
 }
 
 bool SequenceSlot::is_expected(int64_t page) const { return std::ranges::count(expected_, page) > 0; }
@@ -93,12 +102,11 @@ int64_t SequenceSlot::due_page() const { return last_page_ + pages_apart(last_pa
 
 bool SequenceSlot::move_on(int64_t page, std::span<const PrefixId> prefixes) {
   last_page_ = page;
-  if (page > std::ssize(prefixes) || slots_->find(prefixes[page - 1]) != kNoBlock || slots_->available() == 0)
-    return false;
-  const PrefixId prefix = prefixes[page - 1];
+  const bool is_cached = page <= std::ssize(prefixes) && slots_->find(prefixes[page - 1]) != kNoBlock;
+  if (is_cached || slots_->available() == 0) return false;
   // Only the latest of those is likely to be used, and so a long reply does not push out other sequences'.
-  if (!is_expected(page)) slots_->disfavour(std::exchange(passing_, prefix));
-  left_.push_back({prefix, std::exchange(slot_, slots_->take())});
+  if (!is_expected(page)) slots_->disfavour(std::exchange(passing_, kEmptyPrefix));
+  left_.push_back({page, std::exchange(slot_, slots_->take())});
   return true;
 }
 

@@ -43,11 +43,13 @@ class SequenceSlot {
   // Call it for each run in turn, and then finish_run() once the step has been launched.
   SlotUse begin_run(int64_t first, int64_t end, bool has_draft, std::span<const PrefixId> prefixes,
                     int64_t most_cuts);
-  void finish_run();
+  void finish_run(std::span<const PrefixId> prefixes);
+  // Call it when `prefixes` have grown, since a snapshot may be waiting for its own.
+  void publish(std::span<const PrefixId> prefixes);
 
  private:
   struct Snapshot {
-    PrefixId prefix;
+    int64_t page;
     int32_t slot;
   };
 
@@ -66,6 +68,8 @@ class SequenceSlot {
   int64_t last_page_;                // where it last had a snapshot, or did without
   PrefixId passing_ = kEmptyPrefix;  // its latest snapshot where nobody is expected
   std::vector<Snapshot> left_;       // by the run that has begun
+  // Left by earlier runs. With a lookahead, a prefix has no id until the token after it has been seen.
+  std::vector<Snapshot> unpublished_;
   std::vector<SlotCut> cuts_;
 };
 

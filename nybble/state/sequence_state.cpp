@@ -93,12 +93,13 @@ void SequenceState::slide_to(int64_t position) {
   }
 }
 
-void SequenceState::publish(std::span<const int32_t> tokens, std::string_view scope) {
+void SequenceState::publish(std::span<const int32_t> tokens, int64_t length, std::string_view scope) {
   const int64_t page_tokens = layout_->page_tokens();
-  for (int64_t page = std::ssize(published_); (page + 1) * page_tokens <= std::ssize(tokens); ++page) {
+  const int64_t named = std::min(length, std::ssize(tokens) - layout_->lookahead());
+  for (int64_t page = std::ssize(published_); (page + 1) * page_tokens <= named; ++page) {
     const PrefixId parent = page == 0 ? kEmptyPrefix : published_.back();
-    published_.push_back(
-        pools_->prefixes().add(parent, tokens.subspan(page * page_tokens, page_tokens), scope));
+    published_.push_back(pools_->prefixes().add(
+        parent, tokens.subspan(page * page_tokens, page_tokens + layout_->lookahead()), scope));
     for (size_t table = 0; table < tables_.size(); ++table) {
       const PageRange needed = pools_->pages_to_resume(table, page + 1);
       const int64_t first_new = pools_->pages_to_resume(table, page).end;
@@ -106,6 +107,7 @@ void SequenceState::publish(std::span<const int32_t> tokens, std::string_view sc
         pools_->pages(table).publish(tables_[table][part], pools_->name_of_page(table, part, published_));
     }
   }
+  if (slot_) slot_->publish(published_);
 }
 
 void SequenceState::expect_resumptions(const Resumptions& resumptions) {
@@ -113,7 +115,8 @@ void SequenceState::expect_resumptions(const Resumptions& resumptions) {
     resumptions_.push_back(tokens / layout_->page_tokens());
   if (!slot_) return;
   if (slot_->is_worth_a_snapshot(resumptions.shared)) slot_->expect_resumption(resumptions.shared);
-  for (const int64_t tokens : {resumptions.first_message, resumptions.settled, resumptions.repeated}) {
+  for (const int64_t same : {resumptions.first_message, resumptions.settled, resumptions.repeated}) {
+    const int64_t tokens = std::max<int64_t>(same - layout_->lookahead(), 0);
     slot_->expect_resumption(tokens);
     // One that it starts beyond counts as used, or the snapshots of a chat's own turns would push it out.
     const int64_t pages = tokens / layout_->page_tokens();
@@ -130,7 +133,7 @@ SlotUse SequenceState::begin_run(int64_t first, int64_t end, bool has_draft, int
 }
 
 void SequenceState::finish_run() {
-  if (slot_) slot_->finish_run();
+  if (slot_) slot_->finish_run(published_);
 }
 
 // The last first: a page cannot be found without those before it, so it should be evicted before them.

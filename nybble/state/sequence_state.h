@@ -39,9 +39,10 @@ class SequenceState {
   // Frees the pages that have left their windows, given where the next run starts.
   void slide_to(int64_t position);
 
-  // Offers the prefix cache each full page of `tokens`, which have been run or are about to be. A page is
-  // written before any run of the same step or a later one reads it.
-  void publish(std::span<const int32_t> tokens, std::string_view scope);
+  // Offers the prefix cache each full page of the first `length` positions, which have been run or are about
+  // to be, as far as `tokens` name them. A page is written before any run of the same step or a later one
+  // reads it.
+  void publish(std::span<const int32_t> tokens, int64_t length, std::string_view scope);
   // What those requests would need is kept longest.
   void expect_resumptions(const Resumptions& resumptions);
 

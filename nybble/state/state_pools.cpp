@@ -23,8 +23,9 @@ CachedPrefix StatePools::find(std::span<const int32_t> tokens, std::string_view 
   std::vector<int64_t> held_since(tables());  // each table has every page from this one on
   size_t served = 0;
   const size_t page_tokens = layout_.page_tokens();
-  for (PrefixId prefix = kEmptyPrefix; tokens.size() >= page_tokens; tokens = tokens.subspan(page_tokens)) {
-    prefix = prefixes_.find(prefix, tokens.first(page_tokens), scope);
+  const size_t name_tokens = page_tokens + layout_.lookahead();
+  for (PrefixId prefix = kEmptyPrefix; tokens.size() >= name_tokens; tokens = tokens.subspan(page_tokens)) {
+    prefix = prefixes_.find(prefix, tokens.first(name_tokens), scope);
     if (prefix == kEmptyPrefix) break;
     found.pages.push_back(prefix);
     const int64_t end = ++found.matched_pages;

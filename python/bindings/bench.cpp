@@ -58,10 +58,13 @@ nb::dict to_dict(const bench::RoutingHealth& routing) {
   return result;
 }
 
-nb::dict to_dict(const bench::VerifyStepTiming& timing) {
+nb::dict to_dict(const bench::DraftingTiming& timing) {
   nb::dict result;
-  result["draft_tokens"] = timing.draft_tokens;
-  result["microseconds"] = timing.microseconds;
+  result["adaptive"] = timing.adaptive;
+  result["tokens_per_second"] = timing.tokens_per_second;
+  result["step_microseconds"] = timing.step_microseconds;
+  result["draft_length"] = timing.draft_length;
+  result["acceptance_length"] = timing.acceptance_length;
   return result;
 }
 
@@ -106,12 +109,24 @@ Typed<"nybble._reports.RoutingReport | None"> measure_routing(Engine& engine, In
   return to_object(without_gil([&] { return bench::measure_routing(engine, load); }));
 }
 
-nb::dict to_dict(const bench::RoleProfile& role, const MeasuredLimits& limits) {
+nb::list to_list(const std::vector<bench::RoleProfile>& profile, const MeasuredLimits& limits) {
+  nb::list roles;
+  for (const bench::RoleProfile& role : profile) {
+    nb::dict entry;
+    entry["role"] = to_text(role.role);
+    entry["launches"] = role.launches;
+    entry["microseconds"] = role.microseconds;
+    entry["floor_microseconds"] = 1e6 * static_cast<double>(role.bytes) / limits.bytes_per_second;
+    roles.append(entry);
+  }
+  return roles;
+}
+
+nb::dict to_dict(const bench::VerifyStepTiming& timing, const MeasuredLimits& limits) {
   nb::dict result;
-  result["role"] = to_text(role.role);
-  result["launches"] = role.launches;
-  result["microseconds"] = role.microseconds;
-  result["floor_microseconds"] = 1e6 * static_cast<double>(role.bytes) / limits.bytes_per_second;
+  result["draft_tokens"] = timing.draft_tokens;
+  result["microseconds"] = timing.microseconds;
+  result["profile"] = to_list(timing.profile, limits);
   return result;
 }
 
@@ -119,11 +134,11 @@ Typed<"nybble._reports.DecodeBenchmark"> bench_decode(const Model& model, const 
                                                       Integer context_tokens,
                                                       std::optional<Integer> output_tokens, bool profile,
                                                       const std::vector<Integer>& draft_lengths,
-                                                      Integer streams, bool mhc_apart,
+                                                      Integer streams, bool mhc_apart, std::optional<double> acceptance_length,
                                                       const ProgressCallback& progress) {
   const bench::DecodeOptions options{engine,   context_tokens.value,  unwrap(output_tokens),
                                      profile,  unwrap(draft_lengths), streams.value,
-                                     mhc_apart};
+                                     mhc_apart, acceptance_length};
   const bench::DecodeResult measured = without_gil(
       [&] { return bench::benchmark_decode(model, options, to_progress(progress), check_signals); });
   nb::dict result;
@@ -145,12 +160,14 @@ Typed<"nybble._reports.DecodeBenchmark"> bench_decode(const Model& model, const 
   result["checkpoint_bytes"] = measured.checkpoint_bytes;
   result["routing"] = to_object(measured.routing);
   result["warnings"] = to_texts(measured.warnings);
-  nb::list roles;
-  for (const bench::RoleProfile& role : measured.profile) roles.append(to_dict(role, measured.limits));
-  result["profile"] = roles;
+  result["profile"] = to_list(measured.profile, measured.limits);
   nb::list verify_steps;
-  for (const bench::VerifyStepTiming& timing : measured.verify_steps) verify_steps.append(to_dict(timing));
+  for (const bench::VerifyStepTiming& timing : measured.verify_steps)
+    verify_steps.append(to_dict(timing, measured.limits));
   result["verify_steps"] = verify_steps;
+  nb::list drafting;
+  for (const bench::DraftingTiming& timing : measured.drafting) drafting.append(to_dict(timing));
+  result["drafting"] = drafting;
   return result;
 }
 
@@ -211,7 +228,7 @@ void bind_benchmarks(nb::module_& module) {
   module.def("bench_decode", bench_decode, "model"_a, "options"_a, nb::kw_only(),
              "context_tokens"_a = bench::DecodeOptions{}.context_tokens, "output_tokens"_a = nb::none(),
              "profile"_a = false, "draft_lengths"_a = nb::tuple(), "streams"_a = 1, "mhc_apart"_a = false,
-             "progress"_a = nb::none(),
+             "acceptance_length"_a = nb::none(), "progress"_a = nb::none(),
              "Times `output_tokens` steps, and verify steps of `draft_lengths`. `progress` counts bytes.");
 }
 

@@ -88,14 +88,33 @@ Typed<"nybble._reports.EngineStatistics"> statistics(const Engine& engine) {
   return result;
 }
 
-nb::ndarray<nb::numpy, float, nb::ndim<2>> logits(Engine& engine, const std::vector<Integer>& token_ids) {
-  const Progress progress = to_progress(nb::none());
-  auto values = std::make_unique<std::vector<float>>(
-      without_gil([&] { return engine.logits(unwrap(token_ids), progress); }));
+template <class... Sizes>
+nb::ndarray<nb::numpy, float, nb::ndim<sizeof...(Sizes)>> to_array(std::vector<float> given, Sizes... shape) {
+  auto values = std::make_unique<std::vector<float>>(std::move(given));
   const nb::capsule owner(values.get(),
                           [](void* vector) noexcept { delete static_cast<std::vector<float>*>(vector); });
-  const auto vocabulary = static_cast<size_t>(engine.executor().vocabulary());
-  return {values.release()->data(), {token_ids.size(), vocabulary}, owner};
+  return {values.release()->data(), {shape...}, owner};
+}
+
+nb::ndarray<nb::numpy, float, nb::ndim<2>> logits(Engine& engine, const std::vector<Integer>& token_ids) {
+  const Progress progress = to_progress(nb::none());
+  return to_array(without_gil([&] { return engine.logits(unwrap(token_ids), progress); }), token_ids.size(),
+                  static_cast<size_t>(engine.executor().vocabulary()));
+}
+
+Typed<"list[nybble._reports.DraftRecord]"> take_drafts(Engine& engine) {
+  nb::list records;
+  for (DraftRecord& record : without_gil([&] { return engine.take_drafts(); })) {
+    const size_t vocabulary = record.logits.size();
+    nb::dict entry;
+    entry["seed"] = record.seed;
+    entry["position"] = record.position;
+    entry["place"] = record.place;
+    entry["token"] = record.token;
+    entry["logits"] = to_array(std::move(record.logits), vocabulary);
+    records.append(entry);
+  }
+  return records;
 }
 
 }  // namespace
@@ -137,6 +156,9 @@ void bind_engine(nb::module_& module) {
       .def("reset_prefix_cache", &Engine::reset_prefix_cache, WithoutGil())
       .def("stop", &Engine::stop, WithoutGil(), "Ends the engine's thread, as a failure would.")
       .def("plan", [](const Engine& engine) { return to_dict(engine.plan()); })
+      .def("record_drafts", &Engine::record_drafts, "is_on"_a, WithoutGil(),
+           "Keeps each token that the model's drafter makes from now on, with its logits. That is slow.")
+      .def("take_drafts", take_drafts, "Those that were recorded since the last call, in order.")
       .def("logits", logits, "token_ids"_a,
            "[tokens, vocabulary]. With max_num_batched_tokens=1 it takes the path that decoding takes.");
 }

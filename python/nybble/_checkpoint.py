@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from nybble import _arguments, _core, _options, _reports
 from nybble._core import Error
 from nybble._files import read_optional_json
+from nybble._speculation import Speculation
 from nybble._text import codec
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ class Configs:
         self, location: str | os.PathLike[str], *, revision: str | None = None, **options: Any
     ) -> None:
         self._model_options = _options.for_model(options)
+        config = options.get("speculative_config")
+        speculation = None if config is None else Speculation.read("speculative_config", config)
         self.name = _arguments.text(
             "model", os.fspath(location) if isinstance(location, os.PathLike) else location
         )
@@ -38,9 +41,18 @@ class Configs:
         # A built-in config has only a name, under which no files are found.
         self.folder = self._repository.folder if self._repository else Path(os.path.expanduser(self.name))
         self._fetch_present(_CONFIG_FILES)
+        self._drafter: Configs | None = None
+        if speculation and speculation.model is not None:
+            self._drafter = Configs(speculation.model, revision=speculation.revision)
+        # The keywords of `_core.Model` that name the drafter, with any folder of its own.
+        self.drafter_options = (
+            {"speculative_config": speculation.for_core(self._drafter.folder if self._drafter else None)}
+            if speculation
+            else {}
+        )
 
     def plan(self, options: _core.EngineOptions) -> _reports.Plan:
-        return _core.plan(self.folder, options, **self._model_options)
+        return _core.plan(self.folder, options, **self._model_options, **self.drafter_options)
 
     def fetch_matching(self, patterns: tuple[str, ...]) -> None:
         if self._repository:
@@ -83,8 +95,10 @@ class Checkpoint(Configs):
         self.is_dummy = load_format == "dummy"
         if is_built_in(self.name) and not self.is_dummy:
             raise Error(f"{self.name} is a built-in config without weights: it needs the load format 'dummy'")
+        sources = (self._repository, self._drafter and self._drafter._repository)
+        self._repositories = [repository for repository in sources if repository]
         # The config of a remote model is enough to refuse its architecture or quantisation.
-        self.model = self._open(generate_weights=self.is_dummy or self._repository is not None)
+        self.model = self._open(generate_weights=self.is_dummy or bool(self._repositories))
 
     def open_text(self, tokenizer: str | None = None, chat_template: str | None = None) -> codec.TextCodec:
         """`tokenizer` is a folder or a Hugging Face id, whose text files replace the checkpoint's."""
@@ -95,8 +109,9 @@ class Checkpoint(Configs):
 
     def open_weights(self, options: _core.EngineOptions) -> _core.Model:
         """Downloads the weights if need be, and gives the model's warnings."""
-        if self._repository and not self.is_dummy:
-            self._download_weights(self._repository, options)
+        if self._repositories and not self.is_dummy:
+            for repository in reversed(self._repositories):  # A drafter that cannot be had should show first.
+                self._download_weights(repository, options)
             self.model = self._open(generate_weights=False)
         for message in self.model.warnings:
             warnings.warn(message, stacklevel=1)
@@ -108,10 +123,12 @@ class Checkpoint(Configs):
             self._repository.fetch(self._weight_files(self._repository))
 
     def _open(self, *, generate_weights: bool) -> _core.Model:
-        return _core.Model(self.folder, generate_weights=generate_weights, **self._model_options)
+        return _core.Model(
+            self.folder, generate_weights=generate_weights, **self._model_options, **self.drafter_options
+        )
 
     def _download_weights(self, repository: "Repository", options: _core.EngineOptions) -> None:
-        missing = [name for name in self._weight_files(repository) if not (self.folder / name).exists()]
+        missing = [name for name in self._weight_files(repository) if not (repository.folder / name).exists()]
         if missing:
             self._check_memory(options)
             repository.fetch(missing)
@@ -121,7 +138,7 @@ class Checkpoint(Configs):
         if _SINGLE_FILE in repository.files or _INDEX_FILE not in repository.files:
             return [_SINGLE_FILE]
         repository.fetch([_INDEX_FILE])
-        index = self.folder / _INDEX_FILE
+        index = repository.folder / _INDEX_FILE
         shards = read_optional_json(index).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise Error(f"{index} has no weight_map from tensor names to file names")

@@ -59,8 +59,9 @@ class LLM:
         enable_prefix_caching: Reuse the KV pages of prompts that start alike. A repeated prompt's logits may
             then differ by rounding.
         enforce_eager: Use no CUDA graphs.
-        speculative_config: Such as `{"method": "ngram", "num_speculative_tokens": 4}`, to draft tokens by
-            prompt lookup and verify them in one step. The output is the same, up to rounding.
+        speculative_config: Such as `{"method": "mtp", "num_speculative_tokens": 2}`, to draft tokens and
+            verify them in one step. The other methods are "eagle3", with its "model", and "ngram", which is
+            prompt lookup. The output is the same, up to rounding.
         revision: A branch, tag or commit of a Hugging Face model.
     """
 

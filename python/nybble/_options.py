@@ -10,6 +10,7 @@ from typing import Any
 from nybble import _arguments, _core
 from nybble._core import Error
 from nybble._reports import Option
+from nybble._speculation import Speculation
 
 TABLE = {option["name"]: option for option in _core.option_table()}
 
@@ -42,27 +43,11 @@ def _checked(given: Options, part: str) -> dict[str, Any]:
     }
 
 
-def _speculation(name: str, value: Any) -> _core.SpeculationOptions:
-    if not isinstance(value, Mapping):
-        raise Error(f"{name} must be a dict, not {type(value).__name__}")
-    known = ("method", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
-    given = {key: setting for key, setting in value.items() if setting is not None}
-    if (method := given.pop("method", "ngram")) != "ngram":
-        raise Error(f"the method in {name} must be 'ngram', which is prompt lookup, not {method!r}")
-    if unknown := [key for key in given if key not in known]:
-        raise Error(f"{name} has the unknown key {unknown[0]!r}: the keys are {', '.join(known)}")
-    if "num_speculative_tokens" not in given:
-        raise Error(f"{name} needs num_speculative_tokens, the most tokens to draft for a step")
-    return _core.SpeculationOptions(
-        **{key: _arguments.integer(key, setting) for key, setting in given.items()}
-    )
-
-
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "flag": _arguments.flag,
     "integer": _arguments.integer,
     "number": _arguments.number,
     "text": _arguments.text,
     "kernels": _arguments.kernel_choices,
-    "speculation": _speculation,
+    "speculation": lambda name, value: Speculation.read(name, value).for_core(),
 }

@@ -89,6 +89,7 @@ class Planner:
             with_speed=with_speed,
             context=None if context is None else _arguments.integer("context", context),
             **_options.for_model(options),
+            **self.configs.drafter_options,
         )
 
     def _text(self, name: str) -> str | None:

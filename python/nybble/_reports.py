@@ -136,6 +136,14 @@ class EngineStatistics(TypedDict):
     accepted_tokens: list[int]  # by their place in a draft; empty without speculation
 
 
+class DraftRecord(TypedDict):
+    seed: int  # of its request
+    position: int  # that the token would have in the sequence
+    place: int  # in its draft
+    token: int
+    logits: Any  # a float32 array over the drafter's vocabulary
+
+
 class MoeShape(TypedDict):
     format: str  # "nvfp4", "mxfp4", "fp8" or "bf16"
     hidden: int
@@ -194,6 +202,17 @@ class RoleProfile(TypedDict):
 class VerifyStepTiming(TypedDict):
     draft_tokens: int
     microseconds: float  # the median, with the host's share
+    profile: list[RoleProfile]  # empty unless it was asked for
+
+
+class DraftingTiming(TypedDict):
+    """Means over the steps in which every stream decodes."""
+
+    adaptive: bool  # if not, every draft is as long as it may be
+    tokens_per_second: float  # of all streams
+    step_microseconds: float
+    draft_length: float  # of each stream in a step
+    acceptance_length: float  # likewise: the tokens that it gives, with the model's own
 
 
 class DecodeBenchmark(TypedDict):
@@ -217,6 +236,7 @@ class DecodeBenchmark(TypedDict):
     routing: RoutingReport | None  # None for a dense model
     profile: list[RoleProfile]  # empty unless it was asked for
     verify_steps: list[VerifyStepTiming]
+    drafting: list[DraftingTiming]  # with a drafter, which the figures above leave idle
 
 
 class VariantTiming(TypedDict):

@@ -72,12 +72,17 @@ void FakeRunner::forward(std::span<const SequenceRun> runs) {
   EXPECT_LT(open_.size(), overlaps_ ? 2 : 1);
   EXPECT_TRUE(std::ranges::is_partitioned(runs, &SequenceRun::is_short));
   expect_no_shared_write(runs);
+  if (runs.front().drafting && std::ranges::any_of(runs, &SequenceRun::has_draft)) {
+    int64_t draws = 0;
+    for (const SequenceRun& run : runs) draws += std::ssize(run.draws);
+    EXPECT_LE(draws, limits.verified_tokens());
+  }
   run_lengths.clear();
   for (const SequenceRun& run : runs) {
     run_lengths.push_back(std::ssize(run.tokens));
     for (int64_t position = run.first_position; const int32_t token : run.tokens) {
       for (size_t table = 0; table < run.tables.size(); ++table)
-        row(run, table, position) = token < 0 ? latest_draws_.at(~token) : token;
+        row(run, table, position) = resolve(token);
       ++position;
     }
   }
@@ -90,6 +95,7 @@ void FakeRunner::forward(std::span<const SequenceRun> runs) {
       step.scored.tokens.push_back(token);
       step.scored.reports.push_back({score(std::span(history).first(++length), token)});
     }
+    if (run.drafting) ordered_.push_back({run, {run.tables.begin(), run.tables.end()}, history, pending_.size()});
     for (auto end = history.end() - std::ssize(run.draws); const SamplingRow& sampling : run.draws) {
       pending_.push_back({{history.begin(), ++end}, sampling.seed});
     }
@@ -115,6 +121,49 @@ void FakeRunner::sample(std::span<const DrawAdjustment> adjustments) {
     draws.reports.push_back({score(history, token)});
   }
   latest_draws_ = draws.tokens;
+  run_drafter();
+}
+
+int32_t FakeRunner::resolve(int32_t token) const {
+  if (token >= 0) return token;
+  return ~token < std::ssize(latest_draws_) ? latest_draws_[~token] : drafts_.at(~token - limits.draws());
+}
+
+void FakeRunner::run_drafter() {
+  std::vector<OrderedRun> ordered = std::exchange(ordered_, {});
+  for (auto& [run, tables, history, first_draw] : ordered) {
+    run.tables = tables;
+    const auto draws = std::span(latest_draws_).subspan(first_draw, run.draws.size());
+    std::vector<int32_t> tokens = history;
+    tokens.resize(history.size() + 1 - draws.size(), run.drafting.value().next_token);
+    tokens.insert(tokens.end(), draws.begin(), draws.end());
+    for (size_t table = 0; table < tables.size(); ++table) {
+      for (int64_t position = run.first_position; position < run.end_position(); ++position)
+        drafter_row(run, table, position) = tokens[position + 1];
+    }
+    tokens.resize(std::ranges::mismatch(history, tokens).in2 - tokens.begin() + 1);
+    history = tokens;
+  }
+  for (int64_t row = 0; const OrderedRun& entry : ordered) {
+    if (entry.run.tokens_to_draft() > 0) draft(entry.run, entry.history, row++);
+  }
+}
+
+void FakeRunner::draft(const SequenceRun& run, std::vector<int32_t> tokens, int64_t row) {
+  require(row < limits.drafter_rows(), "more runs draft than there are rows for");
+  drafts_.resize(limits.draft_tokens * limits.drafter_rows());
+  for (int64_t place = 0; place < run.tokens_to_draft(); ++place) {
+    const int64_t last = std::ssize(tokens) - 2;
+    for (size_t table = 0; table < run.tables.size(); ++table) {
+      if (place > 0) drafter_row(run, table, last) = tokens.back();
+      const int64_t window = layout_.tables()[table].window;
+      for (int64_t position = window == 0 ? 0 : std::max<int64_t>(last - window + 1, 0); position <= last; ++position)
+        require(drafter_row(run, table, position) == tokens[position + 1], "the drafter has a stale row at ", position);
+    }
+    const int32_t token = draw(tokens, random_bits(run.drafting.value().sampling.seed, tokens.size()), {}, {}, {});
+    tokens.push_back(hash(tokens, 1) % wrong_draft_period == 0 ? (token + 1) % kFakeVocabulary : token);
+    drafts_.at(limits.draft_index(row, place) - limits.draws()) = tokens.back();
+  }
 }
 
 StepResult FakeRunner::wait() {
@@ -133,6 +182,10 @@ FakeRunner::Page FakeRunner::page_at(const SequenceRun& run, size_t table, int64
 
 int32_t& FakeRunner::row(const SequenceRun& run, size_t table, int64_t position) {
   return rows_[{page_at(run, table, position), position % layout_.page_tokens(table)}];
+}
+
+int32_t& FakeRunner::drafter_row(const SequenceRun& run, size_t table, int64_t position) {
+  return drafter_rows_[{page_at(run, table, position), position % layout_.page_tokens(table)}];
 }
 
 // Another run may read a page in the step that fills it, but only at the same positions.

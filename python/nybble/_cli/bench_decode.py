@@ -27,6 +27,12 @@ def decode(
     num_speculative_tokens: Annotated[
         str | None, typer.Option(metavar="K,K,...", help="Also time steps that verify K drafted tokens.")
     ] = None,
+    acceptance_length: Annotated[
+        float | None,
+        typer.Option(
+            metavar="L", help="Force the drafter's whole drafts to give L tokens a step, on average."
+        ),
+    ] = None,
     streams: Annotated[
         int, typer.Option(metavar="N", help="Sequences that decode at once, each after its own context.")
     ] = 1,
@@ -63,6 +69,7 @@ def decode(
                 draft_lengths=drafts,
                 streams=streams,
                 mhc_apart=mhc_apart,
+                acceptance_length=acceptance_length,
                 progress=progress,
             )
 
@@ -108,4 +115,10 @@ def _write_decode(model: str, report: _reports.DecodeBenchmark) -> None:
             f"{step['microseconds']:.0f} µs a step, "
             f"{step['microseconds'] / report['step_microseconds']:.2f} times a plain one"
         )
+    for timing in report["drafting"]:
+        facts["Adaptive drafts" if timing["adaptive"] else "Whole drafts"] = (
+            "{tokens_per_second:.1f} tokens/s, {gain:.2f} times plain decoding; "
+            "{step_microseconds:.0f} µs a step, which verifies {draft_length:.2f} tokens "
+            "and gives {acceptance_length:.2f}"
+        ).format(**timing, gain=timing["tokens_per_second"] / report["tokens_per_second"])
     output.write_facts(facts)

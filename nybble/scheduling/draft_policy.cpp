@@ -1,0 +1,64 @@
+#include "nybble/scheduling/draft_policy.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace nybble {
+namespace {
+
+// The estimate counts this many tries that never happened. They go as well as the place before does, and all
+// succeed at the first.
+constexpr double kHopefulTries = 3;
+// What a step leaves of the counts. The first sets how soon a fall in acceptance shows, and the second how
+// often a length that does not pay is tried again.
+constexpr double kKeptAfterTry = 1 - 1.0 / 50;
+constexpr double kKeptWithoutTry = 1 - 1.0 / 400;
+// More would add little precision, and a verdict of many requests would outlast them by too long.
+constexpr double kMostTries = 128;
+// Costs are rough, so a smaller gain is not worth giving up the overlap of plain steps.
+constexpr double kLeastGain = 1.03;
+
+}  // namespace
+
+void DraftPolicy::Place::fade() {
+  double kept = std::exchange(is_fresh, false) ? kKeptAfterTry : kKeptWithoutTry;
+  if (tried * kept > kMostTries) kept = kMostTries / tried;
+  tried *= kept;
+  accepted *= kept;
+}
+
+void DraftPolicy::note_verdict(size_t place, bool is_accepted) {
+  Place& counts = places_[place];
+  counts.tried += 1;
+  counts.accepted += is_accepted ? 1 : 0;
+  counts.is_fresh = true;
+}
+
+int64_t DraftPolicy::next_length(int64_t sequences, int64_t longest) {
+  for (Place& place : places_) place.fade();
+  if (!cost_ || longest == 0) return longest;
+  int64_t best = 0;
+  double best_rate = kLeastGain / cost_of(sequences, 0);
+  double acceptance = 1;
+  double chance = 1;  // that a draft is right this far
+  double tokens = 1;
+  for (int64_t length = 1; length <= longest; ++length) {
+    const Place& place = places_[length - 1];
+    acceptance = (place.accepted + kHopefulTries * acceptance) / (place.tried + kHopefulTries);
+    chance *= acceptance;
+    tokens += chance;
+    if (const double rate = tokens / cost_of(sequences, length); rate > best_rate) {
+      best = length;
+      best_rate = rate;
+    }
+  }
+  return best;
+}
+
+double DraftPolicy::cost_of(int64_t sequences, int64_t draft_tokens) {
+  const auto [entry, is_new] = known_costs_.try_emplace({sequences, draft_tokens});
+  if (is_new) entry->second = cost_(sequences, draft_tokens);
+  return entry->second;
+}
+
+}  // namespace nybble

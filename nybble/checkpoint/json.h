@@ -54,6 +54,13 @@ class Json {
   }
   // "... is "gelu", which is not supported; nybble supports `supported`"
   [[noreturn]] void refuse_unsupported(std::string_view supported = {}) const;
+  // For a setting of which only one value is supported.
+  void require_text_or_missing(std::string_view only) const {
+    if (text_or(only) != only) refuse_unsupported(only);
+  }
+  void require_integer_or_missing(int64_t only) const {
+    if (integer_or(only, INT32_MIN, INT32_MAX) != only) refuse_unsupported(concat(only));
+  }
 
  private:
   struct Document;

@@ -123,6 +123,8 @@ ExecutorOptions executor_options(const EngineOptions& options, const DeviceDescr
           "kv_cache_dtype ", name_of(result.kv_format), " is not supported for ", model.architecture,
           ", whose cache is fp8_e4m3, as it was trained, or bf16");
   result.max_context = std::min(options.max_model_len.value_or(model.max_positions), kLongestRequest);
+  // Such a cache is rounded by default, so this is the only way to ask the reference for none at all.
+  if (model.has_latent_cache && result.kv_format == KvFormat::kBFloat16) result.kv_format = plain;
   if (model.kv_scale_fault && has_tensor_scale(result.kv_format)) {
     fail(*model.kv_scale_fault, "; the ", name_of(result.kv_format),
          " KV cache needs those scales, but kv_cache_dtype bf16 and mxfp8 do not");

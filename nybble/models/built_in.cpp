@@ -40,11 +40,25 @@ std::string gpt_oss(int layers, int experts) {
     "eos_token_id": 200002, "quantization_config": {"quant_method": "mxfp4"}})");
 }
 
+// deepseek-ai/DeepSeek-V4-Flash. Its attention's other sizes, its router and its clamp are the family's
+// defaults.
+std::string deepseek_v4_flash() {
+  std::string ratios = "0, 0, 4";
+  for (int pair = 0; pair < 20; ++pair) ratios += ", 128, 4";
+  return concat(R"({"compress_ratios": [)", ratios, R"(],
+    "model_type": "deepseek_v4", "num_hidden_layers": 43, "hidden_size": 4096, "vocab_size": 129280,
+    "num_attention_heads": 64, "n_routed_experts": 256, "num_experts_per_tok": 6, "moe_intermediate_size": 2048,
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+    "num_nextn_predict_layers": 1, "eos_token_id": 1,
+    "expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8"}})");
+}
+
 std::vector<std::pair<std::string, std::string>> configs() {
   return {{"qwen3-30b-a3b", std::string(kQwen3Moe)},
           {"qwen3.6-35b-a3b", std::string(kQwen36Moe)},
           {"gpt-oss-20b", gpt_oss(24, 32)},
-          {"gpt-oss-120b", gpt_oss(36, 128)}};
+          {"gpt-oss-120b", gpt_oss(36, 128)},
+          {"deepseek-v4-flash", deepseek_v4_flash()}};
 }
 
 }  // namespace

@@ -91,7 +91,7 @@ TEST(BuiltIn, GptOssHasItsWindowsClampAndYarn) {
 
 TEST(BuiltIn, NeedsGeneratedWeights) {
   EXPECT_THAT(built_in_models(),
-              ElementsAre("qwen3-30b-a3b", "qwen3.6-35b-a3b", "gpt-oss-20b", "gpt-oss-120b"));
+              ElementsAre("qwen3-30b-a3b", "qwen3.6-35b-a3b", "gpt-oss-20b", "gpt-oss-120b", "deepseek-v4-flash"));
   EXPECT_THAT(refusal([] { return open_model("gpt-oss-20b", {}); }), HasSubstr("--load-format dummy"));
   EXPECT_THAT(refusal([] { return open_model("gpt-oss", {.generate_weights = true}); }),
               HasSubstr("gpt-oss-120b"));

@@ -35,7 +35,6 @@ TYPES = {
         {"q_lora_rank": None, "first_k_dense_replace": 1},
     ),
     "deepseek_v3": ({}, {"n_shared_experts": 2, "v_head_dim": 96, "qk_nope_head_dim": 160}),
-    "deepseek_v4": ({}, {"compress_ratios": [0, 0, 4, 128, 4, 128], "o_groups": 4, "o_lora_rank": 768}),
     "glm4_moe": ({}, {"head_dim": 128, "first_k_dense_replace": 3}),
     "kimi_k2": ({}, {"first_k_dense_replace": 1}),
     "kimi_linear": ({}, {"q_lora_rank": 1536, "num_shared_experts": 2, "linear_num_heads": 24}),
@@ -52,28 +51,16 @@ DRAFTERS = {"LlamaForCausalLMEagle3", "DFlashDraftModel"}
 
 # The role of each of transformers' weights. The first pattern that ends its name counts.
 ROLES = {
-    r"embed_tokens|conv1d|A_log|position_bias": None,  # No products.
-    r"\.b_proj|shared_expert_gate|hc\w*\.\w*fn|scorer.*": None,  # A few dozen rows.
+    r"embed_tokens|conv1d|A_log": None,  # No products.
+    r"\.b_proj|shared_expert_gate": None,  # A few dozen rows.
     r"\.experts\.gate_up_proj": None,  # MoE layers are counted by their down projections.
     r"\.experts\.down_proj": "experts",
-    r"indexer\.q_b_proj": "indexer.wq_b",
-    r"indexer\.kv_proj": "indexer.compressor.wkv",
-    r"indexer\.gate_proj": "indexer.compressor.wgate",
-    r"compressor\.kv_proj": "compressor.wkv",
-    r"compressor\.gate_proj": "compressor.wgate",
     r"shared_experts?\.(gate|up)_proj": "shared_gate_up",
     r"shared_experts?\.down_proj": "shared_down",
     r"\.(gate|up)_proj": "gate_up",
     r"\.down_proj": "down",
     r"\.(gate|router)": "router",
     r"lm_head": "head",
-}
-DEEPSEEK_V4_ROLES = {
-    "q_a_proj": "wq_a",
-    "q_b_proj": "wq_b",
-    "kv_proj": "wkv",
-    "o_a_proj": "wo_a",
-    "o_b_proj": "wo_b",
 }
 
 
@@ -110,12 +97,11 @@ def weight_shapes(config):
     return shapes
 
 
-def role_of(name, config):
+def role_of(name):
     for pattern, role in ROLES.items():
         if re.search(f"({pattern})$", name):
             return role
-    module = name.rpartition(".")[2]
-    return DEEPSEEK_V4_ROLES[module] if config.model_type == "deepseek_v4" else module
+    return name.rpartition(".")[2]
 
 
 def planned_products(plan):
@@ -140,11 +126,9 @@ def assert_outlines(plan, config, shapes, formats=None):
         matching = (value for pattern, value in (formats or {}).items() if re.search(pattern, name))
         weight_format = next(matching, "bf16") if len(shape) > 1 else "bf16"
         size += torch.Size(shape).numel() * BYTES[weight_format]
-        if len(shape) == 1 or not (role := role_of(name, config)):
+        if len(shape) == 1 or not (role := role_of(name)):
             continue
-        if role == "wo_a":
-            products[role, weight_format, (shape[0] // config.o_groups, shape[1])] += config.o_groups
-        elif role == "experts" and config.model_type == "llama4_text":  # It stores them transposed.
+        if role == "experts" and config.model_type == "llama4_text":  # It stores them transposed.
             products[role, weight_format, (shape[0], shape[2], shape[1])] += 1
         else:
             products[role, weight_format, shape] += 1
@@ -184,13 +168,10 @@ def test_a_key_that_is_left_out_has_transformers_default_or_is_asked_for(model_t
             assert plan == whole, key
 
 
-EXPERTS, ATTENTION, MLP = r"\.experts\.", r"self_attn\.\w+_proj", r"(mlp|shared_experts?)\.\w+_proj"
-DEEPSEEK_V4_FP8 = rf"{ATTENTION}|{MLP}|indexer\.q_b_proj"
+EXPERTS, MLP = r"\.experts\.", r"(mlp|shared_experts?)\.\w+_proj"
 PUBLISHED = {
     "Llama-4-Scout-17B-16E-Instruct-FP8-dynamic": {f"{EXPERTS}|{MLP}": "fp8"},
     "RedHatAI--Mistral-Small-4-119B-2603-NVFP4": {f"{EXPERTS}|{MLP}": "nvfp4"},
-    "deepseek-ai--DeepSeek-V4-Flash": {EXPERTS: "mxfp4", DEEPSEEK_V4_FP8: "fp8"},
-    "nvidia--DeepSeek-V4-Flash-NVFP4": {EXPERTS: "nvfp4", DEEPSEEK_V4_FP8: "fp8"},
     "nvidia--MiniMax-M2.5-NVFP4": {EXPERTS: "nvfp4"},
 }
 

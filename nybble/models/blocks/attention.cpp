@@ -1,7 +1,5 @@
 #include "nybble/ops/attention.h"
 
-#include <algorithm>
-
 #include "nybble/models/blocks/blocks.h"
 #include "nybble/program/products.h"
 
@@ -50,13 +48,6 @@ Value project_qkv(const Scope& module, Value input, const AttentionSettings& set
   return qkv;
 }
 
-// Layers share one copy.
-VectorId frequencies_of(Program& program, const AttentionSettings& settings) {
-  const auto found = std::ranges::find(program.vectors, settings.rope_frequencies);
-  if (found == program.vectors.end()) return program.add_vector(settings.rope_frequencies);
-  return VectorId{static_cast<size_t>(found - program.vectors.begin())};
-}
-
 void rotate(const Scope& module, Value qkv, const Cache& cache, const AttentionSettings& settings) {
   const auto norm = [&](std::string_view name) {
     return settings.head_norms ? std::optional((module / name).norm(settings.heads.dimension)) : std::nullopt;
@@ -66,7 +57,7 @@ void rotate(const Scope& module, Value qkv, const Cache& cache, const AttentionS
                    pairs = static_cast<int>(settings.rope_frequencies.size())](const Target& target) {
     return RopeOp{heads, epsilon, magnitude, target.kv_format, heads.dimension - 2 * pairs};
   };
-  const auto arguments = [qkv, cache, frequencies = frequencies_of(module.program(), settings),
+  const auto arguments = [qkv, cache, frequencies = module.shared_vector(settings.rope_frequencies),
                           query_norm = norm("q_norm"),
                           key_norm = norm("k_norm")](const RopeOp& planned, Frame& frame) {
     return RopeOp::Arguments{frame.write(qkv),         frame.vector(frequencies),

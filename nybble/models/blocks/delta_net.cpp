@@ -71,8 +71,7 @@ DeltaNetSettings read_delta_net(const Json& config, const DecoderSettings& decod
     config["linear_num_key_heads"].refuse("is ", heads.key_heads, ", which does not divide the ",
                                           heads.value_heads, " value heads");
   }
-  if (size("linear_conv_kernel_dim", kConvolutionTaps, kMaxPositions) != kConvolutionTaps)
-    config["linear_conv_kernel_dim"].refuse_unsupported(concat(kConvolutionTaps));
+  config["linear_conv_kernel_dim"].require_integer_or_missing(kConvolutionTaps);
   const std::string gate = config["output_gate_type"].text_or("silu");
   if (gate != "silu" && gate != "swish") config["output_gate_type"].refuse_unsupported("silu");
   return {heads, decoder.norm_epsilon};

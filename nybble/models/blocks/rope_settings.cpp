@@ -17,7 +17,7 @@ struct Rope {
   double base = 0;
   int rotated = 0;  // elements of a head
   double original_positions = 0;
-  std::vector<double> frequencies;
+  std::vector<double> frequencies = {};
 
   // `share` of the way from a frequency to that frequency slowed by `factor`.
   void slow(size_t index, double factor, double share) {
@@ -125,16 +125,13 @@ Rope read_unscaled(const Json& config, const FamilyDefaults& defaults, const Dec
 
   rope.rotated = read_rotated({config["rope_parameters"], config, rope.settings}, defaults,
                               decoder.attention.heads.dimension);
-  for (int element = 0; element < rope.rotated; element += 2) {
-    rope.frequencies.push_back(std::pow(rope.base, -static_cast<double>(element) / rope.rotated));
-  }
   return rope;
 }
 
-}  // namespace
-
-void read_rope(const Json& config, const FamilyDefaults& defaults, DecoderSettings& decoder) {
-  Rope rope = read_unscaled(config, defaults, decoder);
+void set_frequencies(Rope rope, const FamilyDefaults& defaults, DecoderSettings& decoder) {
+  for (int element = 0; element < rope.rotated; element += 2) {
+    rope.frequencies.push_back(std::pow(rope.base, -static_cast<double>(element) / rope.rotated));
+  }
   const Json type = rope.settings.either("rope_type", "type");
   const std::string name = type.text_or("default");
   if (name == "linear") {
@@ -149,6 +146,23 @@ void read_rope(const Json& config, const FamilyDefaults& defaults, DecoderSettin
   }
   refuse_unknown_settings(rope.settings, defaults);
   decoder.attention.rope_frequencies.assign(rope.frequencies.begin(), rope.frequencies.end());
+}
+
+}  // namespace
+
+void read_rope(const Json& config, const FamilyDefaults& defaults, DecoderSettings& decoder) {
+  set_frequencies(read_unscaled(config, defaults, decoder), defaults, decoder);
+}
+
+std::vector<float> read_rope_frequencies(const Json& scaling, double base, int rotated,
+                                         int64_t max_positions) {
+  const Json magnitude = scaling["attention_factor"];
+  if (magnitude.number_or(1, kLeast, kGreatest) != 1) magnitude.refuse_unsupported("1");
+  const int64_t original =
+      scaling["original_max_position_embeddings"].integer_or(max_positions, 1, kMaxPositions);
+  DecoderSettings decoder{.max_positions = max_positions};
+  set_frequencies({scaling, base, rotated, static_cast<double>(original)}, {}, decoder);
+  return decoder.attention.rope_frequencies;
 }
 
 }  // namespace nybble

@@ -9,4 +9,9 @@ namespace nybble {
 // lengthen the latter.
 void read_rope(const Json& config, const FamilyDefaults& defaults, DecoderSettings& decoder);
 
+// One for each pair of `rotated` elements, under the same kinds of `scaling`, for a model that never scales
+// cosine and sine.
+std::vector<float> read_rope_frequencies(const Json& scaling, double base, int rotated,
+                                         int64_t max_positions);
+
 }  // namespace nybble

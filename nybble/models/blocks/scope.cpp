@@ -25,6 +25,13 @@ std::vector<float> Scope::norm_factors(int64_t size, VectorRole role) const {
   return factors;
 }
 
+VectorId Scope::shared_vector(const std::vector<float>& values) const {
+  const std::vector<std::vector<float>>& vectors = program().vectors;
+  const auto found = std::ranges::find(vectors, values);
+  if (found == vectors.end()) return program().add_vector(values);
+  return VectorId{static_cast<size_t>(found - vectors.begin())};
+}
+
 std::vector<float> Scope::bias_if(bool present, const TensorShape& shape) const {
   return present ? source().vector(name_, shape, VectorRole::kBias) : std::vector<float>();
 }

@@ -26,6 +26,8 @@ class Scope {
   // What the norm that this scope names multiplies by.
   [[nodiscard]] std::vector<float> norm_factors(int64_t size, VectorRole role = VectorRole::kNorm) const;
   [[nodiscard]] VectorId norm(int64_t size) const { return program().add_vector(norm_factors(size)); }
+  // Of which the program keeps one copy, however many layers ask for it.
+  [[nodiscard]] VectorId shared_vector(const std::vector<float>& values) const;
   // The tensor that this scope names, or nothing if it is not `present`.
   [[nodiscard]] std::vector<float> bias_if(bool present, const TensorShape& shape) const;
   // The linear modules `names` below this scope, each [rows, columns], as one weight.

@@ -54,7 +54,7 @@ DecoderSettings read_decoder(const Json& config, const FamilyDefaults& defaults)
   attention.scale = static_cast<float>(1 / std::sqrt(attention.heads.dimension));
   attention.norm_epsilon = decoder.norm_epsilon;
   attention.biases = config["attention_bias"].boolean_or(defaults.attention_biases);
-  read_rope(config, defaults, decoder);
+  if (!defaults.own_rope) read_rope(config, defaults, decoder);
   decoder.layers = config["num_hidden_layers"].integer(1, kMaxLayers);
   decoder.tied_head = config["tie_word_embeddings"].boolean_or(false);
   return decoder;
@@ -63,7 +63,8 @@ DecoderSettings read_decoder(const Json& config, const FamilyDefaults& defaults)
 MlpSettings read_mlp(const Json& config) { return {config["intermediate_size"].integer(1, kMaxWidth)}; }
 
 ExpertSettings read_experts(const Json& config, const DecoderSettings& decoder, std::string_view width_key) {
-  const Json key = config.either("num_experts", "num_local_experts");
+  const Json key = config["n_routed_experts"] ? config["n_routed_experts"]
+                                              : config.either("num_experts", "num_local_experts");
   const int64_t count = key.integer(1, kMaxExperts);
   if (config["num_local_experts"].integer_or(count, 1, kMaxExperts) != count)
     key.refuse("disagrees with num_local_experts");
@@ -82,6 +83,21 @@ std::vector<bool> read_sparse_layers(const Json& config, int64_t layers) {
     if (const int64_t index = dense.integer(0, kMaxLayers); index < layers) sparse[index] = false;
   }
   return sparse;
+}
+
+std::vector<bool> read_hashed_layers(const Json& config, int64_t layers) {
+  const Json types = config["mlp_layer_types"];
+  std::vector<bool> hashed;
+  for (const Json& type : types.elements()) {
+    hashed.push_back(type.text() == "hash_moe");
+    if (!hashed.back() && type.text() != "moe") type.refuse_unsupported("hash_moe and moe");
+  }
+  if (!types)
+    hashed.resize(config["num_hash_layers"].integer_or(3, 0, kMaxLayers), true);
+  else if (std::ssize(hashed) != layers)
+    types.refuse("has ", hashed.size(), " entries for ", layers, " layers");
+  hashed.resize(layers, false);
+  return hashed;
 }
 
 std::vector<Json> read_layer_types(const Json& config, int64_t layers) {

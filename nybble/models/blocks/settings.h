@@ -26,6 +26,7 @@ struct FamilyDefaults {
   // heads.
   std::optional<double> partial_rotary_factor = {};
   bool shared_expert = false;  // whether it reads `shared_expert_intermediate_size`, which others refuse
+  bool own_rope = false;       // whether it reads the RoPE settings itself
 };
 
 struct AttentionSettings {
@@ -90,6 +91,9 @@ ExpertSettings read_experts(const Json& config, const DecoderSettings& decoder, 
 
 // By layer, whether it has experts: from `decoder_sparse_step` and `mlp_only_layers`.
 std::vector<bool> read_sparse_layers(const Json& config, int64_t layers);
+
+// By layer, whether a table gives each token's experts: from `mlp_layer_types` or `num_hash_layers`.
+std::vector<bool> read_hashed_layers(const Json& config, int64_t layers);
 
 // `layer_types`, which is empty or has an entry for each layer.
 std::vector<Json> read_layer_types(const Json& config, int64_t layers);

@@ -21,6 +21,7 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"qwen3_5", "Qwen3_5ForConditionalGeneration", record_qwen3_5},
     {"qwen3_5_text", "Qwen3_5ForCausalLM", record_qwen3_5},
     {"qwen3_next", "Qwen3NextForCausalLM", record_qwen3_next},
+    {"deepseek_v4", "DeepseekV4ForCausalLM", record_deepseek_v4},
     {"gpt_oss", "GptOssForCausalLM", record_gpt_oss},
     {"granitemoe", "GraniteMoeForCausalLM", record_granite_moe},
     {"qwen3", "Qwen3ForCausalLM", record_qwen3},

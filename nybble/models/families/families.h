@@ -11,6 +11,7 @@ void record_family(const Json& config, const Scope& root);
 // What config.json calls its model, if that is of no family.
 std::optional<std::string> unknown_architecture(const Json& config);
 
+void record_deepseek_v4(const Json& config, const Scope& root);
 void record_gpt_oss(const Json& config, const Scope& root);
 void record_granite_moe(const Json& config, const Scope& root);
 void record_llama(const Json& config, const Scope& root);

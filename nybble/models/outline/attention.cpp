@@ -50,23 +50,6 @@ AttentionOutline kimi_delta(const OutlineSettings& config) {
   return {projections};
 }
 
-enum class Compression : uint8_t { kNone, kIndexed, kHeavy };
-
-// DeepSeek's files give each layer's ratio, and transformers' name its kind.
-Compression compression_of(const OutlineSettings& config, int64_t layer) {
-  if (!config["layer_types"]) {
-    const Json ratio = config.of_layer("compress_ratios", layer);
-    const int64_t tokens = ratio.integer(0, kMaxPositions);
-    if (tokens != 0 && tokens != 4 && tokens != 128) ratio.refuse_unsupported("0, 4 and 128");
-    return tokens == 0 ? Compression::kNone : tokens == 4 ? Compression::kIndexed : Compression::kHeavy;
-  }
-  const Json type = config.of_layer("layer_types", layer);
-  if (type.text() == "compressed_sparse_attention") return Compression::kIndexed;
-  if (type.text() == "heavily_compressed_attention") return Compression::kHeavy;
-  if (type.text() != "sliding_attention") type.refuse_unsupported();
-  return Compression::kNone;
-}
-
 }  // namespace
 
 AttentionOutline grouped_query_attention(const OutlineSettings& config, int64_t /*layer*/) {
@@ -110,35 +93,6 @@ AttentionOutline kimi_attention(const OutlineSettings& config, int64_t layer) {
     attention.projections.push_back({"g_proj", values, config.hidden()});
   }
   return attention;
-}
-
-AttentionOutline deepseek_v4_attention(const OutlineSettings& config, int64_t layer) {
-  const int64_t hidden = config.hidden();
-  const int64_t dimension = head_width(config["head_dim"]);
-  const int64_t heads = head_count(config["num_attention_heads"]);
-  const int64_t query_rank = rank(config["q_lora_rank"]);
-  const int64_t groups = config["o_groups"].integer(1, heads);
-  const int64_t output_rank = rank(config["o_lora_rank"]);
-  std::vector<Projection> projections = {
-      {"wq_a", query_rank, hidden},
-      {"wq_b", heads * dimension, query_rank},
-      {"wkv", dimension, hidden},
-      {.name = "wo_a", .rows = output_rank, .columns = heads * dimension / groups, .groups = groups},
-      {"wo_b", hidden, groups * output_rank}};
-  const Compression compression = compression_of(config, layer);
-  if (compression == Compression::kNone) return {projections, "attn"};
-  // An indexed layer's windows overlap, so each token gives two halves.
-  const int64_t width = (compression == Compression::kIndexed ? 2 : 1) * dimension;
-  projections.insert(projections.end(),
-                     {{"compressor.wkv", width, hidden, true}, {"compressor.wgate", width, hidden, true}});
-  if (compression == Compression::kIndexed) {
-    const int64_t key = head_width(config["index_head_dim"]);
-    projections.insert(projections.end(),
-                       {{"indexer.wq_b", head_count(config["index_n_heads"]) * key, query_rank},
-                        {"indexer.compressor.wkv", 2 * key, hidden, true},
-                        {"indexer.compressor.wgate", 2 * key, hidden, true}});
-  }
-  return {projections, "attn"};
 }
 
 }  // namespace nybble

@@ -12,19 +12,15 @@ struct Projection {
   std::string_view name;  // of its module
   int64_t rows = 0;
   int64_t columns = 0;
-  bool always_plain = false;  // whatever the quantisation scheme says
-  int64_t groups = 1;         // the module holds so many products of this shape
 };
 
 struct AttentionOutline {
   std::vector<Projection> projections;
-  std::string_view module = "self_attn";
 };
 
 AttentionOutline grouped_query_attention(const OutlineSettings& config, int64_t layer);
 AttentionOutline latent_attention(const OutlineSettings& config, int64_t layer);
 AttentionOutline eagle3_attention(const OutlineSettings& config, int64_t layer);
 AttentionOutline kimi_attention(const OutlineSettings& config, int64_t layer);
-AttentionOutline deepseek_v4_attention(const OutlineSettings& config, int64_t layer);
 
 }  // namespace nybble

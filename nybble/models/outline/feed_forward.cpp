@@ -56,12 +56,6 @@ FeedForwardOutline deepseek_feed_forward(const OutlineSettings& config, int64_t 
   return with_shared_experts(config, "n_routed_experts");
 }
 
-FeedForwardOutline deepseek_v4_feed_forward(const OutlineSettings& config, int64_t /*layer*/) {
-  FeedForwardOutline outline = experts(config, "n_routed_experts", "moe_intermediate_size");
-  outline.shared_width = outline.width * config["n_shared_experts"].integer_or(1, 1, 1);
-  return outline;
-}
-
 FeedForwardOutline kimi_feed_forward(const OutlineSettings& config, int64_t layer) {
   const bool dense = config["mlp_layer_types"] ? config.of_layer("mlp_layer_types", layer).text() != "sparse"
                                                : is_leading_dense_layer(config, layer);

@@ -17,7 +17,6 @@ FeedForwardOutline dense_feed_forward(const OutlineSettings& config, int64_t lay
 FeedForwardOutline mixtral_feed_forward(const OutlineSettings& config, int64_t layer);
 FeedForwardOutline qwen2_moe_feed_forward(const OutlineSettings& config, int64_t layer);
 FeedForwardOutline deepseek_feed_forward(const OutlineSettings& config, int64_t layer);
-FeedForwardOutline deepseek_v4_feed_forward(const OutlineSettings& config, int64_t layer);
 FeedForwardOutline kimi_feed_forward(const OutlineSettings& config, int64_t layer);
 FeedForwardOutline llama4_feed_forward(const OutlineSettings& config, int64_t layer);
 

@@ -97,18 +97,12 @@ class Outliner {
   void add_attention(int64_t layer, std::optional<WeightFormat> requested) {
     const AttentionOutline attention = type_.attention(config_, layer);
     for (const Projection& projection : attention.projections) {
-      if (projection.always_plain) {
-        add_plain(projection.name, projection.rows, projection.columns);
-        continue;
-      }
-      const Stored stored = stored_in_layers(concat(layer, ".", attention.module, ".", projection.name));
+      const Stored stored = stored_in_layers(concat(layer, ".self_attn.", projection.name));
       if (stored.format && options_.quantize_attention && stored.format != options_.quantize_attention) {
         fail("cannot give attention the format ", name_of(*options_.quantize_attention), ": ",
              projection.name, " is already ", name_of(*stored.format));
       }
-      for (int64_t group = 0; group < projection.groups; ++group) {
-        add_projection(projection.name, stored, requested, projection.rows, projection.columns);
-      }
+      add_projection(projection.name, stored, requested, projection.rows, projection.columns);
     }
   }
 
@@ -138,8 +132,7 @@ class Outliner {
   }
 
   void add_head(int64_t vocabulary, bool tied) {
-    const bool plain = tied || type_.name == "deepseek_v4";
-    const Stored stored = plain ? Stored{} : stored_as(top_prefixes_, "lm_head");
+    const Stored stored = tied ? Stored{} : stored_as(top_prefixes_, "lm_head");
     if (stored.format && options_.quantize_head && stored.format != options_.quantize_head) {
       fail("cannot quantise the output head to ", name_of(*options_.quantize_head), ": it is already ",
            name_of(*stored.format));
@@ -175,20 +168,11 @@ class Outliner {
     return {};
   }
 
-  // DeepSeek-V4's checkpoints have FP4 experts, a plain head and FP8 for the rest. Their schemes tell only a
-  // part of that: one calls everything FP8, and another calls plain whatever it did not convert.
-  [[nodiscard]] bool has_fp4_experts() const {
-    return type_.name == "deepseek_v4" && config_["expert_dtype"].text_or("") == "fp4";
-  }
+  // `module` starts with its layer's number.
+  Stored stored_in_layers(const std::string& module) { return stored_as(layer_prefixes_, module); }
 
   Stored stored_expert(const std::string& module, std::string_view matrix) {
-    const Stored stored = stored_as(layer_prefixes_, concat(module, "experts.0.", matrix));
-    return has_fp4_experts() && stored.format != WeightFormat::kNvfp4 ? Stored{WeightFormat::kMxfp4} : stored;
-  }
-
-  // `module` starts with its layer's number.
-  Stored stored_in_layers(const std::string& module) {
-    return has_fp4_experts() ? Stored{WeightFormat::kFp8, true} : stored_as(layer_prefixes_, module);
+    return stored_in_layers(concat(module, "experts.0.", matrix));
   }
 
   // A scheme has the names that the tool which wrote it saw. The prefix under which it treats a module

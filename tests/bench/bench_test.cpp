@@ -71,9 +71,11 @@ TEST(MoeShapes, NamedOnesMatchTheBuiltInModels) {
     const Model model = open_model(name, {.generate_weights = true});
     const Node& experts = *std::ranges::find(model.program.body, "experts", &Node::role);
     MoeOp routed = experts.as<MoeOp>()->op({model.program.weights});
-    routed.gates_shared = routed.adds_shared_output = false;
+    routed.gates_shared = routed.adds_shared_output = routed.routes_by_token = false;
+    routed.score = RouterScore::kSoftmax;
+    routed.routing_scale = 1;
     EXPECT_EQ(make_moe_op(found->second), routed);
-    EXPECT_EQ(found->second.bias, !weight_of(model, "model.layers.0.mlp.experts.down_proj").bias.empty());
+    EXPECT_EQ(found->second.bias, !model.program[experts.uses.weights[1]].stack.bias.empty());
   }
 }
 

@@ -90,8 +90,8 @@ TEST(BuiltIn, GptOssHasItsWindowsClampAndYarn) {
 }
 
 TEST(BuiltIn, NeedsGeneratedWeights) {
-  EXPECT_THAT(built_in_models(),
-              ElementsAre("qwen3-30b-a3b", "qwen3.6-35b-a3b", "gpt-oss-20b", "gpt-oss-120b", "deepseek-v4-flash"));
+  EXPECT_THAT(built_in_models(), ElementsAre("qwen3-30b-a3b", "qwen3.6-35b-a3b", "gpt-oss-20b",
+                                             "gpt-oss-120b", "deepseek-v4-flash"));
   EXPECT_THAT(refusal([] { return open_model("gpt-oss-20b", {}); }), HasSubstr("--load-format dummy"));
   EXPECT_THAT(refusal([] { return open_model("gpt-oss", {.generate_weights = true}); }),
               HasSubstr("gpt-oss-120b"));
@@ -223,6 +223,8 @@ TEST_F(PublishedConfigs, OpenOrAreRefusedWithTheCause) {
                                           "Qwen--Qwen3.5-122B-A10B-FP8",
                                           "Qwen--Qwen3.5-35B-A3B",
                                           "RedHatAI--Qwen3.5-122B-A10B-NVFP4",
+                                          "deepseek-ai--DeepSeek-V4-Flash",
+                                          "nvidia--DeepSeek-V4-Flash-NVFP4",
                                           "nvidia--Qwen3-235B-A22B-NVFP4",
                                           "nvidia--Qwen3.5-122B-A10B-NVFP4",
                                           "nvidia--Qwen3.6-27B-NVFP4",

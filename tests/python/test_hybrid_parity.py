@@ -12,6 +12,7 @@ from checkpoints import (
     TOKENS,
     assert_agrees,
     build_oracle,
+    decoding_errors,
     is_within_tolerance,
     load,
     make_checkpoint,
@@ -89,18 +90,9 @@ def test_whole_and_in_pieces(written, device, family, dialect):
 
 @pytest.mark.parametrize(("device", "family", "dialect"), RUNS, indirect=["device"])
 def test_decoded(written, device, family, dialect):
-    """Two requests at once, through the steps that generate. A reply shows only its likeliest logits."""
+    """Two requests at once."""
     folder, oracle, _ = written(family, dialect)
-    prompts = [TOKENS[:2], TOKENS[2:21]]
-    replies = load(folder, device).generate(prompts, max_tokens=20, logprobs=20, seed=1, ignore_eos=True)
-    errors = []
-    for prompt, reply in zip(prompts, replies, strict=True):
-        logits = run_oracle(oracle, tokens=prompt + reply.token_ids[:-1])[len(prompt) - 1 :]
-        for row, token in zip(logits, reply.logprobs, strict=True):
-            expected = torch.from_numpy(row).log_softmax(0).numpy()
-            differences = [logprob - expected[top] for top, logprob in dict(token.top).items()]
-            errors.append(np.sqrt(np.mean(np.square(differences)) / np.mean(np.square(row))))
-    assert len(errors) == 40
+    errors = decoding_errors(load(folder, device), oracle, [TOKENS[:2], TOKENS[2:21]])
     assert max(errors) <= 1e-4 if device == "reference" else is_within_tolerance(errors)
 
 

@@ -4,7 +4,14 @@ import nybble
 
 from .dialects import Checkpoint, make_checkpoint
 from .families import FAMILIES, HYBRIDS, TOKENS, VOCABULARY
-from .oracle import assert_agrees, build_oracle, is_within_tolerance, position_errors, run_oracle
+from .oracle import (
+    assert_agrees,
+    build_oracle,
+    decoding_errors,
+    is_within_tolerance,
+    position_errors,
+    run_oracle,
+)
 
 __all__ = [
     "FAMILIES",
@@ -14,6 +21,7 @@ __all__ = [
     "Checkpoint",
     "assert_agrees",
     "build_oracle",
+    "decoding_errors",
     "is_within_tolerance",
     "load",
     "make_checkpoint",

@@ -40,6 +40,20 @@ def position_errors(actual, expected):
     return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
 
 
+def decoding_errors(llm, oracle, prompts):
+    """The same through the steps that generate, for 20 tokens. A reply shows only its likeliest logits."""
+    replies = llm.generate(prompts, max_tokens=20, logprobs=20, seed=1, ignore_eos=True)
+    errors = []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        logits = run_oracle(oracle, tokens=prompt + reply.token_ids[:-1])[len(prompt) - 1 :]
+        for row, token in zip(logits, reply.logprobs, strict=True):
+            expected = torch.from_numpy(row).log_softmax(0).numpy()
+            differences = [logprob - expected[top] for top, logprob in dict(token.top).items()]
+            errors.append(np.sqrt(np.mean(np.square(differences)) / np.mean(np.square(row))))
+    assert len(errors) == 20 * len(prompts)
+    return errors
+
+
 def is_within_tolerance(errors, share=1.0):
     """The tolerance of the fast back ends. A routing near-tie may flip one position in ten."""
     return np.median(errors) <= 0.04 * share and np.quantile(errors, 0.9) <= 0.08 * share

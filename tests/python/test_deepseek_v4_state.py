@@ -1,0 +1,84 @@
+"""However the engine comes by DeepSeek-V4's state, a request gets what it gets from a cold start."""
+
+import functools
+
+import pytest
+
+from checkpoints import load
+from checkpoints.deepseek_v4 import GPU_SIZES, TOKENS, make_checkpoint
+from nybble import _options
+
+# The biases decide the draws, which rounding then cannot change. Log-probabilities are the model's own.
+SAMPLING = {"temperature": 1, "seed": 3, "logit_bias": dict.fromkeys([7, 8], 100), "logprobs": 0}
+REPLY = 24
+# A request's reply completes an entry of each kind.
+PROMPTS = [TOKENS[:245], TOKENS[50:300], TOKENS[100:220]]
+
+
+@pytest.fixture(scope="module")
+def folder_for(tmp_path_factory):
+    @functools.cache
+    def write(device):
+        checkpoint = make_checkpoint(**GPU_SIZES if device == "cuda" else {})
+        return checkpoint.write(tmp_path_factory.mktemp("v4"))
+
+    return write
+
+
+@pytest.fixture
+def start(folder_for, fast_device):
+    return functools.partial(load, folder_for(fast_device), fast_device, max_model_len=384)
+
+
+@pytest.fixture(scope="module")
+def cold_reply(folder_for):
+    @functools.cache
+    def generate(device, prompt):
+        llm = load(folder_for(device), device, max_model_len=384, max_num_batched_tokens=384)
+        return llm.generate(list(prompt), max_tokens=REPLY, **SAMPLING)
+
+    return generate
+
+
+@pytest.fixture
+def check(cold_reply, fast_device):
+    """Holds an engine's replies against cold ones, and gives its statistics."""
+
+    def run(llm, prompts):
+        for prompt, actual in zip(prompts, llm.generate(prompts, max_tokens=REPLY, **SAMPLING), strict=True):
+            expected = cold_reply(fast_device, tuple(prompt))
+            assert actual.token_ids == expected.token_ids
+            assert [token.logprob for token in actual.logprobs] == pytest.approx(
+                [token.logprob for token in expected.logprobs], abs=0.1 if fast_device == "cuda" else 1e-3
+            )
+        return llm._generator.engine.statistics()
+
+    return run
+
+
+def test_prompts_in_chunks_beside_other_requests(start, check):
+    check(start(max_num_batched_tokens=37), PROMPTS)
+
+
+def test_preemption(start, check, monkeypatch):
+    for_engine = _options.for_engine
+    # Pages of 128 tokens: enough for the prompts, and not for the replies.
+    monkeypatch.setattr(
+        _options, "for_engine", lambda given: for_engine(given | {"num_gpu_blocks_override": 5})
+    )
+    llm = start(max_num_batched_tokens=1024)
+    monkeypatch.undo()
+    assert check(llm, PROMPTS)["preemptions"] > 0
+
+
+def test_prefix_hits(start, check):
+    llm = start(enable_prefix_caching=True)
+    assert check(llm, [TOKENS[:270]])["cached_prompt_tokens"] == 0
+    assert check(llm, [TOKENS[:257] + TOKENS[:2]])["cached_prompt_tokens"] == 256
+    assert check(llm, [TOKENS[:130] + TOKENS[:2]])["cached_prompt_tokens"] == 256 + 128
+
+
+def test_rejected_drafts(start, check):
+    lookup = {"method": "ngram", "num_speculative_tokens": 6, "prompt_lookup_min": 1}
+    statistics = check(start(speculative_config=lookup), PROMPTS)
+    assert 0 < sum(statistics["accepted_tokens"]) < statistics["draft_tokens"]

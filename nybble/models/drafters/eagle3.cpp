@@ -42,13 +42,15 @@ Value gather_states(Trunk& trunk, const Scope& head, const Eagle3Settings& setti
     }
     states.push_back(trunk.boundaries[boundary]);
   }
-  if (!settings.norm_before_fc) return join_each(states, settings.fc_norm);
+  const bool norms_each = settings.fc_norm.value_or(head.source().stores("fc_norm.0"));
+  if (!settings.norm_before_fc.value_or(head.source().stores("input_norm")))
+    return join_each(states, norms_each);
 
   const Value raw = join_each(states, false);
   const Value normed = program.add_value(raw.columns);
   join(program, {{raw, (head / "input_norm").norm(raw.columns), normed}}, epsilon);
   for (int64_t index = 0; index < count; ++index) states[index] = normed.slice(index * hidden, hidden);
-  return settings.fc_norm ? join_each(states, true) : normed;
+  return norms_each ? join_each(states, true) : normed;
 }
 
 // The state of a first draft. Later ones skip fc.

@@ -97,8 +97,8 @@ Eagle3Settings read_eagle3(const Json& config, const DecoderSettings& target,
   }
   if (const Json size = config["draft_vocab_size"])
     settings.draft_vocabulary = size.integer(1, target.vocabulary);
-  settings.norm_before_fc = setting("norm_before_fc").boolean_or(false);
-  settings.fc_norm = setting("fc_norm").boolean_or(false) || config["use_aux_norm"].boolean_or(false);
+  if (const Json whole = setting("norm_before_fc")) settings.norm_before_fc = whole.boolean_or(false);
+  if (const Json each = config.either("fc_norm", "use_aux_norm")) settings.fc_norm = each.boolean_or(false);
   settings.fc_bias = config["bias"].boolean_or(false);
   settings.norm_output = setting("norm_output").boolean_or(false);
   const Json normed_residual = setting("norm_before_residual");

@@ -12,8 +12,9 @@ struct Eagle3Settings {
   // The head reads the model's residual after each of these numbers of layers, or with none its final,
   // normed state.
   std::vector<int64_t> boundaries;
-  bool norm_before_fc = false;  // one over all those states
-  bool fc_norm = false;         // one for each
+  // Where the config is silent on these two, the tensors decide.
+  std::optional<bool> norm_before_fc;  // one over all those states
+  std::optional<bool> fc_norm;         // one for each
   bool fc_bias = false;
   bool norm_before_residual = false;
   bool norm_output = false;

@@ -1,0 +1,1 @@
+"""Tiny drafters in every dialect, and what torch computes from the same weights."""

@@ -1,0 +1,125 @@
+"""Each drafter's logits, as the engine makes them while it generates, against torch in float32."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from checkpoints import TOKENS, load, make_checkpoint
+from checkpoints.exports import save
+from drafters.comparing import record_drafts
+from drafters.eagle3 import TARGET_LAYERS, Eagle3
+from drafters.qwen_mtp import make_qwen_mtp
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:nybble")
+
+MTP = {"method": "mtp"}
+# The family, its checkpoint's dialect, and its head's layout.
+QWEN_HEADS = {
+    "Qwen3.5": ("qwen3_5_moe", "bf16", "apart"),
+    "NVIDIA's Qwen3.6": ("qwen3_5_moe", "modelopt-mixed", "stacked"),
+    "FP8": ("qwen3_next", "block-fp8", "block-fp8"),
+    "dense": ("qwen3_5", "compressed-nvfp4", "nvfp4"),
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 7,
+}
+# The model's family, and the head's dialect and arguments.
+EAGLE3_HEADS = {
+    "SpecForge": ("gpt_oss", "specforge", {}),
+    "EAGLE 3.1": ("qwen3_moe", "specforge", {"switches": ["fc_norm", "norm_output"]}),
+    "ModelOpt": (
+        "llama",
+        "modelopt",
+        {
+            "boundaries": (2, 4, TARGET_LAYERS),
+            "switches": ["norm_before_fc"],
+            "own": [],
+            "rope_scaling": LLAMA3_ROPE,
+        },
+    ),
+    "speculators": (
+        "qwen3",
+        "speculators",
+        {"switches": ["norm_before_residual"], "own": ["lm_head", "embed_tokens"], "model_type": "qwen3"},
+    ),
+    "four states and a window": (
+        "granitemoe",
+        "speculators",
+        {
+            "boundaries": (0, 2, 5, TARGET_LAYERS),
+            "switches": ["norm_before_fc", "fc_norm"],
+            "own": ["lm_head", "embed_tokens"],
+            "hidden_size": 128,
+            "attention_bias": True,
+            "layer_types": ["sliding_attention"],
+            "sliding_window": 6,
+        },
+    ),
+    "the final state": ("qwen3", "modelopt", {"boundaries": ()}),
+}
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    @functools.cache
+    def write(name):
+        checkpoint, oracle = make_qwen_mtp(*QWEN_HEADS[name])
+        return checkpoint.write(tmp_path_factory.mktemp("qwen")), oracle
+
+    return write
+
+
+@pytest.fixture(scope="module")
+def eagle3(tmp_path_factory):
+    """(the model's folder, the speculative config, the oracle)"""
+
+    @functools.cache
+    def write(name):
+        family, dialect, arguments = EAGLE3_HEADS[name]
+        windows = {"layer_types": ["sliding_attention", "full_attention"] * 3} if family == "gpt_oss" else {}
+        target = make_checkpoint(family, num_hidden_layers=TARGET_LAYERS, **windows)
+        head, folder = Eagle3(target, **arguments), tmp_path_factory.mktemp("eagle3")
+        config = {"method": "eagle3", "model": str(head.checkpoint(dialect).write(folder / "head"))}
+        return target.write(folder / "model"), config, head.oracle()
+
+    return write
+
+
+@pytest.mark.parametrize("name", QWEN_HEADS)
+def test_qwen_mtp(qwen, device, name):
+    folder, oracle = qwen(name)
+    record_drafts(folder, device, MTP, oracle).assert_agree(device)
+
+
+@pytest.mark.parametrize("name", EAGLE3_HEADS)
+def test_eagle3(eagle3, device, name):
+    folder, config, oracle = eagle3(name)
+    record_drafts(folder, device, config, oracle).assert_agree(device)
+
+
+def test_unfused(eagle3, fast_device):
+    folder, config, oracle = eagle3("SpecForge")
+    record_drafts(folder, fast_device, config, oracle, fuse=False).assert_agree(fast_device)
+
+
+def test_a_quantised_drafter_stays_close_and_leaves_the_model_alone(qwen, fast_device):
+    folder, oracle = qwen("Qwen3.5")
+    errors = record_drafts(folder, fast_device, MTP | {"quantization": "auto"}, oracle).errors()
+    # One FP8 product is off by about 0.03.
+    assert 0.03 < np.median(errors) < 0.15
+    drafting = load(folder, fast_device, speculative_config=MTP | {"num_speculative_tokens": 2})
+    np.testing.assert_array_equal(drafting.logits(TOKENS), load(folder, fast_device).logits(TOKENS))
+
+
+def test_an_export_keeps_its_mtp_head(qwen, tmp_path):
+    folder, oracle = qwen("Qwen3.5")
+    save(folder, tmp_path / "export", "fp8", head="fp8")
+    saved = record_drafts(tmp_path / "export", "cpu", MTP, oracle)
+    as_loaded = record_drafts(folder, "cpu", MTP, oracle, quantize="fp8", quantize_head="fp8")
+    np.testing.assert_array_equal(saved.errors(), as_loaded.errors())
+    assert np.median(saved.errors()) < 0.25

@@ -1,0 +1,1 @@
+"""Trains a small EAGLE-3 head, and measures how many of its drafts are accepted."""

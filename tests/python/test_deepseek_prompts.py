@@ -241,6 +241,7 @@ def test_a_template_wins(folder, tmp_path):
         TextCodec(write_deepseek_tokenizer(tmp_path, chat_template=with_calls), 1000),
     ):
         assert prompt_text(codec, HELLO) == f"null{D}{USER}Hi{ANSWER}"
+        assert not codec.format.has_message_extras
         variables = {"enable_thinking": True, "tools": TOOLS}
         assert prompt_text(codec, HELLO, variables) == f"{json.dumps(TOOLS)}{D}{USER}Hi{THINK}"
         reply = read_reply(

@@ -7,6 +7,7 @@ from typing import Any
 from nybble import _arguments
 from nybble._constraints.kinds import Constraint, JsonSchema, Lark
 from nybble._core import Error
+from nybble._text.chat_template import ChatTemplate
 from nybble._text.constrained.dsml import ConstrainedDsmlReader, DsmlGrammar, DsmlReply
 from nybble._text.constrained.reader import ConstrainedReader
 from nybble._text.formats import deepseek_prompt, deepseek_texts
@@ -119,6 +120,11 @@ class DeepSeek(Dsml):
 
 class DeepSeekTemplate(Dsml, TaggedFormat):
     """With a template that the user gives, or that came with a converted checkpoint."""
+
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+        super().__init__(tokenizer, template)
+        # One that was not made from DeepSeek's whole encoding would drop them without a word.
+        self.has_message_extras = "latest_reminder" in template.source
 
     @staticmethod
     def matches(tokenizer: Tokenizer, source: str) -> bool:

@@ -1,13 +1,14 @@
 """DeepSeek-V4's prompts and replies, through the three APIs and `LLM.chat`."""
 
 import json
-import shutil
 
 import pytest
 
 import nybble
 from agent_clients import AGENTS
 from both_ways import HELLO, chat_both_ways
+from checkpoints.deepseek_v4 import make_checkpoint
+from command_line import succeed
 from deepseek_text import ASSISTANT, BEGIN, END, USER, D, write_block, write_deepseek_tokenizer
 from reply_formats import SCHEMA, say
 from scripted_server import scripted_server
@@ -19,16 +20,17 @@ TOOLS = [{"type": "function", "function": FUNCTION}]
 FLAG = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
 FLAG |= {"additionalProperties": False}
 SWITCH = {"name": "switch", "description": "A lamp", "parameters": FLAG}
+ON_CPU = ("--device", "cpu", "--load-format", "dummy")
 CALLS = [{"city": 'Troms\u00f8 "7"\n' * 9, "days": 3}, {"stops": [1.5, {"a": None}]}]
 
 
 @pytest.fixture(scope="module")
-def folder(pristine_chat_model, tmp_path_factory):
-    """Random weights. The format follows from the tokenizer alone."""
-    folder = shutil.copytree(pristine_chat_model, tmp_path_factory.mktemp("deepseek") / "model")
-    config = json.loads((folder / "config.json").read_text())
-    write_json(folder / "config.json", config | {"max_position_embeddings": 4096})
-    return write_deepseek_tokenizer(folder)
+def folder(tmp_path_factory):
+    """A tiny DeepSeek-V4, whose weights are generated."""
+    folder = write_deepseek_tokenizer(tmp_path_factory.mktemp("deepseek"))
+    changes = {"vocab_size": 288, "max_position_embeddings": 4096, "eos_token_id": None}
+    write_json(folder / "config.json", make_checkpoint().config | changes)
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -41,13 +43,13 @@ def scripted(folder):
 def real(folder):
     parsers = ("--tokenizer-mode", "--tool-call-parser", "--reasoning-parser")
     flags = [word for flag in parsers for word in (flag, "deepseek_v4")]
-    with serve(folder, "--device", "cpu", *flags, OMP_NUM_THREADS="1") as server:
+    with serve(folder, *ON_CPU, *flags, OMP_NUM_THREADS="1") as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def llm(folder):
-    with nybble.LLM(folder, device="cpu") as llm:
+    with nybble.LLM(folder, device="cpu", load_format="dummy") as llm:
         yield llm
 
 
@@ -210,3 +212,10 @@ def test_llm_chat(llm, real):
     assert json.loads(reply.text.removeprefix("<think></think>")).keys() == {"on"}
     same = {"messages": HELLO, "structured_outputs": {"json": FLAG}}
     assert reply.prompt_token_ids == real.json("/tokenize", same)["tokens"]
+
+
+def test_run_keeps_a_chat_and_drops_its_reasoning(folder):
+    result = succeed("run", folder, *ON_CPU, "--max-tokens", 4, stdin=b"Hi\nAgain\n", OMP_NUM_THREADS="1")
+    assert result.stdout.startswith("<think>")
+    history = [BEGIN, USER, *"Hi", ASSISTANT, "</think>", END, USER, *"Again", ASSISTANT, "<think>"]
+    assert f"Read {len(history)} tokens" in result.stderr

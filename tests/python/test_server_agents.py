@@ -6,6 +6,7 @@ import itertools
 import pytest
 
 from agent_clients import AGENTS, shared_tokens
+from checkpoints import deepseek_v4
 from checkpoints.families import make_config
 from deepseek_text import write_block
 from published_templates import MODELS as PUBLISHED
@@ -23,19 +24,32 @@ MODELS = {
     "qwen3": ("qwen3_moe", "<think>\n{}\n</think>\n\n", ""),
     "qwen3.6": ("qwen3_5_moe", "{}\n</think>\n\n", ""),
     "gpt-oss": ("gpt_oss", f"{ANALYSIS}{{}}{NEXT}", FINAL),
-    "deepseek-v4": ("qwen3_moe", "{}</think>", ""),
+    "deepseek-v4": ("deepseek_v4", "{}</think>", ""),
 }
 # The cache depends on the kinds of layer, and not on their width.
 NARROW = {"hidden_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1, "num_experts_per_tok": 1}
 NARROW |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 64}
+NARROW_V4 = {
+    "num_attention_heads": 1,
+    "o_groups": 1,
+    "index_n_heads": 1,
+    "index_topk": 8,
+    "num_experts_per_tok": 1,
+}
+V4_PAGE_TOKENS = 128
 
 
 @pytest.fixture(scope="module", params=MODELS)
 def servers(request, tmp_path_factory, shared_dir):
     """A scripted model writes the conversation. A tiny real one is sent the same requests, for its cache."""
     folder = write_published(tmp_path_factory.mktemp("model"), request.param, shared_dir)
-    config = make_config(MODELS[request.param][0], vocab_size=288, max_position_embeddings=16384, **NARROW)
-    write_json(folder / "config.json", config)
+    family = MODELS[request.param][0]
+    config = (
+        deepseek_v4.make_checkpoint(**NARROW_V4).config
+        if family == "deepseek_v4"
+        else make_config(family, **NARROW)
+    )
+    write_json(folder / "config.json", config | {"vocab_size": 288, "max_position_embeddings": 16384})
     with contextlib.ExitStack() as stack:
         real = stack.enter_context(
             serve(folder, "--device", "cpu", "--load-format", "dummy", OMP_NUM_THREADS="1")
@@ -79,7 +93,10 @@ def test_what_a_prompt_shares_with_the_last_is_cached(servers, api):
     hits = list(map(min, cached[1:], shared))
     worst = min(hit / count for hit, count in zip(hits, shared, strict=True))
     print(f"{sum(hits)} of {sum(shared)} tokens: {sum(hits) / sum(shared):.1%}; the worst turn {worst:.1%}")
-    assert worst >= 0.95
+    if model == "deepseek-v4":
+        assert hits == [count - count % V4_PAGE_TOKENS for count in shared]
+    else:
+        assert worst >= 0.95
 
     # Nor does a translation shorten what is shared: only a template drops reasoning, once a question is over.
     for turn, (prompt, count) in enumerate(zip(prompts, shared, strict=False)):

@@ -171,6 +171,20 @@ TEST_F(BudgetTest, SlotsGiveWayToAnExplicitLengthAndTakeWhatShortRequestsLeave) 
   EXPECT_THAT([&] { budget(8, 561, kinds); }, refuses_with("max_model_len can be at most 560"));
 }
 
+TEST(Budget, HeavyWindowsLeaveRoomForTheWholeContextOfCompressedRows) {
+  const std::vector<StateKind> kinds = {Rows{.row_bytes = 14'000, .ratio = 4, .page_tokens = 128},
+                                        Rows{.row_bytes = 100'000, .window = 128},
+                                        Rows{.row_bytes = 200'000, .window = 8}};
+  const ProgramPlan plan{.state = StateLayout(kinds)};
+  const EngineOptions serving{
+      .max_num_batched_tokens = 8192, .max_num_seqs = 1024, .enable_prefix_caching = true};
+  const MemoryBudget found =
+      budget_memory(plan, 1 << 20, serving, describe_device("h100"), int64_t{16} << 30);
+  EXPECT_EQ(found.max_model_len, 1 << 20);
+  EXPECT_GE(found.sequences, 64);
+  EXPECT_THAT(found.note(), testing::Optional(HasSubstr("of windows")));
+}
+
 TEST(Budget, TheHybridIsServedWithDefaultOptionsFrom32GiB) {
   constexpr int64_t kFreeBytes = int64_t{32} << 30;
   const EngineOptions serving{

@@ -131,6 +131,19 @@ TEST(Scheduler, OldConversationsLeaveRoomForTheWindowsOfANewPrefix) {
   EXPECT_EQ(bench.cached_tokens_of(request_of(170, 1, 1)), 160);
 }
 
+TEST(Scheduler, BesideCompressedRowsAChatResumesAtItsLastLongPageWithOnlyAFewShortOnes) {
+  Bench bench({Rows{.row_bytes = 1, .ratio = 4, .page_tokens = 128}, Rows{.row_bytes = 1, .window = 128},
+               Rows{.row_bytes = 1, .window = 8}},
+              {{20, 40, 12}}, {.tokens = 32, .sequences = 1});
+  const Request first = request_of(300, 200);
+  Request next = first;
+  std::ranges::copy(output_alone(first).tokens, std::back_inserter(next.prompt));
+  next.final_length = 501;
+  EXPECT_EQ(bench.cached_tokens_of(first), 0);
+  EXPECT_EQ(bench.cached_tokens_of(next), 384);
+  EXPECT_EQ(bench.cached_tokens_of(request_of(300, 1)), 256);
+}
+
 TEST(Scheduler, ASlotResumesOnlyWhereASnapshotWasLeft) {
   Bench bench({Rows{1}, Slot{1}}, {{100}, 6}, {.tokens = 200, .sequences = 2});
   EXPECT_EQ(bench.cached_tokens_of(chat_of(100, 1)), 0);

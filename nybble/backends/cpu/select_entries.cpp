@@ -41,8 +41,7 @@ void prepare_queries(const SelectEntriesOp& op, const Arguments& arguments, int6
     const std::span query(queries + head * stored.dimension, stored.dimension);
     rotation.apply(query);
     apply_hadamard(query);
-    if (!is_quantized(stored.format)) continue;
-    std::array<uint8_t, kMaxHeadDimension> rounded;
+    std::array<uint8_t, sizeof(LatentHead)> rounded;
     stored.encode(query, rounded.data());
     stored.decode(rounded.data(), query);
   }

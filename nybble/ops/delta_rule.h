@@ -73,8 +73,8 @@ struct DeltaRuleOp {
   DeltaHeads heads;
   float norm_epsilon = 1e-6F;
   int saved_tokens = 0;  // the longest run with a draft; 0 if there are none
-  // It takes either a step's short runs or the others, and leaves the rest of the output alone. As with a
-  // RaggedBatch, short runs read their slots before the kernel ahead has finished.
+  // It takes either a step's short runs or the others, and leaves the rest of the output alone. Short
+  // runs read their slots, and take in what they replay, before the kernel ahead has finished.
   bool takes_short_runs = false;
 
   struct Arguments {

@@ -117,6 +117,7 @@ __global__ void __launch_bounds__(kThreads, kKeys == kValues ? 2 : 1)
   constexpr int kHistoryColumns = kChannels + 8;
   __shared__ TokenInputs<kKeys, kValues> token;
   __shared__ float4 all_taps[kChannels];  // only its own thread reads each, but registers are short
+  __shared__ float2 decay;                // likewise: the bias and the rate
   __shared__ __align__(16) float output_squares[kThreads / 32];
 
   ptx::let_next_kernel_start();
@@ -145,18 +146,8 @@ __global__ void __launch_bounds__(kThreads, kKeys == kValues ? 2 : 1)
   const int column = has_input ? op.heads.column_of(head, input) : 0;
   const int row = StatePart<kKeys, kValues>::output_row();
   const float norm_weight = row < kValues ? arguments.norm_weight[row] : 0;
-  const float decay_bias = arguments.decay_biases[head];
-  const float decay_rate = arguments.decay_rates[head];
+  if (input == kChannels + 1) decay = {arguments.decay_biases[head], arguments.decay_rates[head]};
   const int gate_column = op.heads.output_gate_column(head);
-  ptx::wait_for_previous_kernel();
-
-  // Steps below 0 are replayed.
-  const auto load_input = [&](int step) {
-    if (!has_input || step >= tokens) return Bf16{};
-    if (step >= 0) return arguments.projected.row<Bf16>(first + step)[column];
-    return source.history[(kConvolutionTail + use.replayed_tokens + step) * kHistoryColumns + input];
-  };
-  Bf16 next = load_input(-use.replayed_tokens);
 
   const int taken = use.has_draft != 0 ? 0 : tokens;
   const HeadSlot target(op, arguments, use.slot, head);
@@ -169,10 +160,18 @@ __global__ void __launch_bounds__(kThreads, kKeys == kValues ? 2 : 1)
     state.pair_with(target.state, [](const float4& held, float4& stored) { stored = held; });
     store_tail();
   }
+  // Steps below 0 are replayed. They touch nothing but the slot, so they need not wait for the projections.
+  Bf16 next = {};
 #pragma unroll 1
   for (int step = -use.replayed_tokens; step < tokens; ++step) {
-    const Bf16 own = next;
-    next = load_input(step + 1);
+    if (step == 0) ptx::wait_for_previous_kernel();
+    Bf16 own = next;
+    if (has_input && step < 0) {
+      own = source.history[(kConvolutionTail + use.replayed_tokens + step) * kHistoryColumns + input];
+    } else if (has_input) {
+      if (step == 0) own = arguments.projected.row<Bf16>(first)[column];
+      if (step + 1 < tokens) next = arguments.projected.row<Bf16>(first + step + 1)[column];
+    }
     const bool writes = step >= 0 && row < kValues;
     const Bf16 gate = writes ? arguments.projected.row<Bf16>(first + step)[gate_column + row] : Bf16{};
     if (input < kChannels) {
@@ -183,8 +182,7 @@ __global__ void __launch_bounds__(kThreads, kKeys == kValues ? 2 : 1)
         if (lane_index() == 0) token.squares[input / 32] = squares;
       }
     } else if (has_input) {
-      token.inputs[input] =
-          input == kChannels ? sigmoid(own) : fast_exp2(log_decay(own, decay_bias, decay_rate));
+      token.inputs[input] = input == kChannels ? sigmoid(own) : fast_exp2(log_decay(own, decay.x, decay.y));
     }
     tail[0] = tail[1];
     tail[1] = tail[2];

@@ -1,7 +1,8 @@
 // Programmatic dependent launch: a kernel may start, and fetch its weights, while the one before it runs.
 //
 // Every kernel started by launch() must call wait_for_previous_kernel() before it writes global memory or
-// reads anything but weights and the RaggedBatch. The compiler may move a load through `__restrict__` or
+// reads anything but weights and the RaggedBatch (but see DeltaRuleOp for slots). The compiler may move a
+// load through `__restrict__` or
 // `__ldg` across the wait, either way: never read activations so.
 #pragma once
 

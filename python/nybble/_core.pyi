@@ -22,7 +22,7 @@ class Error(Exception):
     """Every error that nybble raises. The message names the cause."""
 
 class SpeculationOptions:
-    def __init__(self, *, num_speculative_tokens: int, prompt_lookup_min: int | None = None, prompt_lookup_max: int | None = None) -> None: ...
+    def __init__(self, *, num_speculative_tokens: int, prompt_lookup_min: int | None = None, prompt_lookup_max: int | None = None, method: str = 'ngram', model: str | os.PathLike | None = None, exact: bool = False, adaptive: bool = True) -> None: ...
 
 class EngineOptions:
     def __init__(self, **options: object) -> None:
@@ -221,6 +221,14 @@ class Engine:
         """Ends the engine's thread, as a failure would."""
 
     def plan(self) -> nybble._reports.Plan: ...
+
+    def record_drafts(self, is_on: bool) -> None:
+        """
+        Keeps each token that the model's drafter makes from now on, with its logits. That is slow.
+        """
+
+    def take_drafts(self) -> list[nybble._reports.DraftRecord]:
+        """Those that were recorded since the last call, in order."""
 
     def logits(self, token_ids: Sequence[int]) -> Annotated[NDArray[numpy.float32], dict(shape=(None, None))]:
         """
@@ -595,7 +603,7 @@ def bench_quantize(options: FusionOptions, experts: int, progress: Callable[[int
 def measure_routing(engine: Engine, streams: int, context_tokens: int, decode_steps: int) -> nybble._reports.RoutingReport | None:
     """None for a dense model."""
 
-def bench_decode(model: Model, options: EngineOptions, *, context_tokens: int = 1024, output_tokens: int | None = None, profile: bool = False, draft_lengths: Sequence[int] = (), streams: int = 1, mhc_apart: bool = False, progress: Callable[[int, int], object] | None = None) -> nybble._reports.DecodeBenchmark:
+def bench_decode(model: Model, options: EngineOptions, *, context_tokens: int = 1024, output_tokens: int | None = None, profile: bool = False, draft_lengths: Sequence[int] = (), streams: int = 1, mhc_apart: bool = False, acceptance_length: float | None = None, progress: Callable[[int, int], object] | None = None) -> nybble._reports.DecodeBenchmark:
     """
     Times `output_tokens` steps, and verify steps of `draft_lengths`. `progress` counts bytes.
     """

@@ -34,7 +34,10 @@ void DeferringDevice::queue_copy(const RowCopy& copy) {
 }
 
 Fence DeferringDevice::queue_fence() {
-  return [this, count = finished_ + std::ssize(queue_)] { run_until(count); };
+  return [this, count = finished_ + std::ssize(queue_)] {
+    run_until(count);
+    if (queue_.empty()) ++idle_waits;
+  };
 }
 
 Graph DeferringDevice::capture(std::function<void()> work) {

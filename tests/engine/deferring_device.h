@@ -39,6 +39,7 @@ class DeferringDevice final : public Device {
 
   int64_t graphs = 0;
   int64_t allocations = 0;
+  int64_t idle_waits = 0;  // for a fence that nothing was queued after
 
  private:
   using Queue = std::deque<std::function<void()>>;

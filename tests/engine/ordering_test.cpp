@@ -21,17 +21,22 @@ std::vector<Prompt> mixed_prompts() {
   return prompts;
 }
 
-class Ordering : public testing::TestWithParam<std::tuple<bool, bool>> {
+class Ordering : public testing::TestWithParam<std::tuple<std::string, bool>> {
  protected:
-  static bool drafts() { return std::get<0>(GetParam()); }
-  static Model model() { return tiny_model({.is_hybrid = std::get<1>(GetParam())}); }
+  static bool drafts() { return std::get<0>(GetParam()) != "plain"; }
+  static bool has_drafter() { return std::get<0>(GetParam()) == "drafter"; }
+  static Model model(bool with_drafter = has_drafter()) {
+    return tiny_model({.is_hybrid = std::get<1>(GetParam()), .has_drafter = with_drafter});
+  }
 
   static EngineOptions options() {
     EngineOptions options{.max_num_batched_tokens = 80,
                           .max_num_seqs = 19,
                           .enable_prefix_caching = true,
                           .num_gpu_blocks_override = 36};
-    if (drafts()) options.speculative_config = {.num_speculative_tokens = 3, .prompt_lookup_min = 1};
+    SpeculationOptions speculation{.num_speculative_tokens = 3, .prompt_lookup_min = 1};
+    if (has_drafter()) speculation.drafter.emplace();
+    if (drafts()) options.speculative_config = speculation;
     return options;
   }
 };
@@ -45,7 +50,7 @@ TEST_P(Ordering, OverlappedStepsAndFrozenGraphsGiveWhatEachRequestGetsAlone) {
   const std::vector<Prompt> prompts = mixed_prompts();
   const std::vector<RequestOutput> outputs = generate_all(engine, prompts);
 
-  Engine cold(model(), {.device = "reference", .enforce_eager = true});
+  Engine cold(model(false), {.device = "reference", .enforce_eager = true});
   for (size_t index = 0; index < prompts.size(); ++index) {
     const RequestOutput alone = generate_all(cold, {prompts[index]}).front();
     EXPECT_EQ(outputs[index].tokens, alone.tokens) << index;
@@ -72,10 +77,10 @@ TEST_P(Ordering, AStepWithoutAdjustmentsAllocatesNothing) {
   engine.loop().between_steps([&] { EXPECT_EQ(deferring.allocations, allocations); });
 }
 
-INSTANTIATE_TEST_SUITE_P(, Ordering, testing::Combine(testing::Bool(), testing::Bool()),
+INSTANTIATE_TEST_SUITE_P(, Ordering,
+                         testing::Combine(testing::Values("plain", "lookup", "drafter"), testing::Bool()),
                          [](const auto& test) {
-                           return concat(std::get<0>(test.param) ? "drafting" : "plain",
-                                         std::get<1>(test.param) ? "_hybrid" : "");
+                           return concat(std::get<0>(test.param), std::get<1>(test.param) ? "_hybrid" : "");
                          });
 
 }  // namespace

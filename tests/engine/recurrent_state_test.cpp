@@ -1,7 +1,4 @@
 // However a hybrid's requests are cut, resumed or drafted, they give what they give when read in one piece.
-#include <cmath>
-#include <numeric>
-
 #include "tests/engine/generate.h"
 #include "tests/engine/tiny_model.h"
 #include "tests/scheduling/scripted_drafter.h"
@@ -40,9 +37,7 @@ class RecurrentState : public OnEveryBackend {
       for (const auto* reports : {&outputs[index].prompt_logprobs, &outputs[index].logprobs}) {
         for (const TokenLogprobs& report : *reports) {
           const std::span<const float> row = row_of(logits, position++);
-          const double total = std::transform_reduce(row.begin(), row.end(), 0.0, std::plus(),
-                                                     [](double logit) { return std::exp(logit); });
-          EXPECT_NEAR(report.logprob, row[whole[position]] - std::log(total),
+          EXPECT_NEAR(report.logprob, logprob_of(row, whole[position]),
                       GetParam() == Backend::kCuda ? 0.04 : 1e-4)
               << "request " << index << ", position " << position;
         }

@@ -1,6 +1,7 @@
 #include "tests/engine/tiny_model.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "nybble/models/blocks/blocks.h"
 #include "nybble/models/blocks/delta_net.h"
@@ -53,10 +54,33 @@ class TinySource final : public WeightSource {
   uint64_t seed_ = 0;
 };
 
+void record_drafter(Trunk trunk, int window) {
+  const DecoderSettings& decoder = *trunk.decoder;
+  const Scope scope = trunk.root / "drafter";
+  Program& program = scope.program();
+  DrafterProgram drafter;
+  for (int32_t token = 0; token < decoder.vocabulary; ++token) {
+    if (token % 3 != 2) drafter.token_ids.push_back(token);
+  }
+  drafter.intake = program.record_apart([&] { drafter.state = trunk.last.read(trunk.final_norm); }).body;
+  drafter.pass = program.record_apart([&] {
+    PlainResidual residual(look_up(program, WeightId{0}, decoder.embedding_multiplier), decoder);
+    residual.add(drafter.state);
+    AttentionSettings attention = decoder.attention;
+    attention.window = window;
+    residual.add(attend(scope / "self_attn", residual.read(scope / "input_layernorm"), attention));
+    drafter.next_state = residual.finish(scope / "norm");
+    project_logits(program, drafter.next_state,
+                   scope.projections(WeightKind::kHead, {"lm_head"}, std::ssize(drafter.token_ids),
+                                     decoder.hidden, MatrixRole::kHead));
+  });
+  program.drafter = std::move(drafter);
+}
+
 }  // namespace
 
 Model tiny_model(TinyShape shape) {
-  DecoderSettings decoder{.vocabulary = kTinyVocabulary,
+  DecoderSettings decoder{.vocabulary = shape.vocabulary,
                           .hidden = 128,
                           .layers = shape.layers,
                           .max_positions = shape.max_positions,
@@ -86,9 +110,16 @@ Model tiny_model(TinyShape shape) {
         layer / "mlp", input,
         {.tensors = {8, kWidth}, .top_k = 2, .router = "gate", .shared_width = shape.is_hybrid ? kWidth : 0});
   };
-  record_decoder(Scope(model, open_source), decoder, attention, feed_forward);
+  const Trunk trunk = record_decoder(Scope(model, open_source), decoder, attention, feed_forward);
+  if (shape.has_drafter) record_drafter(trunk, shape.is_hybrid ? 0 : 10);
   quantize_weights(model, {});
   return model;
+}
+
+double logprob_of(std::span<const float> logits, int64_t token) {
+  const double total = std::transform_reduce(logits.begin(), logits.end(), 0.0, std::plus(),
+                                             [](double logit) { return std::exp(logit); });
+  return logits[token] - std::log(total);
 }
 
 std::vector<int64_t> random_prompt(int64_t length, uint64_t seed) {

@@ -17,6 +17,9 @@ struct TinyShape {
   bool has_experts = true;  // without a router there is no near-tie, so every position can be bounded
   bool tied_head = false;
   bool is_hybrid = false;  // Gated DeltaNet in every other layer, no window, and shared experts
+  bool has_drafter =
+      false;  // one layer, with a window unless the model is a hybrid, and two thirds of the tokens
+  int64_t vocabulary = kTinyVocabulary;
 };
 
 // Two layers with generated weights that between them take every path of every block: a dense MLP and
@@ -28,6 +31,8 @@ std::vector<int64_t> random_prompt(int64_t length, uint64_t seed);
 inline std::span<const float> row_of(const std::vector<float>& logits, size_t position) {
   return std::span(logits).subspan(position * kTinyVocabulary, kTinyVocabulary);
 }
+
+double logprob_of(std::span<const float> logits, int64_t token);
 
 // Runs a test on each back end, or skips it with the reason.
 class OnEveryBackend : public testing::TestWithParam<Backend> {

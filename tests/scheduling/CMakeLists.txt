@@ -1,6 +1,6 @@
 nybble_test(scheduling
-  SOURCES drafting_test.cpp engine_loop_test.cpp fake_runner.cpp mask_pacer_test.cpp mask_writer_test.cpp
-          prompt_lookup_test.cpp random_workload_test.cpp scheduler_test.cpp
+  SOURCES draft_policy_test.cpp drafting_test.cpp engine_loop_test.cpp fake_runner.cpp mask_pacer_test.cpp
+          mask_writer_test.cpp prompt_lookup_test.cpp random_workload_test.cpp scheduler_test.cpp
   USES scheduling)
 
 # The loop's tests under ThreadSanitizer, which must compile the library's sources too. It is built only when

@@ -14,11 +14,18 @@ using testing::IsEmpty;
 // Adds, cancels and steps at random, with one step open or none.
 class RandomWorkload {
  public:
-  RandomWorkload(uint64_t seed, bool drafts, bool every_kind)
+  // `drafter` is "none", "host" or "model".
+  RandomWorkload(uint64_t seed, std::string_view drafter, bool every_kind)
       : random_(seed),
-        draft_tokens_(drafts ? between(1, 18) : 0),
-        layout_(every_kind ? every_kind_of_state() : StateLayout()) {
-    if (drafts) scheduler_.use_drafter(drafter_);
+        draft_tokens_(drafter == "none" ? 0 : between(1, 18)),
+        layout_(every_kind ? every_kind_of_state() : std::vector<StateKind>(), drafter == "model" ? 1 : 0) {
+    if (drafter == "host") scheduler_.use_drafter(drafter_);
+    if (drafter != "model") return;
+    // Costs at random make the length change with the load, and often to 0.
+    const auto cost = [this](int64_t, int64_t tokens) { return 3 + tokens * between(0, 4) + between(0, 2); };
+    scheduler_.use_model_drafter(one_in(3) ? DraftPolicy(draft_tokens_) : DraftPolicy(draft_tokens_, cost));
+    runner_.limits = limits_;
+    runner_.wrong_draft_period = between(2, 30);
   }
 
   EngineStatistics run() {
@@ -43,11 +50,10 @@ class RandomWorkload {
   bool one_in(int64_t count) { return between(1, count) == 1; }
   int32_t any_token() { return static_cast<int32_t>(between(0, kFakeVocabulary - 1)); }
 
-  StateLayout every_kind_of_state() {
-    return StateLayout(
-        std::array<StateKind, 4>{Rows{.row_bytes = 1, .ratio = 4, .page_tokens = one_in(4) ? 32 : 16},
-                                 Rows{.row_bytes = 1, .window = between(1, 8)},
-                                 Rows{.row_bytes = 1, .window = between(9, 40)}, Slot{1}});
+  std::vector<StateKind> every_kind_of_state() {
+    return {Rows{.row_bytes = 1, .ratio = 4, .page_tokens = one_in(4) ? 32 : 16},
+            Rows{.row_bytes = 1, .window = between(1, 8)}, Rows{.row_bytes = 1, .window = between(9, 40)},
+            Slot{1}};
   }
 
   // Some prompts carry on from an earlier reply, as in a chat. The longest request just fits the least pool.
@@ -146,17 +152,17 @@ class RandomWorkload {
   std::map<RequestId, RequestOutput> received_;
 };
 
-class SchedulerProperty : public testing::TestWithParam<std::tuple<bool, bool>> {};
+class SchedulerProperty : public testing::TestWithParam<std::tuple<std::string, bool>> {};
 
 TEST_P(SchedulerProperty, EveryRequestGetsWhatItWouldAloneAndEveryBlockComesBack) {
-  const auto [drafts, every_kind] = GetParam();
+  const auto [drafter, every_kind] = GetParam();
   int64_t accepted_tokens = 0;
   int64_t draft_tokens = 0;
   int64_t preemptions = 0;
   int64_t cached_tokens = 0;
   for (uint64_t seed = 0; seed < 400 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    const EngineStatistics statistics = RandomWorkload(seed, drafts, every_kind).run();
+    const EngineStatistics statistics = RandomWorkload(seed, drafter, every_kind).run();
     preemptions += statistics.preemptions;
     cached_tokens += statistics.cached_prompt_tokens;
     accepted_tokens += std::reduce(statistics.accepted_tokens.begin(), statistics.accepted_tokens.end());
@@ -164,12 +170,13 @@ TEST_P(SchedulerProperty, EveryRequestGetsWhatItWouldAloneAndEveryBlockComesBack
   }
   EXPECT_GT(preemptions, 1000);
   EXPECT_GT(cached_tokens, 1000 * kPageTokens);
-  EXPECT_EQ(accepted_tokens > 10'000 && draft_tokens - accepted_tokens > 10'000, drafts);
+  EXPECT_EQ(accepted_tokens > 10'000 && draft_tokens - accepted_tokens > 10'000, drafter != "none");
 }
 
-INSTANTIATE_TEST_SUITE_P(, SchedulerProperty, testing::Combine(testing::Bool(), testing::Bool()),
+INSTANTIATE_TEST_SUITE_P(, SchedulerProperty,
+                         testing::Combine(testing::Values("none", "host", "model"), testing::Bool()),
                          [](const auto& test) {
-                           return concat(std::get<0>(test.param) ? "drafting" : "plain",
+                           return concat("drafter_", std::get<0>(test.param),
                                          std::get<1>(test.param) ? "_with_every_kind_of_state" : "");
                          });
 

@@ -24,6 +24,10 @@ class TinySource final : public WeightSource {
   KvScales kv_scales(const std::string& /*attention*/, int64_t /*kv_heads*/) override { return {}; }
   bool quantizes_input_of(std::string_view /*module*/) override { return false; }
   void finish(Model& /*model*/) override {}
+  std::vector<int32_t> expert_table(const std::string& name, int64_t /*vocabulary*/, int64_t /*top_k*/,
+                                    int64_t /*experts*/) override {
+    fail("the tiny model has no ", name);
+  }
 
   WeightMatrix matrix(const std::string& module, int64_t rows, int64_t columns, MatrixRole role) override {
     const bool is_projection = role == MatrixRole::kReadsResidual || role == MatrixRole::kWritesResidual;

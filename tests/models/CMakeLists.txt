@@ -1,1 +1,1 @@
-nybble_test(models SOURCES open_model_test.cpp USES models)
+nybble_test(models SOURCES mhc_fusion_test.cpp open_model_test.cpp USES models)

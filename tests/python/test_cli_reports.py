@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from checkpoints.deepseek_v4 import make_checkpoint
 from command_line import refusal, succeed
 from nybble._cli.output import warn_if_below_floor
 from text_files import write_json
@@ -134,6 +135,21 @@ def test_bench_decode_profile(chat_model, fast_device):
     *roles, total, _ = rows.values()
     assert len(rows["rope and attention"]) == 5
     assert sum(int(row[0]) for row in roles) == pytest.approx(int(total[0]), abs=len(roles) / 2)
+
+
+def test_the_profile_times_a_step_with_only_mhc_unfused(tmp_path):
+    folder = make_checkpoint("deepseek").write(tmp_path)
+    arguments = ("bench", "decode", folder, "--profile", "--context", 8, "--max-tokens", 2, "--device", "cpu")
+    result = report(*arguments)
+    fused, apart = (
+        {row["role"]: row["launches"] for row in each["profile"]} for each in (result, result["mhc_unfused"])
+    )
+    sublayers = 2 * fused["experts"]
+    assert [fused.pop(role) for role in ("mhc_pre", "mhc_post_pre", "mhc_post")] == [1, sublayers - 1, 1]
+    assert [apart.pop(role) for role in ("mhc_pre", "mhc_post_apart")] == [sublayers, sublayers]
+    assert fused == apart
+    assert result["mhc_unfused"]["bytes_per_token"] == result["bytes_per_token"]
+    assert re.search(r"mhc post and pre .*With only mHC unfused", succeed(*arguments).stdout, re.DOTALL)
 
 
 def test_a_time_below_its_floor_is_explained(recwarn):

@@ -14,7 +14,8 @@ from torch import Tensor
 import nybble
 
 HELD_OUT = 200  # The first questions, on which no head is trained.
-_ROWS_A_PASS = 32
+_LONGEST_PROMPT = 448
+_TEXTS_A_PASS = 32
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -38,6 +39,7 @@ def open_engine(options: argparse.Namespace, speculative_config: dict[str, Any] 
     return nybble.LLM(
         options.model,
         options.device,
+        max_model_len=_LONGEST_PROMPT + options.max_tokens,
         max_num_seqs=options.max_num_seqs,
         gpu_memory_utilization=0.3,  # The rest is torch's.
         speculative_config=speculative_config,
@@ -45,6 +47,7 @@ def open_engine(options: argparse.Namespace, speculative_config: dict[str, Any] 
 
 
 def open_model(options: argparse.Namespace) -> Any:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a plan for each length of text.
     dtype = torch.bfloat16 if options.device == "cuda" else torch.float32
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
     return model.to(options.device).requires_grad_(False)
@@ -62,7 +65,7 @@ class Transcripts:
         # The last of a token's states is the normed one that the model's own head reads.
         shape = (len(self.tokens), len(boundaries) + 1, model.config.hidden_size)
         self.states = torch.empty(shape, dtype=model.dtype, device=model.device)
-        for batch in self.lengths.argsort().split(_ROWS_A_PASS):
+        for batch in self.lengths.argsort().split(_TEXTS_A_PASS):
             indices = self.indices(batch)
             found = model.model(self.tokens[indices], output_hidden_states=True, use_cache=False)
             kept = [found.hidden_states[boundary] for boundary in boundaries] + [found.last_hidden_state]

@@ -26,7 +26,11 @@ def test_nybble_accepts_as_many_drafts_as_torch(tmp_path, monkeypatch, capsys):
     from benchmarks.eagle3 import measure, replies, train
 
     checkpoint = make_checkpoint(
-        "granitemoe", edit=_favour_a_few_tokens, vocab_size=2 * VOCABULARY, num_hidden_layers=4
+        "granitemoe",
+        edit=_favour_a_few_tokens,
+        vocab_size=2 * VOCABULARY,
+        num_hidden_layers=4,
+        max_position_embeddings=512,
     )
     model = write_byte_tokenizer(checkpoint.write(tmp_path / "model"), chat_template=TEMPLATE)
     questions = tmp_path / "test.jsonl"

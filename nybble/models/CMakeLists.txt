@@ -4,7 +4,8 @@ nybble_library(models
           blocks/layers.cpp
           blocks/mhc_residual.cpp blocks/mlp.cpp blocks/residual.cpp blocks/rope_settings.cpp blocks/scope.cpp blocks/settings.cpp
           blocks/vocabulary.cpp
-          drafters/drafters.cpp drafters/eagle3.cpp drafters/eagle3_config.cpp drafters/parts.cpp drafters/qwen_mtp.cpp
+          drafters/deepseek_v4_mtp.cpp drafters/drafters.cpp drafters/eagle3.cpp drafters/eagle3_config.cpp
+          drafters/parts.cpp drafters/qwen_mtp.cpp
           blocks/compressed_attention.cpp blocks/compressed_settings.cpp families/deepseek_v4.cpp
           families/families.cpp families/gpt_oss.cpp families/granite_moe.cpp families/llama.cpp
           families/qwen3.cpp families/qwen3_5.cpp families/qwen3_moe.cpp families/qwen3_next.cpp

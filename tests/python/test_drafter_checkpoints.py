@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import nybble
-from checkpoints import TOKENS, VOCABULARY, load, make_checkpoint
+from checkpoints import TOKENS, VOCABULARY, deepseek_v4, load, make_checkpoint
 from drafters.eagle3 import DRAFT_VOCABULARY, TARGET_LAYERS, Eagle3
 from drafters.qwen_mtp import make_qwen_mtp
 
@@ -123,3 +123,73 @@ def test_a_missing_or_unknown_mtp_head_is_refused_only_when_asked_for(tmp_path, 
     load(checkpoint.write(tmp_path))
     with pytest.raises(nybble.Error, match=message):
         load(tmp_path, speculative_config=MTP)
+
+
+def _make_dspark(checkpoint):
+    checkpoint.tensors["mtp.0.main_proj.weight"] = checkpoint.tensors.pop("mtp.0.e_proj.weight")
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (_set(dspark_block_size=5), "dspark_block_size belongs to DSpark"),
+        (_make_dspark, "mtp.0.main_proj belongs to DSpark"),
+        (_drop("mtp.0.e_proj.weight"), "it has no mtp.0.e_proj.weight"),
+        (_set(), "mtp.0.enorm.weight is missing"),
+    ],
+)
+def test_deepseek_v4_without_a_whole_mtp_block_is_refused(tmp_path, edit, message):
+    checkpoint = deepseek_v4.make_checkpoint(num_hidden_layers=1)
+    edit(checkpoint)
+    with pytest.raises(nybble.Error, match=message):
+        load(checkpoint.write(tmp_path), speculative_config=MTP)
+
+
+def test_eagle3_is_refused_for_deepseek_v4():
+    with pytest.raises(nybble.Error, match="eagle3 does not support DeepseekV4ForCausalLM"):
+        nybble.plan("deepseek-v4-flash", "h200", speculative_config=MTP | {"method": "eagle3"})
+
+
+def drafter_products(model, config):
+    operations = nybble.plan(model, "h100", speculative_config=config)["operations"]
+    return {
+        row["role"].removeprefix("drafter_"): row["problem"].split(",")[0]
+        for row in operations
+        if row["role"].startswith("drafter_") and row["op"] == "linear"
+    }
+
+
+def test_a_large_head_becomes_nvfp4_and_the_rest_fp8():
+    config = MTP | {"method": "eagle3"}
+    assert drafter_products("gpt-oss-20b", config) == {
+        "fc": "fp8 8640 -> 2880",
+        "qkv": "fp8 5760 -> 5120",
+        "attention_output": "fp8 4096 -> 2880",
+        "gate_up": "fp8 2880 -> 17280",
+        "down": "fp8 17280 -> 2880",
+        "head": "nvfp4 2880 -> 32000",
+    }
+    exact = drafter_products("gpt-oss-20b", config | {"quantization": "none"})
+    assert {problem.split()[0] for problem in exact.values()} == {"bf16"}
+
+
+def test_a_quantised_head_and_the_embedding_are_held_once():
+    plain, drafting = (
+        nybble.plan("qwen3.6-35b-a3b", "h100", speculative_config=config) for config in (None, MTP)
+    )
+    # 845 million weights in FP8, and their scales. A second head would add 286 MB.
+    assert drafting["weight_bytes"] - plain["weight_bytes"] == pytest.approx(845e6, rel=0.05)
+
+
+def test_published_eagle3_configs(shared_dir):
+    head = shared_dir / "configs/SpecForge--gpt-oss-20B-eagle3"
+    generated = drafter_products("gpt-oss-20b", MTP | {"method": "eagle3"})
+    assert drafter_products("gpt-oss-20b", eagle3_config(head)) == generated
+    with pytest.raises(nybble.Error, match="this head is for another model"):
+        drafter_products("qwen3-30b-a3b", eagle3_config(head))
+    head = shared_dir / "configs/SpecForge--qwen3-30B-A3B-eagle3.1"
+    assert drafter_products("qwen3-30b-a3b", eagle3_config(head))["fc"] == "fp8 6144 -> 2048"
+    with pytest.raises(nybble.Error, match="DFlash"):
+        drafter_products(
+            "qwen3.6-35b-a3b", eagle3_config(shared_dir / "configs/SpecForge--qwen3.5-35b-a3b-dflash")
+        )

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from checkpoints import TOKENS, load, make_checkpoint
+from checkpoints.deepseek_v4 import GPU_SIZES, as_trained
 from checkpoints.exports import save
 from drafters.comparing import record_drafts
+from drafters.deepseek_v4_mtp import make_deepseek_v4_mtp
 from drafters.eagle3 import TARGET_LAYERS, Eagle3
 from drafters.qwen_mtp import make_qwen_mtp
 
@@ -94,6 +96,28 @@ def eagle3(tmp_path_factory):
 def test_qwen_mtp(qwen, device, name):
     folder, oracle = qwen(name)
     record_drafts(folder, device, MTP, oracle).assert_agree(device)
+
+
+@pytest.fixture(scope="module")
+def deepseek_v4(tmp_path_factory):
+    @functools.cache
+    def write(dialect, for_gpu):
+        checkpoint, oracle = make_deepseek_v4_mtp(dialect, **GPU_SIZES if for_gpu else {})
+        return checkpoint.write(tmp_path_factory.mktemp(dialect)), oracle
+
+    return write
+
+
+def test_deepseek_v4_mtp(deepseek_v4, device):
+    """With the cache's rounding off, as in transformers."""
+    folder, oracle = deepseek_v4("deepseek", device == "cuda")
+    record_drafts(folder, device, MTP, oracle, kv_cache_dtype="bf16").assert_agree(device)
+
+
+def test_deepseek_v4_mtp_rounds_as_it_was_trained(deepseek_v4, fast_device):
+    folder, oracle = deepseek_v4("nvidia", fast_device == "cuda")
+    with as_trained():
+        record_drafts(folder, fast_device, MTP, oracle).assert_agree(fast_device)
 
 
 @pytest.mark.parametrize("name", EAGLE3_HEADS)

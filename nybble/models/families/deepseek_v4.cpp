@@ -1,5 +1,6 @@
 #include "nybble/models/families/deepseek_v4.h"
 
+#include "nybble/models/drafters/drafters.h"
 #include "nybble/models/families/deepseek_v4_names.h"
 #include "nybble/models/families/families.h"
 
@@ -62,6 +63,8 @@ void record_deepseek_v4(const Json& config, const Scope& root) {
   for (int64_t index = 0; index < root.model().layers; ++index)
     family.record_layer(model / "layers" / index, residual, ratios[index], hashed[index]);
   project_logits(root / "head", residual.finish(model / "hc_head", model / "norm"), decoder);
+  if (drafts_with(root.model(), DrafterKind::kMtp))
+    record_deepseek_v4_mtp(root, config, family, residual.streams());
 }
 
 }  // namespace nybble

@@ -111,6 +111,11 @@ class Dispatcher:
         if len(self._open) + self._joining + sequences > self._max_sequences:
             raise ApiError(f"the queue is full, at {limit}: try again later", status=429, code="queue_full")
 
+    def load(self) -> tuple[int, int]:
+        """The unfinished sequences, waiting or running, and the tokens of their prompts and outputs."""
+        tokens = sum([len(choice.prompt) + len(choice.tokens) for _, choice in self._open.values()])
+        return len(self._open), tokens
+
     async def start(self, generation: Generation, cache_scope: bytes) -> None:
         """Call `end` afterwards, even if this raises."""
         self.check_room(len(generation.choices))

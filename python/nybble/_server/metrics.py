@@ -50,6 +50,9 @@ class Metrics:
         ended = Counter("vllm:request_success", "Sequences that ended.", labels, registry=self._registry)
         self._ended = {why: ended.labels(model_name, why) for why in ("stop", "length", "abort", "error")}
         self._refused = Counter("nybble:http_errors", "Error replies.", ["status"], registry=self._registry)
+        # sglang-router cannot merge the metrics of replicas if one of them has a family without samples.
+        for status in (400, 500):
+            self._refused.labels(status)
 
     def count_first_token(self, choice: Choice, arrived_at: float, queued_at: float) -> None:
         self._first_token.observe(choice.first_output_at - arrived_at)

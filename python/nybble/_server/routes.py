@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from nybble._server.access import Access
-from nybble._server.apis import chat, completions, generate, status, tokenizing
+from nybble._server.apis import chat, completions, generate, rendering, status, tokenizing
 from nybble._server.apis.messages.request import count_tokens, create_message
 from nybble._server.apis.responses.request import create_response
 from nybble._server.budget import Claim
@@ -25,6 +25,9 @@ GENERATING: dict[str, _Route] = {
 }
 _OTHER_POSTS: dict[str, _Route] = {
     "/v1/messages/count_tokens": count_tokens,
+    "/v1/completions/render": rendering.render_completion,
+    "/v1/chat/completions/render": rendering.render_chat,
+    "/v1/responses/render": rendering.render_response,
     "/tokenize": tokenizing.tokenize,
     "/detokenize": tokenizing.detokenize,
     "/reset_prefix_cache": status.reset_prefix_cache,
@@ -33,6 +36,7 @@ _OTHER_POSTS: dict[str, _Route] = {
 }
 _GETS: dict[str, _Route] = {
     "/health": status.health,
+    "/health_generate": status.health,
     "/ping": status.health,
     "/version": status.version,
     "/metrics": status.metrics,
@@ -41,6 +45,9 @@ _GETS: dict[str, _Route] = {
     "/v1/models/{name:.+}": status.model,
     "/model_info": status.model_info,
     "/get_model_info": status.model_info,
+    "/server_info": status.server_info,
+    "/get_server_info": status.server_info,
+    "/get_load": status.load,
     "/tokenizer_info": tokenizing.tokenizer_info,
 }
 

@@ -28,6 +28,8 @@ from nybble._text.tokenizer import LONG_TEXT_CHARACTERS
 
 _Result = TypeVar("_Result")
 
+# sglang-router writes "unknown" into a request that names no model.
+_MISSING_NAMES = ("", "unknown")
 # Up to these, prompts are built on the event loop, which costs less than the trip to a thread.
 _QUICK_SEQUENCES = 4
 _QUICK_BODY_BYTES = 64 << 10
@@ -75,8 +77,8 @@ class Service:
         end_of_turn = self.codec.end_of_turn() if self.codec.has_tokenizer else []
         self.end_of_turn = [token for token in end_of_turn if token < model.vocabulary]
 
-    def check_name(self, name: str) -> None:
-        if name and name not in self.model.names:
+    def check_name(self, name: str, *, may_be_missing: bool = True) -> None:
+        if name not in self.model.names and not (may_be_missing and name in _MISSING_NAMES):
             message = f"this server has the model '{self.name}', and not '{name}'"
             raise ApiError(message, "model", status=404, code="model_not_found")
 

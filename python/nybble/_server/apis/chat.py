@@ -38,6 +38,9 @@ class ChatFields(ConversationFields, kw_only=True):
     verbosity: Verbosity | None = None
     thinking: Any = None  # As DeepSeek's own API has it.
 
+    def output_limit(self) -> int | None:
+        return length_limit(self.max_completion_tokens, self.max_tokens, self.n_predict)
+
 
 async def chat(service: Service, exchange: Exchange) -> web.StreamResponse:
     fields = await service.bodies.fields(exchange, ChatFields)
@@ -53,7 +56,7 @@ async def chat(service: Service, exchange: Exchange) -> web.StreamResponse:
         fields,
         partial(conversation_of, fields),
         partial(_Writer, service, fields=fields),
-        max_tokens=length_limit(fields.max_completion_tokens, fields.max_tokens, fields.n_predict),
+        max_tokens=fields.output_limit(),
         logprobs=fields.top_logprobs if fields.logprobs else None,
     )
 

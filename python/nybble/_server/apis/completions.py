@@ -22,7 +22,7 @@ from nybble._text.reply import text_of
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
-class _Fields(OpenAiFields, kw_only=True):
+class CompletionFields(OpenAiFields, kw_only=True):
     prompt: str | list[TokenId | str | list[TokenId]]
     max_tokens: MaxTokens | None = None
     n_predict: NPredict | None = None
@@ -33,7 +33,7 @@ class _Fields(OpenAiFields, kw_only=True):
 
 
 async def complete(service: Service, exchange: Exchange) -> web.StreamResponse:
-    fields = await service.bodies.fields(exchange, _Fields)
+    fields = await service.bodies.fields(exchange, CompletionFields)
     service.check_name(fields.model)
     logprobs.check_count("logprobs", fields.logprobs)
     prompts = as_batch("prompt", fields.prompt)
@@ -58,7 +58,7 @@ async def complete(service: Service, exchange: Exchange) -> web.StreamResponse:
     return await respond(service, exchange, writer, stream=fields.stream, cache_salt=fields.cache_salt)
 
 
-def _grammar(service: Service, fields: _Fields) -> _core.Grammar | None:
+def _grammar(service: Service, fields: CompletionFields) -> _core.Grammar | None:
     constraint = answer_constraint(fields, fields.response_format, "response_format")
     return service.grammars.compile(constraint) if constraint else None
 
@@ -75,7 +75,11 @@ def as_batch(field: str, prompt: str | list[Any]) -> list[str | list[int]]:
 
 class _Writer(ChoiceWriter):
     def __init__(
-        self, service: Service, choices: Sequence[Choice], fields: _Fields, prompts: list[str | list[int]]
+        self,
+        service: Service,
+        choices: Sequence[Choice],
+        fields: CompletionFields,
+        prompts: list[str | list[int]],
     ) -> None:
         super().__init__(choices, fields, service.name, "cmpl-", "text_completion")
         self._codec = service.codec

@@ -36,13 +36,38 @@ async def models(service: Service, exchange: Exchange) -> web.Response:
 
 
 async def model(service: Service, exchange: Exchange) -> web.Response:
-    service.check_name(exchange.request.match_info["name"])
-    return json_reply(_model_card(service, exchange.request.match_info["name"]))
+    name = exchange.request.match_info["name"]
+    service.check_name(name, may_be_missing=False)
+    return json_reply(_model_card(service, name))
 
 
 async def model_info(service: Service, exchange: Exchange) -> web.Response:
     paths = {"model_path": service.model.location, "tokenizer_path": service.model.tokenizer_location}
     return json_reply({**paths, "is_generation": True})
+
+
+async def server_info(service: Service, exchange: Exchange) -> web.Response:
+    """Without `model_path`, for which sglang-router would download a tokenizer that it does not need."""
+    return json_reply(
+        {
+            "served_model_name": service.name,
+            "version": nybble.__version__,
+            "context_length": service.max_model_len,
+            "dp_size": 1,
+        }
+    )
+
+
+async def load(service: Service, exchange: Exchange) -> web.Response:
+    """In SGLang's form, an entry for each replica behind this port.
+
+    vllm-router asks the same route for another form. It ignores this one, and counts requests itself.
+    """
+    service.dispatcher.check_engine()  # A failed engine is empty, and must not pass for an idle one.
+    sequences, tokens = service.dispatcher.load()
+    waiting = min(service.engine.statistics()["waiting"], sequences)  # The engine's count is a step old.
+    entry = {"dp_rank": 0, "num_reqs": sequences, "num_waiting_reqs": waiting, "num_tokens": tokens}
+    return json_reply([entry])
 
 
 async def reset_prefix_cache(service: Service, exchange: Exchange) -> web.Response:

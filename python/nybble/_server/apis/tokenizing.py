@@ -18,8 +18,8 @@ from nybble._server.fields import TokenId
 from nybble._server.replies import json_reply, send_json
 from nybble._server.service import Service
 
-_TOKENS_PER_PIECE = 4096
-_BYTES_PER_TOKEN = 40
+TOKENS_PER_PIECE = 4096
+BYTES_PER_TOKEN = 40
 
 
 class _TokenizeFields(msgspec.Struct):
@@ -45,9 +45,9 @@ async def tokenize(service: Service, exchange: Exchange) -> web.StreamResponse:
         service.check_name(fields.model)
         encode = partial(service.codec.token_ids, fields.prompt, add_special_tokens=fields.add_special_tokens)
         tokens = await service.prepare(exchange, encode, [fields.prompt])
-    exchange.memory.add(len(tokens) * _BYTES_PER_TOKEN)
+    exchange.memory.add(len(tokens) * BYTES_PER_TOKEN)
     deferred = Deferred()
-    listed = partial(deferred.array, count=len(tokens), per_piece=_TOKENS_PER_PIECE)
+    listed = partial(deferred.array, count=len(tokens), per_piece=TOKENS_PER_PIECE)
     reply = {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": listed(tokens)}
     if body.get("return_token_strs"):
         reply["token_strs"] = listed(token_name(service.codec, token) for token in tokens)

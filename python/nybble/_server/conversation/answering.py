@@ -48,12 +48,17 @@ async def answer(
 
 
 async def tokenize(
-    service: Service, exchange: Exchange, fields: RequestFields, translate: Callable[[], Conversation]
+    service: Service,
+    exchange: Exchange,
+    fields: RequestFields,
+    translate: Callable[[], Conversation],
+    max_tokens: int | None = None,
 ) -> list[int]:
+    """`max_tokens` says how much room a truncated prompt leaves."""
     service.check_name(fields.model)
 
     def encode() -> list[int]:
-        return encode_prompt(service, with_extras_read(translate(), service.codec)).token_ids
+        return encode_prompt(service, with_extras_read(translate(), service.codec), max_tokens).token_ids
 
     return await service.workers.run(encode, exchange, is_chat=True)
 

@@ -32,7 +32,7 @@ class _Text(msgspec.Struct):
     verbosity: Verbosity | None = None
 
 
-class _Fields(ConversationFields, kw_only=True):
+class ResponseFields(ConversationFields, kw_only=True):
     input: str | Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1, max_length=limits.MESSAGES)]
     instructions: str | None = None
     max_output_tokens: PositiveCount | None = None
@@ -59,7 +59,7 @@ _REPEATED = (
 
 
 async def create_response(service: Service, exchange: Exchange) -> web.StreamResponse:
-    fields = await service.bodies.fields(exchange, _Fields)
+    fields = await service.bodies.fields(exchange, ResponseFields)
     if fields.n > 1:
         raise unsupported("n", "a response has one output")
     if "message.output_text.logprobs" in fields.include:
@@ -72,11 +72,11 @@ async def create_response(service: Service, exchange: Exchange) -> web.StreamRes
         head = {"model": service.name, **settings}
         return ResponseWriter(choices, head, toolbox.origins, streams=fields.stream)
 
-    translate = partial(_conversation, fields, toolbox)
+    translate = partial(conversation_of, fields, toolbox)
     return await answer(service, exchange, fields, translate, new_writer, max_tokens=fields.max_output_tokens)
 
 
-def _conversation(fields: _Fields, toolbox: Toolbox) -> Conversation:
+def conversation_of(fields: ResponseFields, toolbox: Toolbox) -> Conversation:
     toolbox.add(fields.tools, "tools")
     messages = [Message("system", [fields.instructions])] if fields.instructions else []
     if isinstance(fields.input, str):

@@ -1,6 +1,7 @@
 """However the engine comes by DeepSeek-V4's state, a request gets what it gets from a cold start."""
 
 import functools
+import itertools
 
 import pytest
 
@@ -82,3 +83,24 @@ def test_rejected_drafts(start, check):
     lookup = {"method": "ngram", "num_speculative_tokens": 6, "prompt_lookup_min": 1}
     statistics = check(start(speculative_config=lookup), PROMPTS)
     assert 0 < sum(statistics["accepted_tokens"]) < statistics["draft_tokens"]
+
+
+def test_a_draft_may_be_rejected_at_any_index(start, fast_device):
+    """The noise alone decides so hot a reply. So a prompt can hold its drafts, each with one wrong token."""
+    longest, length = 5, 245
+    sampling = {"temperature": 1e5, "seed": 1, "max_tokens": REPLY, "ignore_eos": True, "logprobs": 0}
+    plain = start()
+    reply = plain.generate(TOKENS[:length], **sampling).token_ids
+    filler = [token for token in TOKENS if token not in reply]
+    lookup = {"num_speculative_tokens": longest, "prompt_lookup_max": 1}
+    for right in range(longest + 1):
+        drafts = [[*reply[first : first + 1 + right], filler[0]] for first in range(0, REPLY, 1 + right)]
+        prompt = [*filler, *filler, *itertools.chain(*drafts)][-length:]
+        llm = start(speculative_config=lookup)
+        actual, expected = llm.generate(prompt, **sampling), plain.generate(prompt, **sampling)
+        assert actual.token_ids == expected.token_ids == reply
+        assert [token.logprob for token in actual.logprobs] == pytest.approx(
+            [token.logprob for token in expected.logprobs], abs=0.1 if fast_device == "cuda" else 1e-3
+        )
+        accepted = llm._generator.engine.statistics()["accepted_tokens"]
+        assert [count > 1 for count in accepted] == [place < right for place in range(longest)]

@@ -126,7 +126,7 @@ def test_all_refusals_come_in_one_message_each_with_its_equivalent(start):
         start,
         "MODEL -tp 2 --dtype half --moe-backend marlin -O3 --no-enable-chunked-prefill --hf-token secret "
         "--max-model-length 5 --nonesuch secret --quantization modelopt --reasoning-parser openai_gptoss "
-        """--tool-call-parser mistral --speculative-config '{"method": "mtp"}' --load-format gguf""",
+        """--tool-call-parser mistral --speculative-config '{"method": "medusa"}' --load-format gguf""",
     )
     expected = {
         "--tensor-parallel-size": "one GPU",

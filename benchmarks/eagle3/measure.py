@@ -23,7 +23,7 @@ def count_steps_in_torch(head: Head, model: Any, replies: Sequence[nybble.Comple
     """A draft matters only if those before it were right, so the reply itself can stand in for them."""
     texts = Transcripts(replies, model, head.boundaries)
     steps = 0
-    for batch in texts.lengths.argsort().split(16):
+    for batch in torch.split(texts.lengths.argsort(), 16):
         indices = texts.indices(batch, drafts + 1)
         rows = indices.shape[1] - drafts - 1
         tokens = texts.tokens[indices]

@@ -65,7 +65,7 @@ class Transcripts:
         # The last of a token's states is the normed one that the model's own head reads.
         shape = (len(self.tokens), len(boundaries) + 1, model.config.hidden_size)
         self.states = torch.empty(shape, dtype=model.dtype, device=model.device)
-        for batch in self.lengths.argsort().split(_TEXTS_A_PASS):
+        for batch in torch.split(self.lengths.argsort(), _TEXTS_A_PASS):
             indices = self.indices(batch)
             found = model.model(self.tokens[indices], output_hidden_states=True, use_cache=False)
             kept = [found.hidden_states[boundary] for boundary in boundaries] + [found.last_hidden_state]

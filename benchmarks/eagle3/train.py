@@ -53,7 +53,7 @@ def train(
     device = texts.tokens.device.type
     optimizer = torch.optim.AdamW(head.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     # Texts of like length go together, to waste few rows.
-    batches = texts.lengths.argsort().split(batch_size)
+    batches = torch.split(texts.lengths.argsort(), batch_size)
     steps, progress, start = 0, 0.0, time.monotonic()
     while progress < 1:
         rate = min(progress / _WARM_UP, (1 + math.cos(math.pi * progress)) / 2)

@@ -8,6 +8,7 @@ import nybble
 from checkpoints import TOKENS, VOCABULARY, deepseek_v4, load, make_checkpoint
 from drafters.eagle3 import DRAFT_VOCABULARY, TARGET_LAYERS, Eagle3
 from drafters.qwen_mtp import make_qwen_mtp
+from nybble._plan import Planner
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:nybble")
 
@@ -150,8 +151,12 @@ def test_eagle3_is_refused_for_deepseek_v4():
         nybble.plan("deepseek-v4-flash", "h200", speculative_config=MTP | {"method": "eagle3"})
 
 
+def plan(model, config):
+    return Planner.open(model, "h100", speculative_config=config).for_engine()
+
+
 def drafter_products(model, config):
-    operations = nybble.plan(model, "h100", speculative_config=config)["operations"]
+    operations = plan(model, config)["operations"]
     return {
         row["role"].removeprefix("drafter_"): row["problem"].split(",")[0]
         for row in operations
@@ -174,9 +179,7 @@ def test_a_large_head_becomes_nvfp4_and_the_rest_fp8():
 
 
 def test_a_quantised_head_and_the_embedding_are_held_once():
-    plain, drafting = (
-        nybble.plan("qwen3.6-35b-a3b", "h100", speculative_config=config) for config in (None, MTP)
-    )
+    plain, drafting = (plan("qwen3.6-35b-a3b", config) for config in (None, MTP))
     # 845 million weights in FP8, and their scales. A second head would add 286 MB.
     assert drafting["weight_bytes"] - plain["weight_bytes"] == pytest.approx(845e6, rel=0.05)
 

@@ -15,6 +15,8 @@ namespace {
 constexpr int kHeads = 64;
 constexpr int kTopK = 512;
 constexpr int64_t kCalls = 8;
+constexpr const char* kWarps = "cuda_select_entries_warps";
+constexpr const char* kWarpgroups = "cuda_select_entries_warpgroups";
 
 LatentShape shape_of(int ratio) { return {512, 64, 128, ratio, ratio == kIndexedRatio ? 128 : 0}; }
 
@@ -71,7 +73,8 @@ class Step {
                                   : PagedRows{}}});
   }
 
-  double time_select() {
+  // With this kernel, or else the planner's choice.
+  double time_select(const char* kernel = nullptr) {
     const LatentShape shape = shape_of(kIndexedRatio);
     const IndexRow stored = shape.index_row();
     const int64_t pages = ceil_div(context_, kCompressedPageTokens);
@@ -86,7 +89,8 @@ class Step {
                  memory_.floats(shape.rotated / 2),
                  batch_,
                  {{}, {}, {}, paged(kCompressedPageTokens, pages, memory_.store(keys))},
-                 memory_.random(DType::kFloat32, tokens_, kTopK)});
+                 memory_.random(DType::kFloat32, tokens_, kTopK)},
+                kernel);
   }
 
  private:
@@ -100,8 +104,10 @@ class Step {
   }
 
   template <class Op>
-  double time(const Op& op, const typename Op::Arguments& arguments) {
-    const Operation<Op> operation(op, device_->description(), {.max_tokens = tokens_});
+  double time(const Op& op, const typename Op::Arguments& arguments, const char* kernel = nullptr) {
+    PlanOptions options{.max_tokens = tokens_};
+    if (kernel != nullptr) options.kernels.emplace(Op::kName, kernel);
+    const Operation<Op> operation(op, device_->description(), options);
     const LaunchContext context = memory_.context(operation.plan().workspace_bytes());
     return time_calls(*device_, kCalls,
                       [&] {
@@ -126,15 +132,17 @@ class Step {
 int main(int count, char** steps) try {
   const auto device = nybble::open_device("cuda");
   for (const auto& report : nybble::verify::selftest(
-           *device, {.token_counts = {1, 37}, .kernels = {"cuda_latent_store", "cuda_select_entries"}})) {
+           *device, {.token_counts = {1, 37},
+                    .kernels = {"cuda_latent_store", nybble::bench::kWarps, nybble::bench::kWarpgroups}})) {
     if (report.failure) nybble::fail(report.kernel, " is wrong: ", *report.failure);
   }
-  std::printf("%-18s %10s %10s %10s (microseconds)\n", "step", "store 4", "store 128", "select");
+  std::printf("%-18s %10s %10s %10s %10s (microseconds)\n", "step", "store 4", "store 128", "select",
+              "on warps");
   for (const std::string text : std::span(steps, count).subspan(1)) {
     const auto after = [&](char mark) { return std::stoi(text.substr(text.find(mark) + 1)); };
     nybble::bench::Step step(*device, std::stoi(text), after('x'), after('@'));
-    std::printf("%-18s %10.1f %10.1f %10.1f\n", text.c_str(), step.time_store(4), step.time_store(128),
-                step.time_select());
+    std::printf("%-18s %10.1f %10.1f %10.1f %10.1f\n", text.c_str(), step.time_store(4), step.time_store(128),
+                step.time_select(), step.time_select(nybble::bench::kWarps));
   }
 } catch (const std::exception& error) {
   std::fprintf(stderr, "error: %s\n", error.what());

@@ -22,14 +22,15 @@ Assessment assess_store(const LatentStoreOp& op, int64_t tokens, const DeviceDes
 }
 
 // The planner knows no positions. It takes each token to see half of the longest context.
-Assessment assess_select(const SelectEntriesOp& op, int64_t tokens, const DeviceDescription& device) {
-  constexpr double kLatencyMicroseconds = 7;
-  constexpr double kShareOfPeak = 0.45;
+Assessment assess_select(const SelectEntriesOp& op, int64_t tokens, int multiplied_heads,
+                         double share_of_peak, const DeviceDescription& device) {
+  constexpr double kLatencyMicroseconds = 6;
   const int entries = op.shape.visible_entries(op.max_context / 2);
-  const double flops = 2.0 * static_cast<double>(tokens) * entries * op.heads * op.shape.index_dimension;
+  const double flops =
+      2.0 * static_cast<double>(tokens) * entries * multiplied_heads * op.shape.index_dimension;
   const double bytes = static_cast<double>(entries) * op.shape.index_row().bytes();
   Assessment assessment{
-      .microseconds = kLatencyMicroseconds + roofline_microseconds(device, bytes, flops / kShareOfPeak),
+      .microseconds = kLatencyMicroseconds + roofline_microseconds(device, bytes, flops / share_of_peak),
       .shared_memory_bytes = kSelectSharedBytes,
       .workspace_bytes = EntryShares::workspace_bytes(op, tokens, device.processors),
       .precision =
@@ -43,13 +44,32 @@ Assessment assess_select(const SelectEntriesOp& op, int64_t tokens, const Device
   return assessment;
 }
 
+// The shares are an H100's.
+Assessment assess_warps(const SelectEntriesOp& op, int64_t tokens, const DeviceDescription& device) {
+  return assess_select(op, tokens, op.heads, 0.33, device);
+}
+
+Assessment assess_warpgroups(const SelectEntriesOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment = assess_select(op, tokens, kMostIndexHeads, 0.5, device);
+  assessment.reject_unless(is_quantized(op.shape.format), "needs mxfp4 keys, not ", name_of(op.shape.format));
+  return assessment;
+}
+
 }  // namespace
 
 void add_latent_index_kernels(Catalogue& catalogue) {
   catalogue.add<LatentStoreOp>(
       {"cuda_latent_store", Backend::kCuda, {}, assess_store, NYBBLE_LAUNCHER(launch_latent_store)});
-  catalogue.add<SelectEntriesOp>(
-      {"cuda_select_entries", Backend::kCuda, {}, assess_select, NYBBLE_LAUNCHER(launch_select_entries)});
+  catalogue.add<SelectEntriesOp>({"cuda_select_entries_warps",
+                                  Backend::kCuda,
+                                  {},
+                                  assess_warps,
+                                  NYBBLE_LAUNCHER(launch_select_entries_warps)});
+  catalogue.add<SelectEntriesOp>({"cuda_select_entries_warpgroups",
+                                  Backend::kCuda,
+                                  {Feature::kWarpgroupMma},
+                                  assess_warpgroups,
+                                  NYBBLE_LAUNCHER(launch_select_entries_warpgroups)});
 }
 
 }  // namespace nybble::cuda

@@ -16,7 +16,7 @@ constexpr int kGreatestTopK = 1024;
 
 constexpr int kSelectThreads = 256;
 constexpr int kHeldEntries = 13 * kSelectThreads;  // by a block: its best so far, and their next rivals
-constexpr int kSelectSharedBytes = 47 * 1024;      // two blocks fit on any multiprocessor from Ampere on
+constexpr int kSelectSharedBytes = 48 * 1024;      // two blocks fit on any multiprocessor from Ampere on
 constexpr int kTileEntries = 32;                   // that a warp scores at once
 
 struct alignas(8) RankedEntry {
@@ -67,7 +67,9 @@ struct EntryShares {
 
 void launch_latent_store(const LatentStoreOp& op, const LatentStoreOp::Arguments& arguments,
                          const LaunchContext& context);
-void launch_select_entries(const SelectEntriesOp& op, const SelectEntriesOp::Arguments& arguments,
-                           const LaunchContext& context);
+void launch_select_entries_warpgroups(const SelectEntriesOp& op, const SelectEntriesOp::Arguments& arguments,
+                                      const LaunchContext& context);
+void launch_select_entries_warps(const SelectEntriesOp& op, const SelectEntriesOp::Arguments& arguments,
+                                 const LaunchContext& context);
 
 }  // namespace nybble::cuda

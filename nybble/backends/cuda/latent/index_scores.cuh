@@ -1,178 +1,132 @@
-// The indexer's scores on tensor cores. Keys are operand A, and go from memory straight to registers. A
-// token's heads are operand B, and stay in shared memory. FP4 under a power of two is exact in bf16, so the
-// products are too.
-//
-// A product may take the elements in any order that both operands share. Lane 4·g + t takes a quarter of key
-// g and of head g, as four chunks of 8 elements.
+// The indexer's scores for a warp's tile of keys, on mma.sync or on wgmma.
 #pragma once
 
-#include "nybble/backends/cuda/attention/stored_codes.cuh"
-#include "nybble/backends/cuda/chunk.cuh"
-#include "nybble/backends/cuda/latent/index_transform.cuh"
-#include "nybble/backends/cuda/ptx/mma.cuh"
+#include "nybble/backends/cuda/latent/index_keys.cuh"
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "nybble/backends/cuda/ptx/wgmma_attention.cuh"
+#endif
 
 namespace nybble::cuda {
 
-constexpr int kQuarterChunks = kIndexDimension / 4 / kChunkColumns;
-static_assert(kIndexDimension / 4 == IndexRow::kBlock, "a lane has one scale");
+// Operand A for each step of a product: one half of a tile.
+struct KeyOperands {
+  static constexpr int kSteps = kIndexDimension / 16;
+  uint4 steps[kSteps];
 
-// One token's, in shared memory. Rounded, a lane's quarter is a block, and each pair is elements i and i + 4
-// of a chunk, as a word of codes gives them most cheaply. Unrounded, it is every fourth chunk, so that loads
-// coalesce.
-template <bool kRounded>
-struct IndexQueries {
-  uint4 chunks[kMostIndexHeads / 8][kQuarterChunks][32];
-  float2 weights[kMostIndexHeads / 2];
-  float2 turns[kStoredRotated / 2];
-
-  // It may run before the previous kernel has finished. A barrier must follow.
-  __device__ void find_turns(const float* frequencies, int position) {
-    if (threadIdx.x < kStoredRotated / 2) turns[threadIdx.x] = rotation(position, frequencies[threadIdx.x]);
-  }
-
-  // Four lanes take a head, a block each. A barrier must follow.
-  __device__ void load(const Bf16* queries, const float* head_weights, int heads) {
-    static_assert(4 * kMostIndexHeads == kSelectThreads);
-    if (threadIdx.x / 4 >= heads) return;
-    const int block = threadIdx.x % 4;
-    const float weight = head_weights[threadIdx.x / 4];
-    Chunk loaded[kQuarterChunks];
-#pragma unroll
-    for (int chunk = 0; chunk < kQuarterChunks; ++chunk)
-      loaded[chunk] =
-          PackedChunk<Bf16>::load(queries + threadIdx.x * IndexRow::kBlock + chunk * kChunkColumns).unpack();
-    float values[IndexRow::kBlock];
-#pragma unroll
-    for (int index = 0; index < IndexRow::kBlock; ++index)
-      values[index] = loaded[index / kChunkColumns].values[index % kChunkColumns];
-    if (const int first = block * IndexRow::kBlock - (kIndexDimension - kStoredRotated); first >= 0) {
-#pragma unroll
-      for (int pair = 0; pair < IndexRow::kBlock / 2; ++pair)
-        turn_neighbours(values + 2 * pair, turns[first / 2 + pair]);
-    }
-    hadamard(values);
-    if (block == 0) (&weights[0].x)[threadIdx.x / 4] = weight;
-    if constexpr (kRounded) {
-      store_rounded(values);
-    } else {
-#pragma unroll
-      for (int chunk = 0; chunk < kQuarterChunks; ++chunk) {
-        const float* eight = values + chunk * kChunkColumns;
-        chunks[threadIdx.x / 32][block][lane_index() - block + chunk] = {
-            pack_bf16(eight[0], eight[1]), pack_bf16(eight[2], eight[3]), pack_bf16(eight[4], eight[5]),
-            pack_bf16(eight[6], eight[7])};
-      }
-    }
-  }
-
- private:
-  // NaN and infinity both give NaN.
-  __device__ void store_rounded(const float (&values)[IndexRow::kBlock]) {
-    const uint8_t scale = IndexRow::encode_scale(bound_kv_value(greatest_magnitude(values)));
-    const auto nearest = [inverse = inverse_step(scale)](float value) {
-      // The last place of binade · kAnchor is E2M1's step there, so adding it rounds. The scale leaves none
-      // past 6.
-      constexpr float kAnchor = 0x1.8p22F;
-      const float binade = fmaxf(__uint_as_float(__float_as_uint(value * inverse) & 0x7F800000), 1);
-      return fmaf(binade, -kAnchor, fmaf(binade, kAnchor, value * inverse));
-    };
+  template <class Keys>
+  __device__ KeyOperands(const Keys& keys, int half) {
 #pragma unroll
     for (int chunk = 0; chunk < kQuarterChunks; ++chunk) {
-      const auto pair = [&, eight = values + chunk * kChunkColumns](int index) {
-        return pack_bf16(nearest(eight[index]), nearest(eight[index + 4]));
-      };
-      chunks[threadIdx.x / 32][chunk][lane_index()] =
-          scale_pairs({pair(0), pair(1), pair(2), pair(3)}, power_pair(scale - 127));
+      const uint4 low = keys.chunk(2 * half, chunk);
+      const uint4 high = keys.chunk(2 * half + 1, chunk);
+      steps[2 * chunk] = {low.x, high.x, low.y, high.y};
+      steps[2 * chunk + 1] = {low.z, high.z, low.w, high.w};
     }
   }
 };
 
-// A warp's kTileEntries keys. Lane 4·g + t has its quarter of keys g + 8·i, and gets the score of key g +
-// 8·t.
-template <bool kRounded>
-class KeyTile {
+// This lane's heads' part of its keys' scores.
+template <class Keys>
+class HeadSums {
  public:
-  static constexpr int kKeyBytes =
-      IndexRow{kRounded ? KvFormat::kFp8E4m3 : KvFormat::kBFloat16, kIndexDimension}.bytes();
-  static constexpr int kBytes = kTileEntries * kKeyBytes;
-
-  __device__ static int scored_key() { return lane_index() / 4 + 8 * (lane_index() % 4); }
-
-  // A key's score depends on no other key, so those that were never written do no harm.
-  __device__ explicit KeyTile(const std::byte* keys) {
+  // `products` is the two tiles of sums that one half of the keys and a group of 16 heads give.
+  __device__ void add(int half, const float (*products)[4], float4 weights) {
 #pragma unroll
-    for (int key = 0; key < kOwnKeys; ++key) {
-      const auto* row = reinterpret_cast<const uint4*>(keys + (lane_index() / 4 + 8 * key) * kKeyBytes);
-      if constexpr (kRounded) {
-        expand(key, row[lane_index() % 4], row[4].x);
-      } else {
-#pragma unroll
-        for (int chunk = 0; chunk < kQuarterChunks; ++chunk)
-          chunks_[key][chunk] = row[4 * chunk + lane_index() % 4];
-      }
+    for (int row = 0; row < 2; ++row) {
+      const auto rectified = [&](int head) {
+        return Keys::rectified(products[head / 2][2 * row + head % 2]);
+      };
+      float& sum = sums_[2 * half + row];
+      sum = fmaf(weights.y, rectified(1), fmaf(weights.x, rectified(0), sum));
+      sum = fmaf(weights.w, rectified(3), fmaf(weights.z, rectified(2), sum));
     }
   }
 
-  __device__ float score(const IndexQueries<kRounded>& queries, int heads) const {
-    constexpr int kHeadTiles = kIndexHeadsAtOnce / 8;
-    float scores[kOwnKeys] = {};
-#pragma unroll 1
-    for (int first_tile = 0; first_tile < heads / 8; first_tile += kHeadTiles) {
-      float dots[kHeadTiles][kOwnKeys / 2][4] = {};
-#pragma unroll
-      for (int chunk = 0; chunk < kQuarterChunks; ++chunk) {
-#pragma unroll
-        for (int tile = 0; tile < kHeadTiles; ++tile) {
-          const uint4 query = queries.chunks[first_tile + tile][chunk][lane_index()];
-#pragma unroll
-          for (int half = 0; half < kOwnKeys / 2; ++half) {
-            const uint4& low = chunks_[2 * half][chunk];
-            const uint4& high = chunks_[2 * half + 1][chunk];
-            ptx::mma(dots[tile][half], {low.x, high.x, low.y, high.y}, query.x, query.y);
-            ptx::mma(dots[tile][half], {low.z, high.z, low.w, high.w}, query.z, query.w);
-          }
-        }
-      }
-#pragma unroll
-      for (int tile = 0; tile < kHeadTiles; ++tile) {
-        const float2 weights = queries.weights[4 * (first_tile + tile) + lane_index() % 4];
-#pragma unroll
-        for (int key = 0; key < kOwnKeys; ++key) {
-          const float* two = dots[tile][key / 2] + 2 * (key % 2);
-          scores[key] =
-              fmaf(weights.y, at_least(two[1], 0), fmaf(weights.x, at_least(two[0], 0), scores[key]));
-        }
-      }
-    }
-    // Each exchange halves the keys that a lane has, and doubles the heads in their sums.
+  // Of scored_key(). Each exchange halves the keys that a lane has, and doubles the heads in their sums.
+  __device__ float total() const {
     const auto exchange = [](float low, float high, int distance) {
       const bool keeps_high = (lane_index() & distance) != 0;
       return (keeps_high ? high : low) + __shfl_xor_sync(kAllLanes, keeps_high ? low : high, distance);
     };
-    const float sum = exchange(exchange(scores[0], scores[1], 1), exchange(scores[2], scores[3], 1), 2);
-    return kRounded ? sum * UE8M0::decode(unit_) : sum;
+    return exchange(exchange(sums_[0], sums_[1], 1), exchange(sums_[2], sums_[3], 1), 2);
   }
 
  private:
-  static constexpr int kOwnKeys = kTileEntries / 8;
+  float sums_[kOwnKeys] = {};
+};
 
-  // In units of the key's greatest scale, so that one multiplication both corrects the codes' bias and scales
-  // them. The unit goes on the score, which it also makes NaN for a marked key.
-  __device__ void expand(int key, uint4 codes, uint32_t scales) {
-    const auto scale = [&](int block) -> int { return select_bytes(scales, 0, 0x4440 + block); };
-    const int greatest = max(max(scale(0), scale(1)), max(scale(2), scale(3)));
-    if (key == lane_index() % 4) unit_ = static_cast<uint8_t>(greatest);
-    const uint32_t factors = power_pair(scale(lane_index() % 4) - greatest + 126);
-    const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
+template <class StoredAs>
+struct WarpScores {
+  using Keys = StoredAs;
+  static constexpr int kWarpsInStep = 1;
+
+  __device__ static void publish_queries() {}
+
+  __device__ static float of(const Keys& keys, const IndexQueries& queries, int heads) {
+    const KeyOperands halves[] = {{keys, 0}, {keys, 1}};
+    HeadSums<Keys> sums;
+#pragma unroll 1
+    for (int group = 0; group < heads / kIndexHeadsAtOnce; ++group) {
+      float products[2][2][4] = {};  // by half of the keys, and of the heads
 #pragma unroll
-    for (int chunk = 0; chunk < kQuarterChunks; ++chunk) {
-      const auto pair = [&](int index) { return Fp4CacheCodes::across(words[chunk], index, factors); };
-      chunks_[key][chunk] = {pair(0), pair(1), pair(2), pair(3)};
+      for (int chunk = 0; chunk < kQuarterChunks; ++chunk) {
+#pragma unroll
+        for (int tile = 0; tile < 2; ++tile) {
+          const uint4 query = ptx::load_matrices(
+              queries.address(16 * group + 8 * tile + lane_index() % 8, 4 * chunk + lane_index() / 8));
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            ptx::mma(products[half][tile], halves[half].steps[2 * chunk], query.x, query.y);
+            ptx::mma(products[half][tile], halves[half].steps[2 * chunk + 1], query.z, query.w);
+          }
+        }
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) sums.add(half, products[half], queries.weights(group));
     }
+    return keys.finish(sums.total());
+  }
+};
+
+// On Hopper a warp's mma.sync keeps the others from expanding keys meanwhile, and wgmma does not. For other
+// GPUs this compiles, and is never launched.
+struct WarpgroupScores {
+  using Keys = Fp4Keys;
+  static constexpr int kWarpsInStep = 4;
+
+  __device__ static void publish_queries() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    ptx::fence_async_proxy();
+#endif
   }
 
-  uint4 chunks_[kOwnKeys][kQuarterChunks];
-  uint8_t unit_ = 0;
+  __device__ static float of(const Keys& keys, const IndexQueries& queries, int /*heads*/) {
+    HeadSums<Keys> sums;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      KeyOperands operands(keys, half);
+#pragma unroll
+      for (uint4& step : operands.steps) step = ptx::pinned(step);
+      const auto heads_at = [&](int step) { return ptx::input_descriptor(queries.address(0, 2 * step)); };
+      float products[kMostIndexHeads / 8][4];
+      ptx::wgmma_fence();
+      ptx::add_scores<true>(products, operands.steps[0], heads_at(0));
+#pragma unroll
+      for (int step = 1; step < KeyOperands::kSteps; ++step)
+        ptx::add_scores<false>(products, operands.steps[step], heads_at(step));
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<0>();
+      ptx::pin_all(products);
+#pragma unroll
+      for (int group = 0; group < kMostIndexHeads / kIndexHeadsAtOnce; ++group)
+        sums.add(half, products + 2 * group, queries.weights(group));
+    }
+#else
+    __trap();
+#endif
+    return keys.finish(sums.total());
+  }
 };
 
 }  // namespace nybble::cuda

@@ -28,14 +28,16 @@ __device__ void leave() {
   if (blockIdx.x == 0 && blockIdx.y == 0) ptx::wait_for_previous_kernel();
 }
 
-// Turing's products are calls, which need more registers.
-template <bool kRounded>
-__global__ void __launch_bounds__(kSelectThreads, kCompiledCapability < 80 ? 1 : 2)
+// With two blocks on a multiprocessor, registers would spill on Turing, and for bf16 keys on Ampere.
+template <class Scores>
+__global__ void __launch_bounds__(kSelectThreads,
+                                  kCompiledCapability < (Scores::Keys::kRounded ? 80 : 90) ? 1 : 2)
     score_entries(const __grid_constant__ SelectEntriesOp::Arguments arguments,
                   const __grid_constant__ Selection selection, int heads) {
-  using Tile = KeyTile<kRounded>;
+  using Keys = typename Scores::Keys;
   constexpr int kWarps = kSelectThreads / 32;
-  __shared__ IndexQueries<kRounded> queries;
+  constexpr int kTurnsAhead = 2;  // that L2 is asked for keys
+  __shared__ IndexQueries queries;
   __shared__ BestEntries best;
   static_assert(sizeof(queries) + sizeof(best) <= kSelectSharedBytes);
 
@@ -52,28 +54,32 @@ __global__ void __launch_bounds__(kSelectThreads, kCompiledCapability < 80 ? 1 :
   const PagedRows& keys = arguments.cache.index_keys;
   const int32_t* page_table =
       keys.page_table + int64_t{arguments.batch.token_sequences[token]} * keys.page_table_stride;
-  const auto keys_on = [&](int page) { return keys.pages + int64_t{page} * Tile::kBytes; };
   // Warps take tiles in turn. Lane i has the page of its warp's i-th from `entry` on.
   const auto pages_from = [&](int entry) {
     return page_table[min(entry + (lane_index() * kWarps + warp_index()) * kTileEntries, last - 1) /
                       kTileEntries];
   };
-  const auto prefetch = [&](int page) { ptx::prefetch_lines<false>(keys_on(page), Tile::kBytes); };
   int pages = pages_from(first);
-  prefetch(__shfl_sync(kAllLanes, pages, 0));
+  const auto keys_of = [&](int turn) {
+    return keys.pages + int64_t{__shfl_sync(kAllLanes, pages, turn)} * Keys::kBytes;
+  };
+  for (int turn = 0; turn < kTurnsAhead; ++turn) ptx::prefetch_lines<false>(keys_of(turn), Keys::kBytes);
   queries.find_turns(arguments.frequencies, position);
   __syncthreads();
   ptx::wait_for_previous_kernel();
 
-  queries.load(arguments.queries.row<Bf16>(token), arguments.head_weights.row<float>(token), heads);
+  queries.load<Keys::kRounded>(arguments.queries.row<Bf16>(token), arguments.head_weights.row<float>(token),
+                               heads);
+  Scores::publish_queries();
   __syncthreads();
   const int kept = best.find(first, last, top_k, [&](int entry, int count, RankedEntry* slots) {
-    int turn = 0;
-    for (int slot = warp_index() * kTileEntries; slot < count; slot += kSelectThreads) {
-      const Tile tile(keys_on(__shfl_sync(kAllLanes, pages, turn)));
-      prefetch(__shfl_sync(kAllLanes, pages, ++turn));
-      const int own = slot + Tile::scored_key();
-      slots[own] = {ordered_key(tile.score(queries, heads)), entry + own};
+    // Warps that must keep in step score the last page again, past the end.
+    const int end = round_up(count, Scores::kWarpsInStep * kTileEntries);
+    for (int turn = 0, slot = warp_index() * kTileEntries; slot < end; ++turn, slot += kSelectThreads) {
+      const Keys tile(keys_of(turn));
+      ptx::prefetch_lines<false>(keys_of(turn + kTurnsAhead), Keys::kBytes);
+      const int own = slot + scored_key();
+      slots[own] = {ordered_key(Scores::of(tile, queries, heads)), entry + own};
     }
     pages = pages_from(entry + count);
   });
@@ -137,10 +143,9 @@ __global__ void __launch_bounds__(kSelectThreads, 2)
   best.write(top_k, chosen.row<int32_t>(selection.token()));
 }
 
-}  // namespace
-
-void launch_select_entries(const SelectEntriesOp& op, const SelectEntriesOp::Arguments& arguments,
-                           const LaunchContext& context) {
+template <class Scores>
+void launch_with(const SelectEntriesOp& op, const SelectEntriesOp::Arguments& arguments,
+                 const LaunchContext& context) {
   const int processors = context.device->processors;
   const auto select_for = [&](int first, int tokens) {
     if (tokens == 0) return;
@@ -148,8 +153,8 @@ void launch_select_entries(const SelectEntriesOp& op, const SelectEntriesOp::Arg
         EntryShares(op, tokens, processors), first + tokens - 1,
         reinterpret_cast<uint32_t*>(context.workspace),
         reinterpret_cast<RankedEntry*>(context.workspace + EntryShares::counters_bytes(processors))};
-    launch(is_quantized(op.shape.format) ? score_entries<true> : score_entries<false>,
-           {dim3(tokens, selection.shares.splits), kSelectThreads}, context, arguments, selection, op.heads);
+    launch(score_entries<Scores>, {dim3(tokens, selection.shares.splits), kSelectThreads}, context, arguments,
+           selection, op.heads);
     if (selection.shares.splits == 1) return;
     launch(merge_candidates, {dim3(tokens, selection.shares.parts), kSelectThreads}, context,
            arguments.batch.positions, arguments.chosen, selection);
@@ -159,6 +164,19 @@ void launch_select_entries(const SelectEntriesOp& op, const SelectEntriesOp::Arg
   const int short_tokens = std::min(arguments.batch.short_tokens, tokens);
   select_for(0, short_tokens);
   select_for(short_tokens, tokens - short_tokens);
+}
+
+}  // namespace
+
+void launch_select_entries_warps(const SelectEntriesOp& op, const SelectEntriesOp::Arguments& arguments,
+                                 const LaunchContext& context) {
+  if (is_quantized(op.shape.format)) return launch_with<WarpScores<Fp4Keys>>(op, arguments, context);
+  launch_with<WarpScores<Bf16Keys>>(op, arguments, context);
+}
+
+void launch_select_entries_warpgroups(const SelectEntriesOp& op, const SelectEntriesOp::Arguments& arguments,
+                                      const LaunchContext& context) {
+  launch_with<WarpgroupScores>(op, arguments, context);
 }
 
 }  // namespace nybble::cuda

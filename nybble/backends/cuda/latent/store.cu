@@ -124,6 +124,9 @@ class RowEnd {
 
 __device__ void store_rows(const LatentShape& shape, const LatentStoreOp::Arguments& arguments, int token) {
   constexpr int kCopies = 4;  // for each thread, which is all of an indexed layer's row
+  // Memory works while the block looks up its pages.
+  ptx::prefetch_lines<true>(arguments.latent.row<float>(token), 4 * kStoredDimension);
+  ptx::prefetch_lines<true>(arguments.compressor_inputs.row<float>(token), 4 * shape.pending_width());
   const int sequence = arguments.batch.token_sequences[token];
   const int position = arguments.batch.positions[token];
   const RowEnd end(false, arguments.norm, arguments.frequencies, position,

@@ -1,7 +1,7 @@
-// Latent attention for many tokens, on Hopper's wgmma. A block takes items of 64 heads of one token, in turn. An
-// item's sums fill the registers of two warpgroups, so each has half of the columns. The first also makes the
-// scores, and hands their weights to the second. A third gathers rows and queries, and runs ahead into the next
-// item.
+// Latent attention for many tokens, on Hopper's wgmma. A block takes items of 64 heads of one token, in turn.
+// An item's sums fill the registers of two warpgroups, so each has half of the columns. The first also makes
+// the scores, and hands their weights to the second. A third gathers rows and queries, and runs ahead into
+// the next item.
 #include "nybble/backends/cuda/chunk.cuh"
 #include "nybble/backends/cuda/latent/attention_rows.cuh"
 #include "nybble/backends/cuda/launch.cuh"
@@ -13,12 +13,12 @@
 namespace nybble::cuda {
 namespace {
 
-constexpr int kHeads = kLatentWarpgroupTile.heads;
 constexpr int kGroupThreads = 128;
 constexpr int kThreads = 3 * kGroupThreads;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+constexpr int kHeads = kLatentWarpgroupTile.heads;
 constexpr int kRows = kLatentWarpgroupTile.rows;
 constexpr int kSteps = kRows / 16;
 constexpr int kStages = 2;
@@ -38,7 +38,7 @@ struct Tile {
 // What a thread of the first warpgroup hands to the same thread of the second.
 struct Weights {
   uint4 steps[kSteps][kGroupThreads];  // operand A
-  float4 factors[kGroupThreads];       // for each of its two heads: the rescale, and then its share of the sum
+  float4 factors[kGroupThreads];  // for each of its two heads: the rescale, and then its share of the sum
 };
 
 struct Shared {
@@ -110,7 +110,8 @@ struct RoundedQuarter {
       tile.chunk(part, row, 2 * quad_lane() + 1) = expand_latent_codes({codes[part].z, codes[part].w}, scale);
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) tile.chunk(kRotatedPart, row, 4 * half + quad_lane()) = rotated_part[half];
+    for (int half = 0; half < 2; ++half)
+      tile.chunk(kRotatedPart, row, 4 * half + quad_lane()) = rotated_part[half];
   }
 };
 
@@ -126,7 +127,8 @@ __device__ void load_queries(const LatentParameters& parameters, Item item, int 
                              Shared& shared) {
 #pragma unroll 1
   for (int row = loaded_row(), pass = 0; pass < 2; ++pass, row += 8) {
-    const auto* source = reinterpret_cast<const uint4*>(parameters.query(item.token, item.head(parameters, row)));
+    const auto* source =
+        reinterpret_cast<const uint4*>(parameters.query(item.token, item.head(parameters, row)));
     uint4 chunks[2 * kLatentParts];
 #pragma unroll
     for (int index = 0; index < 2 * kLatentParts; ++index) chunks[index] = source[4 * index + quad_lane()];
@@ -140,8 +142,8 @@ __device__ void load_queries(const LatentParameters& parameters, Item item, int 
       for (int pair = 0; pair < 4; ++pair) {
         squares[pair] = add_squares(pairs[pair], squares[pair]);
         if (index / 2 == kRotatedPart) {
-          pairs[pair] =
-              pack_bf16(rotated(unpack_bf16(pairs[pair]), parameters.rotation_of(4 * chunk + pair, position)));
+          pairs[pair] = pack_bf16(
+              rotated(unpack_bf16(pairs[pair]), parameters.rotation_of(4 * chunk + pair, position)));
         }
       }
       shared.queries.chunk(index / 2, row, chunk) = {pairs[0], pairs[1], pairs[2], pairs[3]};
@@ -155,7 +157,8 @@ __device__ void load_queries(const LatentParameters& parameters, Item item, int 
 
 __device__ void prefetch_queries(const LatentParameters& parameters, Item item) {
   if (group_thread() >= kHeads) return;
-  ptx::prefetch_to_l2(parameters.query(item.token, item.head(parameters, group_thread())), 2 * kLatentColumns);
+  ptx::prefetch_to_l2(parameters.query(item.token, item.head(parameters, group_thread())),
+                      2 * kLatentColumns);
 }
 
 // The round that the loader is about to take, with the pages of a lane's two rows.
@@ -165,7 +168,8 @@ struct NextRound {
   TokenRows rows;
   RowSearch searches[2];
 
-  __device__ explicit NextRound(const LatentParameters& parameters) : rows(parameters, Item(parameters, item).token) {
+  __device__ explicit NextRound(const LatentParameters& parameters)
+      : rows(parameters, Item(parameters, item).token) {
     search();
   }
 
@@ -263,7 +267,8 @@ class Sums {
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int quarter = 0; quarter < 2; ++quarter)
-        ptx::add_transposed(quarters_[quarter], weights[step], first + (2 * quarter * kPartBytes + step * 16 * 128) / 16);
+        ptx::add_transposed(quarters_[quarter], weights[step],
+                            first + (2 * quarter * kPartBytes + step * 16 * 128) / 16);
     }
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
@@ -273,7 +278,8 @@ class Sums {
 
   // `shares` are the lane's of its two heads' denominators.
   __device__ void store(const LatentParameters& parameters, Item item, int position, float2 shares) const {
-    const float normalizers[2] = {fast_reciprocal(warp_sum<4>(shares.x)), fast_reciprocal(warp_sum<4>(shares.y))};
+    const float normalizers[2] = {fast_reciprocal(warp_sum<4>(shares.x)),
+                                  fast_reciprocal(warp_sum<4>(shares.y))};
     const int head = item.first_head + summed_row();
     Bf16* target = parameters.output(item.token, head) + kHalf * kHalfColumns + 8 * quad_lane();
 #pragma unroll
@@ -286,7 +292,8 @@ class Sums {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           float2 pair = {sums[2 * half] * normalizers[half], sums[2 * half + 1] * normalizers[half]};
-          if (rotated_chunk >= 0) pair = rotated(pair, parameters.rotation_of(4 * rotated_chunk + quad_lane(), -position));
+          if (rotated_chunk >= 0)
+            pair = rotated(pair, parameters.rotation_of(4 * rotated_chunk + quad_lane(), -position));
           packed[half].words[chunk - first] = pack_bf16(pair);
         }
       }
@@ -370,8 +377,10 @@ __device__ void score_items(const LatentParameters& parameters, int items, Share
       uint4 weights[kSteps];
       const float2 rescales = weigh(scores, rows_left, tallies, weights);
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) shared.weights[stage].steps[step][group_thread()] = weights[step];
-      shared.weights[stage].factors[group_thread()] = {rescales.x, rescales.y, tallies[0].sum, tallies[1].sum};
+      for (int step = 0; step < kSteps; ++step)
+        shared.weights[stage].steps[step][group_thread()] = weights[step];
+      shared.weights[stage].factors[group_thread()] = {rescales.x, rescales.y, tallies[0].sum,
+                                                       tallies[1].sum};
       shared.weighed[stage].arrive();
       sums.add(shared.rounds[stage], weights, rescales);
       shared.emptied[stage].arrive();
@@ -445,7 +454,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 void launch_latent_attention_warpgroups(const LatentAttentionOp& op,
                                         const LatentAttentionOp::Arguments& arguments,
                                         const LaunchContext& context) {
-  const auto items = static_cast<int>(arguments.tokens() * ceil_div(op.heads, kHeads));
+  const auto items = static_cast<int>(kLatentWarpgroupTile.count(op, arguments.tokens()));
   launch(latent_attention_warpgroups_kernel,
          {dim3(std::min(items, context.device->processors)), kThreads, kLatentWarpgroupsSharedBytes}, context,
          LatentParameters{op, arguments}, items);

@@ -5,6 +5,7 @@
 //
 // Lane 4·g + t holds columns 16·t to 16·t + 15 of its warp's part, as eight pairs: of heads g and g + 8, and
 // of rows g, g + 8, g + 16 and g + 24 of a round.
+#include "nybble/backends/cuda/attention/launchers.h"
 #include "nybble/backends/cuda/latent/attention_rows.cuh"
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/ptx/architecture.cuh"
@@ -281,7 +282,7 @@ __device__ void store_partial(const Sums& sums, int column, int splits, float* f
 }
 
 // The grid is [tokens · tiles of heads, splits]. On Turing a product is a call, which needs more registers.
-__global__ void __launch_bounds__(kThreads, kCompiledCapability == 75 ? 1 : kLatentBlocksPerProcessor)
+__global__ void __launch_bounds__(kThreads, kCompiledCapability == 75 ? 1 : 2)
     latent_attention_warps_kernel(const __grid_constant__ LatentParameters parameters,
                                   const Partials partials) {
   auto& shared = *reinterpret_cast<Shared*>(dynamic_shared_memory());
@@ -354,9 +355,10 @@ __global__ void __launch_bounds__(kThreads, kCompiledCapability == 75 ? 1 : kLat
 }
 
 // The grid is [slices of a head, heads, tokens], and a thread takes a pair of columns.
+template <int kMostSplits>
 __global__ void __launch_bounds__(kMergeThreads)
     merge_latent_splits_kernel(const __grid_constant__ LatentParameters parameters, const Partials partials) {
-  static_assert(kMostLatentSplits == 32, "a lane holds each split's tally");
+  static_assert(kMostSplits <= 32, "a lane holds each split's tally");
   const int head = blockIdx.y;
   const int token = blockIdx.z;
   const int place = 2 * (blockIdx.x * kMergeThreads + threadIdx.x);
@@ -372,9 +374,9 @@ __global__ void __launch_bounds__(kMergeThreads)
   ptx::wait_for_previous_kernel();
 
   const float* source = partials.values + first * kLatentColumns + place;
-  float2 values[kMostLatentSplits];
+  float2 values[kMostSplits];
 #pragma unroll
-  for (int split = 0; split < kMostLatentSplits; ++split)
+  for (int split = 0; split < kMostSplits; ++split)
     values[split] =
         split < busy ? *reinterpret_cast<const float2*>(source + split * kLatentColumns) : float2{};
   const LatentTally tally = lane_index() < busy ? partials.tallies[first + lane_index()] : LatentTally{};
@@ -383,7 +385,7 @@ __global__ void __launch_bounds__(kMergeThreads)
   share *= fast_reciprocal(warp_sum(share * tally.sum));
   float2 merged = {};
 #pragma unroll
-  for (int split = 0; split < kMostLatentSplits; ++split) {
+  for (int split = 0; split < kMostSplits; ++split) {
     const float factor = __shfl_sync(kAllLanes, share, split);
     merged = {fmaf(factor, values[split].x, merged.x), fmaf(factor, values[split].y, merged.y)};
   }
@@ -401,12 +403,17 @@ void launch_latent_attention_warps(const LatentAttentionOp& op, const LatentAtte
     partials.tallies = reinterpret_cast<LatentTally*>(partials.values +
                                                       tokens * op.heads * partials.splits * kLatentColumns);
   }
-  launch(latent_attention_warps_kernel,
-         {dim3(tokens * op.heads / kHeads, partials.splits), kThreads,
-          latent_warps_shared_bytes(op.shape.format)},
-         context, parameters, partials);
+  const int64_t tiles = kLatentWarpTile.count(op, tokens);
+  int shared_bytes = latent_warps_shared_bytes(op.shape.format);
+  if (tiles <= context.device->processors)
+    shared_bytes = std::max(shared_bytes, spreading_shared_bytes(tiles * partials.splits, *context.device));
+  launch(latent_attention_warps_kernel, {dim3(tiles, partials.splits), kThreads, shared_bytes}, context,
+         parameters, partials);
   if (partials.splits == 1) return;
-  launch(merge_latent_splits_kernel,
+  // Few splits mean many tokens, whose blocks need to be small.
+  constexpr int kFew = 8;
+  launch(partials.splits <= kFew ? merge_latent_splits_kernel<kFew>
+                                 : merge_latent_splits_kernel<kMostLatentSplits>,
          {dim3(kLatentColumns / 2 / kMergeThreads, op.heads, tokens), kMergeThreads}, context, parameters,
          partials);
 }

@@ -74,10 +74,10 @@ def train(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--samples", type=int, default=4, help="replies to each question")
+    parser.add_argument("--samples", type=int, default=3, help="replies to each question")
     parser.add_argument("--draft-vocabulary", type=int, default=3072)
     parser.add_argument("--batch-size", type=int, default=16)
-    parser.add_argument("--seconds", type=float, default=30, help="of training")
+    parser.add_argument("--seconds", type=float, default=25, help="of training")
     options = parser.parse_args(arguments)
     torch.manual_seed(0)
 

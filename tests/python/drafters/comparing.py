@@ -32,12 +32,8 @@ class Drafts(NamedTuple):
         assert_agrees(*(np.concatenate(list(rows.values())) for rows in self), device)
         # A kind may be too few to fail the whole.
         for kind, rows in self.actual.items():
-            assert (
-                np.quantile(
-                    position_errors(np.stack(rows), np.stack(self.expected[kind])), 0.5, method="lower"
-                )
-                <= 0.04
-            ), kind
+            errors = position_errors(np.stack(rows), np.stack(self.expected[kind]))
+            assert np.quantile(errors, 0.5, method="lower") <= 0.04, f"{kind}: {errors}"
 
 
 @one_thread()
@@ -62,16 +58,19 @@ def _replay(oracle, tokens, records, drafts):
         drafts.expected.setdefault("later" if place else kind, []).append(logits.numpy())
 
 
-def record_drafts(
-    folder, device, config, oracle, *, prompts=(TOKENS[:3], TOKENS[3:22]), max_tokens=9, **options
-):
-    """Two requests at once, one of them read in chunks. They are so hot that some drafts are accepted."""
+def record_drafts(folder, device, config, oracle, *, max_tokens=None, temperature=3, **options):
+    """Two requests at once, one of them read in chunks. They are so hot that many drafts are accepted.
+
+    On a GPU, rounding may swap an expert at a near-tie, so each kind of draft needs enough to outvote that.
+    """
+    prompts = [TOKENS[:3], TOKENS[3:22]]
+    max_tokens = max_tokens or (40 if device == "cuda" else 9)
     config = {"num_speculative_tokens": DRAFTS, "adaptive": False, "quantization": "none"} | config
     llm = load(folder, device, speculative_config=config, **{"max_num_batched_tokens": 16} | options)
     engine = llm._generator.engine
     engine.record_drafts(True)
     seeds = [{"seed": seed} for seed in range(len(prompts))]
-    replies = llm.generate(list(prompts), seeds, temperature=5, max_tokens=max_tokens, ignore_eos=True)
+    replies = llm.generate(prompts, seeds, temperature=temperature, max_tokens=max_tokens, ignore_eos=True)
     records = engine.take_drafts()
     drafts = Drafts({}, {})
     for seed, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):

@@ -17,23 +17,45 @@ struct Parameters {
   int64_t input_stride;
   OutputView output;
   GatedActivation activation;
+  int guessing_slots = 0;
 };
+
+// A shared expert that ran apart came after the router, so the logits are most likely final before the wait.
+// One more slot of blocks then comes first, and has L2 fetch the best expert while the others wait and route.
+// Stale logits only waste the fetch.
+bool guesses_an_expert(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
+  return tokens == 1 && op.adds_shared_output && !op.routes_by_token && device.has(Feature::kDependentLaunch);
+}
+
+__device__ inline void prefetch_guessed_strip(const GeneralRouter& router, const WeightView& weight) {
+#if __CUDA_ARCH__ >= 900
+  if (threadIdx.x >= 32) return;
+  const int expert = router.expert_of(0, 0);
+  if (lane_index() == 0 && expert != kNoExpert)
+    ptx::prefetch_to_l2(weight.strip(expert, blockIdx.x), weight.geometry.strip_bytes);
+#endif
+}
 
 // One block for each strip of each assignment. Writes activated [assignments, width].
 template <class Tile, class Router>
 NYBBLE_STRIP_KERNEL(Tile)
 direct_gate_up_kernel(const __grid_constant__ Parameters<Router> parameters) {
   __shared__ int block_expert;
+  __shared__ int64_t assignment;  // the general router's kernel would spill if it kept `slot`
   const WeightView& weight = parameters.weight;
   const int strip = blockIdx.x % weight.geometry.strips;
-  const int slot = blockIdx.y;
+  const int slot = blockIdx.y - (Router::kFillsEverySlot ? 0 : parameters.guessing_slots);
   const int64_t token = blockIdx.x / weight.geometry.strips;
 
+  if constexpr (!Router::kFillsEverySlot) {
+    if (slot < 0) return prefetch_guessed_strip(parameters.router, weight);
+  }
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();  // only after the wait: the down kernel reads the logits before its own
   if (threadIdx.x < 32) {
     const int expert = parameters.router.expert_of(token, slot);
     if (lane_index() == slot) block_expert = expert;
+    if (!Router::kFillsEverySlot && lane_index() == 0) assignment = token * parameters.router.slots() + slot;
   }
   __syncthreads();
   if (is_empty_slot<Router>(block_expert)) return;
@@ -45,7 +67,8 @@ direct_gate_up_kernel(const __grid_constant__ Parameters<Router> parameters) {
   product.add_across_warps(sums);
   if (threadIdx.x < 32 && lane_index() % 4 == 0) {
     writer.store(weight.geometry, parameters.activation, parameters.output,
-                 token * parameters.router.slots() + slot, sums[0], sums[2]);
+                 Router::kFillsEverySlot ? token * parameters.router.slots() + slot : assignment, sums[0],
+                 sums[2]);
   }
 }
 
@@ -128,13 +151,15 @@ void launch_products(const MoeOp& op, const Router& router, const MoeOp::Argumen
                                    arguments.input.row<Bits16>(0),
                                    arguments.input.row_stride,
                                    {activated, op.width(), false},
-                                   op.activation};
+                                   op.activation,
+                                   guesses_an_expert(op, arguments.tokens(), *context.device) ? 1 : 0};
   const int64_t strips = gate_up.weight.geometry.strips * arguments.tokens();
   const int warps = warps_per_strip(op.gate_up, strips * op.slots(), 1, *context.device);
   with_any_tile_type(arguments.gate_up, arguments.input.dtype, [&]<class Tile>(Tile) {
     launch(direct_gate_up_kernel<Tile, Router>,
-           {dim3(strips, op.slots()), warps * 32, warps * strip_ring_bytes(Tile::kFormat, 1)}, context,
-           gate_up);
+           {dim3(strips, gate_up.guessing_slots + op.slots()), warps * 32,
+            warps * strip_ring_bytes(Tile::kFormat, 1)},
+           context, gate_up);
   });
 
   const Parameters<Router> down{router,

@@ -112,7 +112,7 @@ __device__ void place(const Parameters& parameters, int count, ExpertCounts& sta
 }
 
 template <class Router>
-__global__ void __launch_bounds__(kMostExperts)
+__global__ void __launch_bounds__(kMostExperts, 1)
     count_kernel(const __grid_constant__ Parameters parameters, const __grid_constant__ Router router) {
   __shared__ ExpertCounts counts;
   __shared__ ExpertCounts starts;

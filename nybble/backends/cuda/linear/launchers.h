@@ -24,7 +24,9 @@ struct NormStripShape {
   static NormStripShape of(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
     const StripGeometry geometry = StripGeometry::of(op.weight);
     // More warps than a plain strip gets: they also share the pass over the row.
-    const int warps = warps_per_strip(op.weight, geometry.strips * tokens, 1, device, 28);
+    int warps = warps_per_strip(op.weight, geometry.strips * tokens, 1, device, 28);
+    // Short strips in several waves spend less on starting if fewer warps share them.
+    if (geometry.strips > 8 * device.processors) warps = std::min(warps, std::max(3, geometry.tiles / 5));
     const int64_t product_bytes =
         int64_t{warps} * strip_ring_bytes(op.weight.format, 1) + int64_t{geometry.tiles} * kInputTileBytes;
     return {(geometry.strips + 1) * tokens, warps,

@@ -234,7 +234,7 @@ def round_to_mxfp4(vectors):
 
 @contextlib.contextmanager
 def as_trained(rows=round_rows, index=lambda vectors: round_to_mxfp4(hadamard(vectors))):
-    """Adds what transformers lacks: `rows` for what attention reads, and `index` for the indexer's operands."""
+    """Adds what transformers lacks: `rows` for attention's keys, and `index` for the indexer's operands."""
     attend, score = modeling.eager_attention_forward, modeling.DeepseekV4IndexerScorer.forward
 
     def rounding_attend(module, queries, keys, _, *others, **keywords):

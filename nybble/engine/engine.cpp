@@ -19,8 +19,9 @@ std::unique_ptr<Device> check_and_open(const EngineOptions& options, const Model
   return open_device(options.device);
 }
 
-StepLimits with_sequences(StepLimits limits, int64_t sequences) {
-  limits.sequences = sequences;
+StepLimits within_budget(StepLimits limits, const MemoryBudget& budget) {
+  limits.tokens = budget.step_tokens;
+  limits.sequences = budget.sequences;
   return limits;
 }
 
@@ -43,9 +44,11 @@ Engine::Engine(std::unique_ptr<Device> device, Model&& model, const EngineOption
       executor_(std::move(model.program), description_, executor_options(options, description_, model)),
       budget_(budget_memory(executor_.plan(), model.max_positions, options, description_,
                             device_->free_memory())),
-      limits_(with_sequences(step_limits(options, description_), budget_.sequences)),
+      limits_(within_budget(step_limits(options, description_), budget_)),
       pools_(executor_.plan().state, budget_.capacity),
-      scheduler_({limits_, rules_.vocabulary, options.enable_prefix_caching, rules_.end_tokens, budget_.max_model_len}, pools_),
+      scheduler_({limits_, rules_.vocabulary, options.enable_prefix_caching, rules_.end_tokens,
+                  budget_.max_model_len},
+                 pools_),
       runner_(
           *device_, executor_,
           {.limits = limits_, .max_model_len = budget_.max_model_len, .use_graphs = !options.enforce_eager}),
@@ -55,7 +58,8 @@ Engine::Engine(std::unique_ptr<Device> device, Model&& model, const EngineOption
   rules_.max_model_len = budget_.max_model_len;
   executor_.load(*device_, budget_.capacity, model.release, progress);
   if (executor_.has_drafter()) {
-    scheduler_.use_model_drafter(draft_policy(options.speculative_config.value_or(SpeculationOptions{}).adaptive));
+    scheduler_.use_model_drafter(
+        draft_policy(options.speculative_config.value_or(SpeculationOptions{}).adaptive));
   } else {
     scheduler_.use_drafter(make_drafter(options));
   }

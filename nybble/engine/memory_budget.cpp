@@ -47,7 +47,17 @@ StateLoad with_windows_that_fit(StateLoad load, const StateLayout& layout, int64
                                 int64_t max_positions, const EngineOptions& options) {
   const int64_t pages =
       layout.pages_for(std::min(options.max_model_len.value_or(max_positions), kLongestRequest));
-  const int64_t least = layout.bytes(layout.capacity(pages, {.step_tokens = load.step_tokens}));
+  const auto bytes_for_step = [&](int64_t tokens) {
+    return layout.bytes(layout.capacity(pages, {.step_tokens = tokens}));
+  };
+  // Where one request does not fit, a shorter step costs some speed, and leaves room for far more context.
+  constexpr int64_t kShortestStep = 512;
+  while (load.step_tokens >= 2 * kShortestStep && bytes_for_step(load.step_tokens) > room &&
+         bytes_for_step(load.step_tokens) - bytes_for_step(0) > room / 4) {
+    load.step_tokens /= 2;
+  }
+  load.sequences = std::min(load.sequences, load.step_tokens);
+  const int64_t least = bytes_for_step(load.step_tokens);
   const int64_t allowed = least + std::max<int64_t>(room - least, 0) / 2;
   const int64_t most_pages = pages * std::max(load.sequences, load.cached_prefixes);
   const auto bytes = [&] {
@@ -130,7 +140,8 @@ MemoryBudget budget_memory(const ProgramPlan& plan, int64_t max_positions, const
   require(pages <= most_pages, "num_gpu_blocks_override is ", pages, ", but only ", most_pages,
           " KV pages fit in the memory of ", device.name);
   MemoryBudget budget{.max_model_len = std::min(wanted, pages * layout.page_tokens()),
-                      .sequences = load.sequences};
+                      .sequences = load.sequences,
+                      .step_tokens = load.step_tokens};
   if (budget.max_model_len < wanted && options.num_gpu_blocks_override) {
     const std::string cause =
         concat("num_gpu_blocks_override gives a KV cache of ", budget.max_model_len, " tokens");
@@ -141,6 +152,11 @@ MemoryBudget budget_memory(const ProgramPlan& plan, int64_t max_positions, const
     budget.warnings.push_back(concat("max_model_len is ", budget.max_model_len, " instead of the model's ",
                                      wanted, " tokens, because only ", describe_bytes(room),
                                      " is left for the KV cache"));
+  }
+  if (load.step_tokens < limits.tokens) {
+    budget.warnings.push_back(concat("max_num_batched_tokens is ", load.step_tokens, " instead of ",
+                                     limits.tokens,
+                                     ", because a step's windows would leave too little for the context"));
   }
   if (load.sequences < limits.sequences) {
     budget.warnings.push_back(

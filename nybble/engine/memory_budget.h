@@ -10,7 +10,8 @@ namespace nybble {
 struct MemoryBudget {
   int64_t max_model_len = 0;
   StateCapacity capacity = {};  // enough for at least one request of max_model_len
-  int64_t sequences = 0;  // that may run at once: fewer than was asked for, if their slots would not fit
+  int64_t sequences = 0;    // that may run at once: fewer than was asked for, if their slots would not fit
+  int64_t step_tokens = 0;  // likewise fewer, if their windows would not
   std::vector<std::string> warnings = {};  // of what had to be cut
 
   // All the warnings as one, or nothing.

@@ -12,6 +12,7 @@ StateLayout::StateLayout(std::span<const StateKind> kinds, int64_t lookahead) : 
     if (const auto* rows = std::get_if<Rows>(&kind)) {
       if (table_of(*rows) == tables_.size()) tables_.push_back({.window = rows->window});
       tables_[table_of(*rows)].page_bytes += page_bytes(*rows);
+      rows_.push_back(*rows);
     } else {
       slot_bytes_ += std::get<Slot>(kind).padded_bytes();
     }
@@ -35,9 +36,9 @@ int64_t StateLayout::bytes_per_sequence() const {
 
 int64_t StateLayout::row_bytes_read(int64_t context) const {
   int64_t total = 0;
-  for (const Table& table : tables_) {
-    total += table.window == 0 ? context * table.page_bytes / page_tokens_
-                               : std::min(context, table.window) * table.page_bytes / kPageTokens;
+  for (const Rows& rows : rows_) {
+    const int64_t seen = (rows.window == 0 ? context : std::min(context, rows.window)) / rows.ratio;
+    total += (rows.most_read == 0 ? seen : std::min(seen, rows.most_read)) * rows.row_bytes;
   }
   return total;
 }

@@ -15,6 +15,7 @@ struct Rows {
   int64_t ratio = 1;                  // a power of two
   int64_t window = 0;                 // the tokens whose rows a token reads, itself included; 0 for all
   int64_t page_tokens = kPageTokens;  // a power of two, and no less than `ratio`; with a window, kPageTokens
+  int64_t most_read = 0;  // rows that one token reads, on average, if it passes over others that it sees
 };
 
 // One block for each sequence, which every token rewrites. It starts as zeros.
@@ -98,6 +99,7 @@ class StateLayout {
   int64_t lookahead_;
   int64_t page_tokens_ = kPageTokens;
   std::vector<Table> tables_ = {Table{}};
+  std::vector<Rows> rows_;
   int64_t slot_bytes_ = 0;
 };
 

@@ -68,6 +68,8 @@ CompressedAttentionSettings read_compressed_attention(const Json& config, const 
     return static_cast<int>(config[key].integer_or(fallback, 1, greatest));
   };
   config["num_key_value_heads"].require_integer_or_missing(1);
+  if (config["sliding_window"].is_null())
+    config["sliding_window"].refuse_unsupported("a window in every layer");
   if (decoder.attention.biases) config["attention_bias"].refuse_unsupported();
   CompressedAttentionSettings settings{.heads = decoder.attention.heads.query_heads,
                                        .dimension = decoder.attention.heads.dimension,

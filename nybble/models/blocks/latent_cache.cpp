@@ -12,7 +12,7 @@ LatentShape shape_for(LatentShape shape, const Target& target) {
 // The compressors' unfinished entries are rows with a window, so they roll back and resume as any others do.
 class Cache {
  public:
-  Cache(Program& program, const LatentShape& shape) {
+  Cache(Program& program, const LatentShape& shape, int top_k) {
     const auto declare = [&](auto rows_of) {
       return program.add_state(
           [=](const Target& target) -> StateKind { return rows_of(shape_for(shape, target)); });
@@ -20,10 +20,12 @@ class Cache {
     window_ = declare([](const LatentShape& stored) { return Rows{stored.row().bytes(), 1, stored.window}; });
     if (shape.ratio == 0) return;
     pending_ = declare([](const LatentShape& stored) {
-      return Rows{stored.pending_width() * size_of(DType::kFloat32), 1, stored.pending_tokens()};
+      return Rows{.row_bytes = stored.pending_width() * size_of(DType::kFloat32),
+                  .window = stored.pending_tokens(),
+                  .most_read = 1};  // a row is read only as its entries are made
     });
-    entries_ = declare([](const LatentShape& stored) {
-      return Rows{stored.row().bytes(), stored.ratio, 0, kCompressedPageTokens};
+    entries_ = declare([top_k](const LatentShape& stored) {
+      return Rows{stored.row().bytes(), stored.ratio, 0, kCompressedPageTokens, stored.indexed() ? top_k : 0};
     });
     if (!shape.indexed()) return;
     index_keys_ = declare([](const LatentShape& stored) {
@@ -86,7 +88,7 @@ Value select(Program& program, const LatentShape& shape, const LatentOperands& o
 }  // namespace
 
 Value attend_to_latents(Program& program, const LatentShape& shape, const LatentOperands& operands) {
-  const Cache cache(program, shape);
+  const Cache cache(program, shape, operands.indexer.top_k);
   store(program, shape, operands, cache);
   const Value chosen = shape.indexed() ? select(program, shape, operands, cache) : Value{};
   const Value output = program.add_value(operands.queries.columns);

@@ -71,6 +71,18 @@ std::optional<Rewrite> gate_product(Program& program, std::span<const Node> node
       2, {product(nodes[0].role, gate_up.reads[0], gate_up.weights[0], nodes[1].uses.writes[0], settings)}};
 }
 
+// Every block of the product that takes the norm in repeats it, and with several tokens only a narrow one can
+// afford to. The wide one then fetches its weights while the narrow one runs.
+std::optional<Rewrite> narrow_product_first(Program& program, std::span<const Node> nodes) {
+  constexpr int64_t kLeastRatio = 32;
+  if (nodes.size() < 3 || nodes[0].as<AddNormOp>() == nullptr || !is_plain_product(program, nodes[1]) ||
+      !is_plain_product(program, nodes[2]) || nodes[1].uses.reads != nodes[2].uses.reads ||
+      nodes[1].uses.writes[0].columns < kLeastRatio * nodes[2].uses.writes[0].columns) {
+    return std::nullopt;
+  }
+  return Rewrite{3, {nodes[0], nodes[2], nodes[1]}};
+}
+
 // The norm's output is still written, since other nodes may read it.
 std::optional<Rewrite> norm_into_product(Program& program, std::span<const Node> nodes) {
   const Call<AddNormOp>* norm = nodes[0].as<AddNormOp>();
@@ -142,8 +154,8 @@ std::optional<Rewrite> post_into_pre(Program& /*program*/, std::span<const Node>
   return rewrite;
 }
 
-constexpr std::array<Rule, 5> kRules = {post_into_pre, join_products, gate_product, norm_into_product,
-                                        rope_into_attention};
+constexpr std::array<Rule, 6> kRules = {post_into_pre,        join_products,     gate_product,
+                                        narrow_product_first, norm_into_product, rope_into_attention};
 
 }  // namespace
 

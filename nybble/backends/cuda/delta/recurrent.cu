@@ -137,6 +137,8 @@ __global__ void __launch_bounds__(kThreads, kKeys == kValues ? 2 : 1)
 #pragma unroll
   for (int age = 0; age < kConvolutionTail && has_input; ++age)
     tail[age] = source.history[age * kHistoryColumns + input];
+  ptx::prefetch_lines<true>(source.history + kConvolutionTail * kHistoryColumns,
+                            use.replayed_tokens * kHistoryColumns * int{sizeof(Bf16)});
   if (const int later = sequence + runs_ahead; later < arguments.first_sequence() + arguments.sequences()) {
     ptx::prefetch_lines<true>(HeadSlot(op, arguments, arguments.states.rows[later].source, head).state,
                               kKeys * kValues * 4);

@@ -160,9 +160,7 @@ std::vector<DraftRecord> Engine::take_drafts() {
 DraftPolicy Engine::draft_policy(bool adaptive) const {
   if (!adaptive) return DraftPolicy(limits_.draft_tokens);
   return DraftPolicy(limits_.draft_tokens, [this](int64_t sequences, int64_t draft_tokens) {
-    constexpr double kOverheadMicroseconds = 20;  // of a step's copies and the starts of its graphs
-    return kOverheadMicroseconds + model_microseconds(executor_, sequences, draft_tokens) +
-           drafter_microseconds(executor_, sequences, draft_tokens);
+    return drafting_step_microseconds(executor_, sequences, draft_tokens);
   });
 }
 

@@ -53,6 +53,7 @@ class Executor {
   Executor(Program program, const DeviceDescription& device, const ExecutorOptions& options);
 
   [[nodiscard]] const ProgramPlan& plan() const { return plan_; }
+  [[nodiscard]] const DeviceDescription& device() const { return device_; }
   [[nodiscard]] int64_t vocabulary() const { return program_.logits.columns; }
   [[nodiscard]] int64_t max_logit_rows() const { return options_.max_logit_rows; }
 

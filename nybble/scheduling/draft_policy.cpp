@@ -1,22 +1,23 @@
 #include "nybble/scheduling/draft_policy.h"
 
-#include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace nybble {
 namespace {
 
-// The estimate counts this many tries that never happened. They go as well as the place before does, and all
-// succeed at the first.
-constexpr double kHopefulTries = 3;
+// The estimate counts this many tries that never happened. They go as well as the place before does, and at
+// the first as well as a good drafter's.
+constexpr double kHopefulTries = 2;
+constexpr double kHopefulAcceptance = 0.9;
 // What a step leaves of the counts. The first sets how soon a fall in acceptance shows, and the second how
 // often a length that does not pay is tried again.
 constexpr double kKeptAfterTry = 1 - 1.0 / 50;
-constexpr double kKeptWithoutTry = 1 - 1.0 / 400;
+constexpr double kKeptWithoutTry = 1 - 1.0 / 300;
 // More would add little precision, and a verdict of many requests would outlast them by too long.
 constexpr double kMostTries = 128;
-// Costs are rough, so a smaller gain is not worth giving up the overlap of plain steps.
-constexpr double kLeastGain = 1.03;
+// In standard deviations. Bad luck could otherwise stop drafts that pay, and with them the counting.
+constexpr double kBenefitOfDoubt = 0.5;
 
 }  // namespace
 
@@ -25,6 +26,11 @@ void DraftPolicy::Place::fade() {
   if (tried * kept > kMostTries) kept = kMostTries / tried;
   tried *= kept;
   accepted *= kept;
+}
+
+double DraftPolicy::Place::estimate(double expected) const {
+  const double deviation = std::sqrt(accepted * (tried - accepted) / (tried + kHopefulTries));
+  return (accepted + kHopefulTries * expected + kBenefitOfDoubt * deviation) / (tried + kHopefulTries);
 }
 
 void DraftPolicy::note_verdict(size_t place, bool is_accepted) {
@@ -38,13 +44,12 @@ int64_t DraftPolicy::next_length(int64_t sequences, int64_t longest) {
   for (Place& place : places_) place.fade();
   if (!cost_ || longest == 0) return longest;
   int64_t best = 0;
-  double best_rate = kLeastGain / cost_of(sequences, 0);
-  double acceptance = 1;
+  double best_rate = 1 / cost_of(sequences, 0);
+  double acceptance = kHopefulAcceptance;
   double chance = 1;  // that a draft is right this far
   double tokens = 1;
   for (int64_t length = 1; length <= longest; ++length) {
-    const Place& place = places_[length - 1];
-    acceptance = (place.accepted + kHopefulTries * acceptance) / (place.tried + kHopefulTries);
+    acceptance = places_[length - 1].estimate(acceptance);
     chance *= acceptance;
     tokens += chance;
     if (const double rate = tokens / cost_of(sequences, length); rate > best_rate) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <utility>
 #include <vector>
 
 namespace nybble {
@@ -10,8 +11,8 @@ namespace nybble {
 // Chooses each step's length of draft: the one that promises the most tokens for the time, which may be 0.
 //
 // It measures how often each place of a draft is accepted, given that those before it were. Counts fade, and
-// with few of them the estimate is hopeful. So a drafter that was given up on is tried again now and then, and
-// the more rarely the more a try costs.
+// with few of them the estimate is hopeful. So a drafter that was given up on is tried again now and then,
+// and the more rarely the more a try costs.
 class DraftPolicy {
  public:
   // Of a step in which so many sequences each verify so many drafted tokens and draft as many again.
@@ -31,6 +32,7 @@ class DraftPolicy {
     bool is_fresh = false;  // it was tried in the last step
 
     void fade();
+    [[nodiscard]] double estimate(double expected) const;
   };
 
   double cost_of(int64_t sequences, int64_t draft_tokens);

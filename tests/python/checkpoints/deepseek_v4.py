@@ -17,8 +17,8 @@ from .threads import one_thread
 # Past two entries of the heavily compressed layer.
 TOKENS = torch.randint(3, VOCABULARY, (300,), generator=torch.Generator().manual_seed(0)).tolist()
 DIALECTS = ("bf16", "deepseek", "nvidia")
-# A GPU's kernels need the published sizes of heads. The others run faster without.
-GPU_SIZES = {"num_attention_heads": 16, "head_dim": 512, "index_head_dim": 128}
+# A GPU's kernels need the published sizes of heads, and its fastest ones wider groups.
+GPU_SIZES = {"num_attention_heads": 16, "head_dim": 512, "index_head_dim": 128, "o_lora_rank": 256}
 SELECTING = {"index_topk": 8}
 # For run_with_margins(). Rounding moves an entry's score by about a twentieth of a deviation.
 CLEAR_MARGIN = 0.15

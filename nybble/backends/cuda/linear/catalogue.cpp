@@ -92,12 +92,12 @@ Assessment assess_split(const LinearOp& op, int64_t tokens, const DeviceDescript
 }
 
 Assessment assess_norm_strip(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
-  constexpr double kMicrosecondsPerColumn = 1e-4;  // of each block's own pass over the row
-  constexpr int64_t kHiddenColumns = 256;          // whose pass the first weights' latency covers
+  constexpr double kMicrosecondsPerColumn = 1e-4;      // of each block's own pass over the row
+  const int64_t free_columns = tokens == 1 ? 256 : 0;  // whose pass the first weights' latency covers
   const NormStripShape shape = NormStripShape::of(op, tokens, device);
   Assessment assessment = assess_strip<1>(op, tokens, device);
   assessment.microseconds += static_cast<double>(ceil_div(shape.blocks, device.processors) *
-                                                 std::max<int64_t>(0, op.weight.columns - kHiddenColumns)) *
+                                                 std::max<int64_t>(0, op.weight.columns - free_columns)) *
                              kMicrosecondsPerColumn;
   assessment.shared_memory_bytes = shape.shared_bytes;
   assessment.reject_unless(op.norm.has_value(), "takes only a product that follows a norm");

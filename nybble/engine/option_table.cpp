@@ -87,7 +87,7 @@ std::vector<Option> make_table() {
        .range = OptionRange{1},
        .commands = {"serve"},
        .metavar = "N",
-       .help = "KV pages of 16 tokens, instead of as many as fit."},
+       .help = "KV pages of 16 tokens (128 for DeepSeek-V4), instead of as many as fit."},
       {.name = "enforce_eager",
        .member = &EngineOptions::enforce_eager,
        .commands = {"llm", "serve"},

@@ -3,15 +3,17 @@
 import functools
 import itertools
 
+import numpy as np
 import pytest
 
-from checkpoints import load
+from checkpoints import is_within_tolerance, load
 from checkpoints.deepseek_v4 import GPU_SIZES, TOKENS, make_checkpoint
 from nybble import _options
 
 # The biases decide the draws, which rounding then cannot change. Log-probabilities are the model's own.
 SAMPLING = {"temperature": 1, "seed": 3, "logit_bias": dict.fromkeys([7, 8], 100), "logprobs": 0}
 REPLY = 24
+LOGIT_DEVIATION = 2  # of the fixture
 # A request's reply completes an entry of each kind.
 PROMPTS = [TOKENS[:245], TOKENS[50:300], TOKENS[100:220]]
 
@@ -46,12 +48,15 @@ def check(cold_reply, fast_device):
     """Holds an engine's replies against cold ones, and gives its statistics."""
 
     def run(llm, prompts):
+        differences = []
         for prompt, actual in zip(prompts, llm.generate(prompts, max_tokens=REPLY, **SAMPLING), strict=True):
             expected = cold_reply(fast_device, tuple(prompt))
             assert actual.token_ids == expected.token_ids
-            assert [token.logprob for token in actual.logprobs] == pytest.approx(
-                [token.logprob for token in expected.logprobs], abs=0.1 if fast_device == "cuda" else 1e-3
-            )
+            pairs = zip(actual.logprobs, expected.logprobs, strict=True)
+            differences += [abs(ours.logprob - cold.logprob) for ours, cold in pairs]
+        # A GPU's kernels round differently for each size of step, so it has the tolerance of logits.
+        errors = np.array(differences) / LOGIT_DEVIATION
+        assert is_within_tolerance(errors) if fast_device == "cuda" else errors.max() < 5e-4
         return llm._generator.engine.statistics()
 
     return run

@@ -115,12 +115,12 @@ SELECTION_MISTAKES = {
 }
 
 
-def errors_of(spoil, **changes):
+def errors_of(spoil, count=None, **changes):
     oracle, expected = fixture(**changes)
     spoiled = copy.deepcopy(oracle)
     with contextlib.ExitStack() as patches:
         spoil(spoiled, patches)
-        return position_errors(run_oracle(spoiled, tokens=TOKENS), expected)
+        return position_errors(run_oracle(spoiled, tokens=TOKENS[:count]), expected[:count])
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
@@ -138,4 +138,4 @@ def test_a_wrong_selection_is_outside_the_tolerance(mistake):
 
 @pytest.mark.parametrize("mistake", list(MISTAKES)[:6])
 def test_the_main_features_matter_at_a_gpus_sizes_too(mistake):
-    assert not is_within_tolerance(errors_of(MISTAKES[mistake], **GPU_SIZES))
+    assert not is_within_tolerance(errors_of(MISTAKES[mistake], 64, **GPU_SIZES))

@@ -71,6 +71,8 @@ void add_warnings(const EngineOptions& options, PlanReport& report) {
 PlanReport plan_outlined(const Outline& outline, const EngineOptions& options, const PlanQuestion& question) {
   require(!question.context_tokens, "context is for the engine, which cannot run ", outline.architecture);
   require(!options.max_model_len, "max_model_len is for the engine, which cannot run ", outline.architecture);
+  require(!options.speculative_config, "speculative_config is for the engine, which cannot run ",
+          outline.architecture);
   check_options(options, 0);
   require(options.kv_cache_dtype == "auto", "kv_cache_dtype is for the engine, which cannot run ",
           outline.architecture);

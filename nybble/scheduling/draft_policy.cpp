@@ -42,7 +42,7 @@ void DraftPolicy::note_verdict(size_t place, bool is_accepted) {
 
 int64_t DraftPolicy::next_length(int64_t sequences, int64_t longest) {
   for (Place& place : places_) place.fade();
-  if (!cost_ || longest == 0) return longest;
+  if (!adapts() || longest == 0) return longest;
   int64_t best = 0;
   double best_rate = 1 / cost_of(sequences, 0);
   double acceptance = kHopefulAcceptance;

@@ -21,6 +21,7 @@ class DraftPolicy {
   // Without a cost, every draft is as long as it may be.
   explicit DraftPolicy(int64_t longest, StepCost cost = {}) : places_(longest), cost_(std::move(cost)) {}
 
+  [[nodiscard]] bool adapts() const { return cost_ != nullptr; }
   void note_verdict(size_t place, bool is_accepted);
   // Call it once a step. The result is at most `longest`.
   int64_t next_length(int64_t sequences, int64_t longest);

@@ -265,8 +265,9 @@ void Scheduler::add_model_drafts() {
   for (ScheduledRun& entry : scheduled_) {
     const auto row = drafter_rows_.find(entry.sequence->id());
     if (row == drafter_rows_.end() || spare_draws <= 0) continue;
-    Draft draft(entry.sequence->draft_request(std::min({drafted_tokens_, spare_tokens_, spare_draws})).most_tokens);
-    for (int64_t place = 0; int32_t& token : draft) token = ~limits.draft_index(row->second, place++);
+    Draft draft(
+        entry.sequence->draft_request(std::min({drafted_tokens_, spare_tokens_, spare_draws})).most_tokens);
+    for (int64_t place = 0; int32_t & token : draft) token = ~limits.draft_index(row->second, place++);
     add_draft(entry, draft);
     spare_draws -= std::ssize(entry.sequence->draft());
   }
@@ -274,8 +275,18 @@ void Scheduler::add_model_drafts() {
 
 void Scheduler::order_drafts() {
   const int64_t running = std::ssize(queue_.running());
-  drafted_tokens_ = policy_->next_length(running, options_.limits.longest_draft(running));
+  const bool holds_back = policy_->adapts() && is_busy_with_prompts();
+  drafted_tokens_ = policy_->next_length(running, holds_back ? 0 : options_.limits.longest_draft(running));
   for (auto& [sequence, run] : scheduled_) sequence->order_draft(drafted_tokens_, run);
+}
+
+// To draft at all, the drafter's whole layer must run over every token of the step. And a prompt that goes on
+// may leave the next step no room for drafts.
+bool Scheduler::is_busy_with_prompts() const {
+  constexpr int64_t kTokensWorthADraft = 256;
+  const int64_t tokens = options_.limits.tokens - spare_tokens_;
+  return tokens > kTokensWorthADraft * std::ssize(scheduled_) ||
+         std::ranges::any_of(scheduled_, [](const ScheduledRun& entry) { return entry.run.draws.empty(); });
 }
 
 void Scheduler::add_draft(ScheduledRun& entry, const Draft& draft) {
@@ -306,7 +317,8 @@ void Scheduler::launch_scheduled(Runner& runner) {
   adjusts_logits_ = sampling_needs_draws_ = false;
   int64_t first_draw = 0;
   for (const auto& [sequence, run] : scheduled_) {
-    claims.push_back({sequence->id(), std::ssize(run.scoring.tokens), std::ssize(run.draws), run.tokens_to_draft() > 0});
+    claims.push_back(
+        {sequence->id(), std::ssize(run.scoring.tokens), std::ssize(run.draws), run.tokens_to_draft() > 0});
     if (claims.back().drafts) drafter_rows_.emplace(sequence->id(), drafter_rows_.size());
     sequence->note_launch(run, first_draw);
     first_draw += std::ssize(run.draws);

@@ -101,6 +101,7 @@ class Scheduler {
   void add_drafts();
   void add_model_drafts();
   void order_drafts();
+  [[nodiscard]] bool is_busy_with_prompts() const;
   void add_draft(ScheduledRun& entry, const Draft& draft);
   void learn_drafts(Runner& runner);
   void launch_scheduled(Runner& runner);

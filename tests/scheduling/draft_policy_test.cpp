@@ -82,6 +82,28 @@ TEST(DraftPolicy, WithoutCostsADraftIsAsLongAsItMayBe) {
   EXPECT_EQ(policy.next_length(1, 2), 2);
 }
 
+TEST(ModelDrafts, NoneAreMadeBesideALongPrompt) {
+  const StateLayout layout({}, /*lookahead=*/1);
+  StatePools pools(layout, {{100}});
+  const StepLimits limits{.tokens = 600, .sequences = 2, .draft_tokens = kLongest};
+  Scheduler scheduler({limits, kFakeVocabulary}, pools);
+  scheduler.use_model_drafter(DraftPolicy(kLongest, [](int64_t, int64_t) { return 1; }));
+  FakeRunner runner(true, layout);
+  runner.limits = limits;
+  const auto step = [&] {
+    launch_step(scheduler, runner);
+    scheduler.finish_step(runner);
+    return runner.run_lengths;
+  };
+  scheduler.add(0, request_of(5, 50));
+  step();
+  scheduler.add(1, request_of(1150, 50, 1));
+  EXPECT_THAT(step(), testing::ElementsAre(1, 599));
+  EXPECT_THAT(step(), testing::ElementsAre(1, 551));
+  EXPECT_THAT(step(), testing::ElementsAre(1, 1));
+  EXPECT_THAT(step(), testing::ElementsAre(4, 4));
+}
+
 // With a slot, and a drafter that has been given up on.
 TEST(ModelDrafts, PlainStepsOverlapAndStillLeaveSnapshots) {
   const StateLayout layout(std::array<StateKind, 2>{Rows{.row_bytes = 1}, Slot{1}}, /*lookahead=*/1);

@@ -160,7 +160,9 @@ TEST_P(SchedulerProperty, EveryRequestGetsWhatItWouldAloneAndEveryBlockComesBack
   int64_t draft_tokens = 0;
   int64_t preemptions = 0;
   int64_t cached_tokens = 0;
-  for (uint64_t seed = 0; seed < 400 && !HasFailure(); ++seed) {
+  // The fake drafter reads all its rows back in each pass, which is slow.
+  const int64_t seeds = drafter == "model" ? 120 : 400;
+  for (int64_t seed = 0; seed < seeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     const EngineStatistics statistics = RandomWorkload(seed, drafter, every_kind).run();
     preemptions += statistics.preemptions;
@@ -168,9 +170,9 @@ TEST_P(SchedulerProperty, EveryRequestGetsWhatItWouldAloneAndEveryBlockComesBack
     accepted_tokens += std::reduce(statistics.accepted_tokens.begin(), statistics.accepted_tokens.end());
     draft_tokens += statistics.draft_tokens;
   }
-  EXPECT_GT(preemptions, 1000);
-  EXPECT_GT(cached_tokens, 1000 * kPageTokens);
-  EXPECT_EQ(accepted_tokens > 10'000 && draft_tokens - accepted_tokens > 10'000, drafter != "none");
+  EXPECT_GT(preemptions, 5 * seeds / 2);
+  EXPECT_GT(cached_tokens, 5 * seeds / 2 * kPageTokens);
+  EXPECT_EQ(accepted_tokens > 25 * seeds && draft_tokens - accepted_tokens > 25 * seeds, drafter != "none");
 }
 
 INSTANTIATE_TEST_SUITE_P(, SchedulerProperty,

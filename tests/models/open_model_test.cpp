@@ -89,6 +89,20 @@ TEST(BuiltIn, GptOssHasItsWindowsClampAndYarn) {
   }
 }
 
+// Layer 0 has only a window, and layer 2 compresses. The ramp's bounds are rounded outward, to 15 and 25.
+TEST(BuiltIn, DeepseekV4HasYarnOnlyWhereItCompresses) {
+  const Model model = open_model("deepseek-v4-flash", {.generate_weights = true, .num_hidden_layers = 3});
+  std::vector<std::vector<float>> tables;
+  std::ranges::copy_if(model.program.vectors, std::back_inserter(tables),
+                       [](const std::vector<float>& values) { return values.size() == 32; });
+  ASSERT_EQ(tables.size(), 2);
+  for (int pair = 0; pair < 32; ++pair) {
+    const double ramp = std::clamp((pair - 15) / 10.0, 0.0, 1.0);
+    EXPECT_NEAR(tables[0][pair] / std::pow(10000, -pair / 32.0), 1, 1e-6) << pair;
+    EXPECT_NEAR(tables[1][pair] / std::pow(160000, -pair / 32.0), 1 - ramp + ramp / 16, 1e-6) << pair;
+  }
+}
+
 TEST(BuiltIn, NeedsGeneratedWeights) {
   EXPECT_THAT(built_in_models(), ElementsAre("qwen3-30b-a3b", "qwen3.6-35b-a3b", "gpt-oss-20b",
                                              "gpt-oss-120b", "deepseek-v4-flash"));
@@ -238,6 +252,15 @@ TEST_F(PublishedConfigs, OpenOrAreRefusedWithTheCause) {
                 HasSubstr(accepted.contains(name) ? "(accepted)" : "config.json: architectures[0] is \""))
         << name;
   }
+}
+
+TEST_F(PublishedConfigs, DeepseekV4MatchesTheBuiltInOne) {
+  const ModelOptions options{.generate_weights = true, .num_hidden_layers = 4};
+  const Model published = open_model((folder_ / "deepseek-ai--DeepSeek-V4-Flash").string(), options);
+  const Model built_in = open_model("deepseek-v4-flash", options);
+  EXPECT_TRUE(published.program.vectors == built_in.program.vectors);
+  EXPECT_EQ(operations<MoeOp>(published, "experts"), operations<MoeOp>(built_in, "experts"));
+  EXPECT_EQ(published.end_tokens, built_in.end_tokens);
 }
 
 TEST_F(PublishedConfigs, MatchTheBuiltInOnes) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "nybble/core/byte_size.h"
-#include "nybble/core/comma_separated.h"
+#include "nybble/core/error.h"
 
 namespace nybble {
 namespace {
@@ -29,11 +29,9 @@ int64_t reserved_bytes(const DeviceDescription& device, int64_t free_bytes) {
 
 // Slots get half of the room: less if an explicit max_model_len needs more than the other half, and more if
 // their sequences could not fill it.
-int64_t slots_that_fit(const StateLayout& layout, int64_t room, int64_t max_positions,
+int64_t slots_that_fit(const StateLayout& layout, int64_t room, int64_t request_tokens,
                        const EngineOptions& options) {
-  const int64_t request_bytes =
-      layout.pages_for(std::min(options.max_model_len.value_or(max_positions), kLongestRequest)) *
-      layout.tables().front().page_bytes;
+  const int64_t request_bytes = layout.pages_for(request_tokens) * layout.tables().front().page_bytes;
   const int64_t slot_bytes = layout.slot_bytes();
   room -= kUnpooledSlots * slot_bytes;
   int64_t slots = std::max(room / 2 / slot_bytes, room / (layout.bytes_per_sequence() + request_bytes));
@@ -41,47 +39,68 @@ int64_t slots_that_fit(const StateLayout& layout, int64_t room, int64_t max_posi
   return std::max<int64_t>(slots, 1);
 }
 
-// Beside compressed rows, one sequence's windows outweigh thousands of tokens of context. They get half of
-// what one step and one whole request leave.
-StateLoad with_windows_that_fit(StateLoad load, const StateLayout& layout, int64_t room,
-                                int64_t max_positions, const EngineOptions& options) {
-  const int64_t pages =
-      layout.pages_for(std::min(options.max_model_len.value_or(max_positions), kLongestRequest));
-  const auto bytes_for_step = [&](int64_t tokens) {
-    return layout.bytes(layout.capacity(pages, {.step_tokens = tokens}));
-  };
-  // Where one request does not fit, a shorter step costs some speed, and leaves room for far more context.
-  constexpr int64_t kShortestStep = 512;
-  while (load.step_tokens >= 2 * kShortestStep && bytes_for_step(load.step_tokens) > room &&
-         bytes_for_step(load.step_tokens) - bytes_for_step(0) > room / 4) {
-    load.step_tokens /= 2;
+// Beside compressed rows, one sequence's windows outweigh thousands of tokens of context, and a step's
+// outweigh a million.
+class WindowBudget {
+ public:
+  WindowBudget(const StateLayout& layout, int64_t room, int64_t request_tokens)
+      : layout_(&layout), room_(room), request_pages_(layout.pages_for(request_tokens)) {}
+
+  [[nodiscard]] StateLoad cut_to_fit(StateLoad load) const {
+    while (should_halve_step(load)) load.step_tokens /= 2;
+    load.sequences = std::min(load.sequences, load.step_tokens);
+    // A few are worth more than the last of a long context.
+    constexpr int64_t kFewestSequences = 4;
+    while (load.sequences + load.cached_prefixes > 2 * kFewestSequences && !fits(load)) {
+      const bool has_spare_prefixes = load.cached_prefixes > std::max(load.sequences / 4, kFewestSequences);
+      --(has_spare_prefixes ? load.cached_prefixes : load.sequences);
+    }
+    return load;
   }
-  load.sequences = std::min(load.sequences, load.step_tokens);
-  const int64_t least = bytes_for_step(load.step_tokens);
-  const int64_t allowed = least + std::max<int64_t>(room - least, 0) / 2;
-  const int64_t most_pages = pages * std::max(load.sequences, load.cached_prefixes);
-  const auto bytes = [&] {
-    StateCapacity capacity = layout.capacity(most_pages, load);
-    capacity.pages.front() = pages;
-    return layout.bytes(capacity);
-  };
-  // A few are worth more than the last of a long context.
-  constexpr int64_t kFewestSequences = 4;
-  while (load.sequences + load.cached_prefixes > 2 * kFewestSequences && bytes() > allowed) {
-    const bool has_spare_prefixes = load.cached_prefixes > std::max(load.sequences / 4, kFewestSequences);
-    --(has_spare_prefixes ? load.cached_prefixes : load.sequences);
+
+ private:
+  // A long step gains little, so it gives way to sequences. A short one gives way only to the first request.
+  [[nodiscard]] bool should_halve_step(const StateLoad& load) const {
+    constexpr int64_t kLongStep = 2048;
+    constexpr int64_t kShortestStep = 512;
+    if (step_bytes(load) <= room_ / 4) return false;
+    if (load.step_tokens >= 2 * kLongStep && !fits(load)) return true;
+    return load.step_tokens >= 2 * kShortestStep && step_bytes(load) + request_bytes() > room_;
   }
-  return load;
-}
+
+  // Sequences' windows get half of what one step and one whole request leave, or more if their contexts could
+  // not fill the other half.
+  [[nodiscard]] bool fits(const StateLoad& load) const {
+    const int64_t windows = window_bytes(load, requests(load));
+    return windows + requests(load) * request_bytes() <= room_ ||
+           windows - step_bytes(load) <= (room_ - step_bytes(load) - request_bytes()) / 2;
+  }
+
+  static int64_t requests(const StateLoad& load) { return std::max(load.sequences, load.cached_prefixes); }
+  [[nodiscard]] int64_t request_bytes() const {
+    return request_pages_ * layout_->tables().front().page_bytes;
+  }
+  [[nodiscard]] int64_t step_bytes(const StateLoad& load) const {
+    return window_bytes({.step_tokens = load.step_tokens}, requests(load));
+  }
+  [[nodiscard]] int64_t window_bytes(const StateLoad& load, int64_t requests) const {
+    return layout_->bytes(layout_->capacity(requests * request_pages_, load)) - requests * request_bytes();
+  }
+
+  const StateLayout* layout_;
+  int64_t room_;
+  int64_t request_pages_;
+};
 
 // Where slots are short, snapshots get a quarter of them. They also use any that no sequence holds.
 StateLoad load_that_fits(const StateLayout& layout, int64_t room, int64_t max_positions,
                          const EngineOptions& options, const DeviceDescription& device) {
   const StepLimits limits = step_limits(options, device);
   StateLoad load{limits.sequences, limits.tokens, options.enable_prefix_caching ? kCachedRequests : 0};
-  if (layout.is_compressed()) return with_windows_that_fit(load, layout, room, max_positions, options);
+  const int64_t request_tokens = std::min(options.max_model_len.value_or(max_positions), kLongestRequest);
+  if (layout.is_compressed()) return WindowBudget(layout, room, request_tokens).cut_to_fit(load);
   if (layout.slot_bytes() == 0) return load;
-  const int64_t slots = slots_that_fit(layout, room, max_positions, options);
+  const int64_t slots = slots_that_fit(layout, room, request_tokens, options);
   if (options.enable_prefix_caching) {
     int64_t wanted = kCachedRequests + kSnapshotsForEachSequence * load.sequences;
     if (device.backend != Backend::kCuda) wanted = std::min(wanted, kHostSnapshotBytes / layout.slot_bytes());
@@ -103,7 +122,9 @@ int64_t pages_that_fit(const StateLayout& layout, const StateLoad& load, int64_t
 }  // namespace
 
 std::optional<std::string> MemoryBudget::note() const {
-  return warnings.empty() ? std::nullopt : std::optional(comma_separated(warnings));
+  std::optional<std::string> all;
+  for (const std::string& warning : warnings) all = all ? concat(*all, "; ", warning) : warning;
+  return all;
 }
 
 int64_t usable_bytes(const EngineOptions& options, int64_t free_bytes, const DeviceDescription& device) {
@@ -156,7 +177,7 @@ MemoryBudget budget_memory(const ProgramPlan& plan, int64_t max_positions, const
   if (load.step_tokens < limits.tokens) {
     budget.warnings.push_back(concat("max_num_batched_tokens is ", load.step_tokens, " instead of ",
                                      limits.tokens,
-                                     ", because a step's windows would leave too little for the context"));
+                                     ", because a step's windows would leave too little for the requests"));
   }
   if (load.sequences < limits.sequences) {
     budget.warnings.push_back(

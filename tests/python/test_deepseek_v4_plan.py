@@ -17,6 +17,7 @@ BYTES_A_TOKEN_READS = 11_218e6
 # A row of 584 bytes for every 4 tokens in 21 layers and every 128 in 20, and an FP4 key of 68 for every 4.
 CONTEXT_TOKEN_BYTES = 584 * (21 / 4 + 20 / 128) + 68 * 21 / 4
 WHOLE_CONTEXT = 2**20
+MTP = {"method": "mtp", "num_speculative_tokens": 2}
 
 
 @functools.cache
@@ -97,6 +98,20 @@ def test_run_and_serve_start_with_their_defaults_where_it_only_just_fits(gpu, la
     plan = nybble.plan(FLASH, gpu, num_hidden_layers=layers)
     assert min(plan["max_model_len"], plan["capacity"]["max_model_len"]) == WHOLE_CONTEXT
     assert plan["capacity"]["max_num_seqs"] >= 4
+
+
+@pytest.mark.parametrize("options", [{}, {"kv_cache_dtype": "bf16"}, {"speculative_config": MTP}], ids=str)
+def test_a_servers_long_steps_give_way_to_its_requests(options):
+    capacity = Planner.open(FLASH, "b200", **options).capacity()
+    assert capacity["max_model_len"] == WHOLE_CONTEXT
+    assert capacity["max_num_seqs"] >= 32
+
+
+def test_short_requests_leave_their_memory_to_more_windows():
+    def users(length):
+        return Planner.open(FLASH, "b200", max_model_len=length).capacity()["max_num_seqs"]
+
+    assert users(4096) > 2 * users(WHOLE_CONTEXT)
 
 
 def test_the_built_in_config_is_the_published_one(shared_dir):

@@ -41,7 +41,7 @@ std::vector<Option> make_table() {
        .member = &EngineOptions::fuse,
        .commands = {"llm", "run", "serve", "plan", "bench decode"},
        .flag = "--no-fuse",
-       .help = "Run the norms, q, k, v, RoPE and a dense activation apart."},
+       .help = "Run the norms, q, k, v, RoPE, a dense activation and mHC's halves apart."},
       {.name = "load_format",
        .member = SourceOption{std::string_view("auto")},
        .commands = {"llm", "run", "serve", "bench decode"},

@@ -57,6 +57,14 @@ def test_exactly_on_the_reference(written, dialect):
     assert_agrees(load(folder).logits(TOKENS[:12]), expected[:12], "reference")
 
 
+def test_fp8_experts(written, device):
+    """The shared expert then has the others' format, and runs as one of them."""
+    folder, _, expected = written(device, "base")
+    for piece in (1, 40):
+        logits = load(folder, device, max_num_batched_tokens=piece).logits(TOKENS[:40])
+        assert_agrees(logits, expected[:40], device)
+
+
 @pytest.mark.parametrize(("device", "dialect"), RUNS, indirect=["device"])
 def test_whole_and_in_pieces(written, device, dialect):
     folder, _, expected = written(device, dialect)

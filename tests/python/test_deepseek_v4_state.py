@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from checkpoints import is_within_tolerance, load
-from checkpoints.deepseek_v4 import GPU_SIZES, TOKENS, make_checkpoint
+from checkpoints.deepseek_v4 import GPU_SIZES, SELECTING, TOKENS, make_checkpoint
 from nybble import _options
 
 # The biases decide the draws, which rounding then cannot change. Log-probabilities are the model's own.
@@ -20,9 +20,14 @@ PROMPTS = [TOKENS[:245], TOKENS[50:300], TOKENS[100:220]]
 
 @pytest.fixture(scope="module")
 def folder_for(tmp_path_factory):
+    """With the published window, which shares its pages with the inputs of entries of 128 tokens.
+
+    The CPU rounds alike in steps of any size, so there the index keys can decide what a token reads.
+    """
+
     @functools.cache
     def write(device):
-        checkpoint = make_checkpoint(**GPU_SIZES if device == "cuda" else {})
+        checkpoint = make_checkpoint(sliding_window=128, **GPU_SIZES if device == "cuda" else SELECTING)
         return checkpoint.write(tmp_path_factory.mktemp("v4"))
 
     return write
@@ -82,6 +87,11 @@ def test_prefix_hits(start, check):
     assert check(llm, [TOKENS[:270]])["cached_prompt_tokens"] == 0
     assert check(llm, [TOKENS[:257] + TOKENS[:2]])["cached_prompt_tokens"] == 256
     assert check(llm, [TOKENS[:130] + TOKENS[:2]])["cached_prompt_tokens"] == 256 + 128
+
+
+def test_a_prefix_that_the_same_step_computes(start, check):
+    llm = start(enable_prefix_caching=True, max_num_batched_tokens=384)
+    assert check(llm, [TOKENS[:245], TOKENS[:130] + TOKENS[:2]])["cached_prompt_tokens"] == 128
 
 
 def test_rejected_drafts(start, check):

@@ -147,6 +147,8 @@ def _quantize(checkpoint, dialect):
         module = name.removesuffix(".weight")
         if re.search(_FP8, name):
             _store_scaled(checkpoint, module, *fp8(weight, (128, 128), torch.float8_e8m0fnu))
+        elif ".experts." in name and dialect == "base":
+            _store_scaled(checkpoint, module, *fp8(weight, (128, 128), torch.float32))
         elif ".experts." in name and dialect == "nvidia":
             checkpoint.store_modelopt(module, nvfp4(weight))
         elif ".experts." in name:
@@ -161,11 +163,15 @@ def _quantize(checkpoint, dialect):
         others = ["*.attn.*", "*.ffn.shared_experts.*", "head", "mtp.*"]
         scheme |= mixed | {"moe_quant_algo": "NVFP4", "ignore": others}
         checkpoint.other_files["hf_quant_config.json"] = {"quantization": mixed | {"exclude_modules": others}}
-    checkpoint.config |= {"expert_dtype": "fp4", "quantization_config": scheme}
+    checkpoint.config |= {
+        "expert_dtype": "fp8" if dialect == "base" else "fp4",
+        "quantization_config": scheme,
+    }
 
 
 @one_thread()
 def make_checkpoint(dialect="bf16", **config_changes):
+    """`dialect` is one of DIALECTS, or "base", whose experts are FP8 too."""
     config = _CONFIG | config_changes
     weights = _make_weights(config)
     tensors = {

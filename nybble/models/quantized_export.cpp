@@ -32,9 +32,6 @@ std::span<const WeightMatrix> ProjectionGroup::matrices() const {
 
 QuantizedExport::QuantizedExport(const std::filesystem::path& folder, const ModelOptions& options)
     : model_(open_model(folder.string(), options)), store_(folder) {
-  require(
-      !model_.has_latent_cache, "a quantised ", model_.architecture,
-      " cannot be saved; use its published checkpoint, or quantise this one as it loads, with --quantize");
   Program& program = model_.program;
   fuse(program);  // which settles the matrices that share a global scale
   bool has_plain_head = false;

@@ -38,6 +38,11 @@ def save_quantized(
         model, revision=revision, quantize=format, quantize_attention=attention, quantize_head=head
     )
     architecture = source.model.architecture
+    if architecture == "DeepseekV4ForCausalLM":
+        raise Error(
+            f"a quantised {architecture} cannot be saved; use its published checkpoint, "
+            "or quantise this one as it loads, with --quantize"
+        )
     attention = attention or readers.default_attention(architecture, format)
     plain_config = _read_plain_config(source.folder)
     target = staging.resolve(destination)

@@ -101,8 +101,13 @@ def test_qwen_mtp(qwen, device, name):
 @pytest.fixture(scope="module")
 def deepseek_v4(tmp_path_factory):
     @functools.cache
-    def write(dialect, for_gpu):
-        checkpoint, oracle = make_deepseek_v4_mtp(dialect, **GPU_SIZES if for_gpu else {})
+    def write(dialect, device):
+        # This router's weights are nearly even, so an expert swapped at a near-tie spoils a draft and those
+        # after it. Devices that round take every expert, and the reference checks the choice.
+        changes = {} if device == "reference" else {"n_routed_experts": 4, "num_experts_per_tok": 4}
+        checkpoint, oracle = make_deepseek_v4_mtp(
+            dialect, **changes | (GPU_SIZES if device == "cuda" else {})
+        )
         return checkpoint.write(tmp_path_factory.mktemp(dialect)), oracle
 
     return write
@@ -110,14 +115,19 @@ def deepseek_v4(tmp_path_factory):
 
 def test_deepseek_v4_mtp(deepseek_v4, device):
     """With the cache's rounding off, as in transformers."""
-    folder, oracle = deepseek_v4("deepseek", device == "cuda")
+    folder, oracle = deepseek_v4("deepseek", device)
     record_drafts(folder, device, MTP, oracle, kv_cache_dtype="bf16").assert_agree(device)
 
 
-def test_deepseek_v4_mtp_rounds_as_it_was_trained(deepseek_v4, fast_device):
-    folder, oracle = deepseek_v4("nvidia", fast_device == "cuda")
+def test_deepseek_v4_mtp_rounds_as_it_was_trained(deepseek_v4, device):
+    folder, oracle = deepseek_v4("nvidia", device)
     with as_trained():
-        record_drafts(folder, fast_device, MTP, oracle).assert_agree(fast_device)
+        drafts = record_drafts(folder, device, MTP, oracle)
+    if device == "reference":  # It is not exact, as a rare value falls into the next code.
+        unrounded = record_drafts(folder, device, MTP, oracle, max_tokens=3)
+        assert np.median(drafts.errors()) < 0.1 * np.median(unrounded.errors())
+    else:
+        drafts.assert_agree(device)
 
 
 @pytest.mark.parametrize("name", EAGLE3_HEADS)

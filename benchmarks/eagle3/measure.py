@@ -62,7 +62,7 @@ def run_engine(options: argparse.Namespace) -> tuple[list[nybble.Completion], in
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = make_parser(__doc__)
+    parser = make_parser(__doc__, max_num_seqs=16)  # The engine makes no drafts in a large batch.
     parser.add_argument("--questions", type=int, default=HELD_OUT)
     parser.add_argument("--temperature", type=float, default=0, help="above 0, torch has no figure")
     parser.add_argument("--adaptive", action="store_true", help="let nybble choose each draft's length")

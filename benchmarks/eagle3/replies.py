@@ -18,7 +18,7 @@ _LONGEST_PROMPT = 448
 _TEXTS_A_PASS = 32
 
 
-def make_parser(description: str | None) -> argparse.ArgumentParser:
+def make_parser(description: str | None, *, max_num_seqs: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
     parser.add_argument("head", type=Path, help="the head's folder")
@@ -26,7 +26,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--drafts", type=int, default=3)
     parser.add_argument("--max-tokens", type=int, default=320)
-    parser.add_argument("--max-num-seqs", type=int, default=512)
+    parser.add_argument("--max-num-seqs", type=int, default=max_num_seqs)
     return parser
 
 

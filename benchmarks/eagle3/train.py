@@ -73,7 +73,7 @@ def train(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = make_parser(__doc__)
+    parser = make_parser(__doc__, max_num_seqs=512)
     parser.add_argument("--samples", type=int, default=3, help="replies to each question")
     parser.add_argument("--draft-vocabulary", type=int, default=3072)
     parser.add_argument("--batch-size", type=int, default=16)

@@ -26,7 +26,7 @@ struct NormStripShape {
     // More warps than a plain strip gets: they also share the pass over the row.
     int warps = warps_per_strip(op.weight, geometry.strips * tokens, 1, device, 28);
     // Short strips in several waves spend less on starting if fewer warps share them.
-    if (geometry.strips > 8 * device.processors) warps = std::min(warps, std::max(3, geometry.tiles / 5));
+    if (geometry.strips > 8 * device.processors) warps = std::min(warps, std::max(2, geometry.tiles / 8));
     const int64_t product_bytes =
         int64_t{warps} * strip_ring_bytes(op.weight.format, 1) + int64_t{geometry.tiles} * kInputTileBytes;
     return {(geometry.strips + 1) * tokens, warps,
@@ -37,7 +37,10 @@ struct NormStripShape {
 // Once one token's rings hold the whole strip, more warps only make the block wait longer for room to start.
 inline int linear_strip_warps(const WeightShape& shape, int64_t blocks, int tokens,
                               const DeviceDescription& device) {
-  const int warps = warps_per_strip(shape, blocks, tokens, device);
+  // Expanding FP8 keeps a warp busy for long enough that long strips need more of them.
+  const bool crowds =
+      tokens == 1 && shape.format == WeightFormat::kFp8 && StripGeometry::of(shape).tiles >= 64;
+  const int warps = warps_per_strip(shape, blocks, tokens, device, crowds ? 32 : 24);
   const int enough = ceil_div(StripGeometry::of(shape).tiles, strip_stages(shape.format));
   return tokens == 1 ? std::min(warps, std::max(enough, kFewestStripWarps)) : warps;
 }

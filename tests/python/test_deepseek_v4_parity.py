@@ -24,6 +24,7 @@ from checkpoints.deepseek_v4 import (
 
 # The reference is slow, and computes alike whatever the checkpoint, so it reads long prompts in just one.
 RUNS = [*((device, dialect) for dialect in DIALECTS for device in ("cpu", "cuda")), ("reference", "deepseek")]
+INDEXED_LAYER = {"num_hidden_layers": 1, "compress_ratios": (4,)}
 
 # Neither the draft blocks' tensors nor a scheme that tells only a part is worth a warning.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:nybble")
@@ -106,7 +107,8 @@ def test_a_token_may_be_hashed_to_one_expert_twice(tmp_path, device):
 @pytest.mark.parametrize("rounded", [False, True], ids=["unrounded", "as-trained"])
 def test_selection(written, device, rounded):
     """Either choice at a near-tie is right, so a device that rounds is held to the tokens that have none."""
-    folder, oracle, _ = written(device, "bf16", **SELECTING)
+    # The FP8 rows of earlier layers would move the scores by more than the margin.
+    folder, oracle, _ = written(device, "bf16", **SELECTING, **INDEXED_LAYER if rounded else {})
     with as_trained() if rounded else contextlib.nullcontext():
         expected, margins = run_with_margins(oracle)
     clear = margins > CLEAR_MARGIN
@@ -130,7 +132,7 @@ def test_default_options_round_as_the_model_was_trained(written, fast_device, di
 
 def test_the_reference_has_each_rounding_exactly(written):
     """The tolerance is too wide to show these. Most tokens match to the last bits, which needs them all."""
-    folder, oracle, _ = written("reference", "bf16", **SELECTING, num_hidden_layers=1, compress_ratios=(4,))
+    folder, oracle, _ = written("reference", "bf16", **SELECTING, **INDEXED_LAYER)
     tokens = TOKENS[:200]
     logits = load(folder, kv_cache_dtype="auto").logits(tokens)
 

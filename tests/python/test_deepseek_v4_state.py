@@ -22,12 +22,14 @@ PROMPTS = [TOKENS[:245], TOKENS[50:300], TOKENS[100:220]]
 def folder_for(tmp_path_factory):
     """With the published window, which shares its pages with the inputs of entries of 128 tokens.
 
-    The CPU rounds alike in steps of any size, so there the index keys can decide what a token reads.
+    The CPU rounds alike in steps of any size, so there the index keys can decide what a token reads. A GPU does
+    not, so its model has no choice that a near-tie could turn: it takes every entry, and hashes every layer.
     """
 
     @functools.cache
     def write(device):
-        checkpoint = make_checkpoint(sliding_window=128, **GPU_SIZES if device == "cuda" else SELECTING)
+        changes = GPU_SIZES | {"num_hash_layers": 3} if device == "cuda" else SELECTING
+        checkpoint = make_checkpoint(sliding_window=128, **changes)
         return checkpoint.write(tmp_path_factory.mktemp("v4"))
 
     return write
@@ -104,6 +106,8 @@ def test_a_draft_may_be_rejected_at_any_index(start, fast_device):
     """The noise alone decides so hot a reply. So a prompt can hold its drafts, each with one wrong token."""
     longest, length = 5, 245
     sampling = {"temperature": 1e5, "seed": 1, "max_tokens": REPLY, "ignore_eos": True, "logprobs": 0}
+    if fast_device == "cuda":  # FP8 would turn the last bits, in which its kernels differ, into whole steps.
+        start = functools.partial(start, kv_cache_dtype="bf16")
     plain = start()
     reply = plain.generate(TOKENS[:length], **sampling).token_ids
     filler = [token for token in TOKENS if token not in reply]

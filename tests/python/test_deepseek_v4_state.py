@@ -22,8 +22,8 @@ PROMPTS = [TOKENS[:245], TOKENS[50:300], TOKENS[100:220]]
 def folder_for(tmp_path_factory):
     """With the published window, which shares its pages with the inputs of entries of 128 tokens.
 
-    The CPU rounds alike in steps of any size, so there the index keys can decide what a token reads. A GPU does
-    not, so its model has no choice that a near-tie could turn: it takes every entry, and hashes every layer.
+    The CPU rounds alike in steps of any size, so there the index keys can decide what a token reads.
+    A GPU does not, so its model has no near-ties: it takes every entry, and hashes every layer.
     """
 
     @functools.cache

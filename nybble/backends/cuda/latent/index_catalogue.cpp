@@ -44,13 +44,13 @@ Assessment assess_select(const SelectEntriesOp& op, int64_t tokens, int multipli
   return assessment;
 }
 
-// The shares are an H100's.
+// The shares were measured on Hopper, at 32,768 entries.
 Assessment assess_warps(const SelectEntriesOp& op, int64_t tokens, const DeviceDescription& device) {
   return assess_select(op, tokens, op.heads, 0.33, device);
 }
 
 Assessment assess_warpgroups(const SelectEntriesOp& op, int64_t tokens, const DeviceDescription& device) {
-  Assessment assessment = assess_select(op, tokens, kMostIndexHeads, 0.5, device);
+  Assessment assessment = assess_select(op, tokens, kMostIndexHeads, 0.41, device);
   assessment.reject_unless(is_quantized(op.shape.format), "needs mxfp4 keys, not ", name_of(op.shape.format));
   return assessment;
 }

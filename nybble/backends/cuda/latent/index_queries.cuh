@@ -20,6 +20,9 @@ static_assert(kIndexDimension / 4 == IndexRow::kBlock, "a lane has one scale");
 class IndexQueries {
  public:
   // Of a head's 16 bytes that hold one pair of every quarter.
+  __device__ static int offset(int head, int pair) {
+    return pair / 8 * kMostIndexHeads * kSwizzledBytes + ptx::swizzled<kSwizzledBytes>(head, pair % 8);
+  }
   __device__ ptx::SharedAddress address(int head, int pair) const {
     return ptx::shared_address(pairs_) + offset(head, pair);
   }
@@ -61,9 +64,6 @@ class IndexQueries {
 
   __device__ static int head() { return threadIdx.x / 4; }
   __device__ static int block() { return threadIdx.x % 4; }
-  __device__ static int offset(int head, int pair) {
-    return pair / 8 * kMostIndexHeads * kSwizzledBytes + ptx::swizzled<kSwizzledBytes>(head, pair % 8);
-  }
 
   // NaN and infinity both give NaN.
   __device__ void store_rounded(const float (&values)[IndexRow::kBlock]) {

@@ -65,6 +65,11 @@ struct WarpScores {
   __device__ static float of(const Keys& keys, const IndexQueries& queries, int heads) {
     const KeyOperands halves[] = {{keys, 0}, {keys, 1}};
     HeadSums<Keys> sums;
+    // The swizzle repeats, so all other addresses are at constant distances from these.
+    ptx::SharedAddress rows[2];
+#pragma unroll
+    for (int chunk = 0; chunk < 2; ++chunk)
+      rows[chunk] = queries.address(lane_index() % 8, 4 * chunk + lane_index() / 8);
 #pragma unroll 1
     for (int group = 0; group < heads / kIndexHeadsAtOnce; ++group) {
       float products[2][2][4] = {};  // by half of the keys, and of the heads
@@ -72,8 +77,8 @@ struct WarpScores {
       for (int chunk = 0; chunk < kQuarterChunks; ++chunk) {
 #pragma unroll
         for (int tile = 0; tile < 2; ++tile) {
-          const uint4 query = ptx::load_matrices(
-              queries.address(16 * group + 8 * tile + lane_index() % 8, 4 * chunk + lane_index() / 8));
+          const uint4 query =
+              ptx::load_matrices(rows[chunk % 2] + IndexQueries::offset(8 * tile, chunk / 2 * 8));
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
             ptx::mma(products[half][tile], halves[half].steps[2 * chunk], query.x, query.y);
@@ -83,6 +88,8 @@ struct WarpScores {
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) sums.add(half, products[half], queries.weights(group));
+#pragma unroll
+      for (ptx::SharedAddress& row : rows) row += IndexQueries::offset(kIndexHeadsAtOnce, 0);
     }
     return keys.finish(sums.total());
   }

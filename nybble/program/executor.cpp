@@ -4,9 +4,9 @@
 #include <set>
 #include <utility>
 
-#include "nybble/backends/cuda/product/cost.h"
 #include "nybble/layers/with_activations.h"
 #include "nybble/program/fusion.h"
+#include "nybble/program/operation_cost.h"
 #include "nybble/program/shared_experts.h"
 
 namespace nybble {
@@ -43,23 +43,6 @@ Node carry_node(const Program& program, const DrafterProgram& drafter) {
 
 int64_t source_bytes(const WeightMatrix& matrix) {
   return stored_bytes(matrix.format, matrix.rows * matrix.columns);
-}
-
-// Of experts, only those that one token picks. A table that is only looked up in counts for nothing.
-template <class Op>
-int64_t bytes_per_decoded_token(const Op& op) {
-  if constexpr (requires { op.bytes_per_decoded_token(); }) return op.bytes_per_decoded_token();
-  return 0;
-}
-
-template <class Op>
-double microseconds_of(const Operation<Op>& operation, int64_t tokens, const DeviceDescription& device) {
-  if (tokens == 0) return 0;
-  const size_t chosen = operation.plan().range_for(tokens).chosen().catalogue_index;
-  // Only the costs of products include their launches.
-  const bool lacks_launch = device.backend == Backend::kCuda && bytes_per_decoded_token(operation.op()) == 0;
-  return catalogue().kernels<Op>()[chosen].assess(operation.op(), tokens, device).microseconds +
-         (lacks_launch ? cuda::kLaunchMicroseconds : 0);
 }
 
 template <class Op>
@@ -103,28 +86,6 @@ class Executor::StepFrame final : public Frame {
   const Memory* memory_;
   const StepInput* step_;
   int64_t first_token_;
-};
-
-// Gives operands their heights and no memory, which is enough to tell how many tokens a node takes.
-class Executor::SizingFrame final : public Frame {
- public:
-  SizingFrame(const Executor& executor, const StepInput& step) : executor_(&executor), step_(&step) {}
-
-  [[nodiscard]] const StepInput& step() const override { return *step_; }
-  MatrixView read(Value value) override {
-    const bool has_all = executor_->program_.matrices[value.matrix].height == Height::kTokens;
-    return {.rows = has_all ? step_->tokens : step_->logit_count};
-  }
-  MatrixView write(Value value) override { return read(value); }
-  PackedWeight weight(WeightId /*weight*/) override { return {}; }
-  [[nodiscard]] const float* vector(std::optional<VectorId> /*vector*/) const override { return nullptr; }
-  [[nodiscard]] std::byte* pages(StateId /*rows*/) const override { return nullptr; }
-  [[nodiscard]] RaggedBatch batch(StateId /*rows*/) const override { return step_->batch; }
-  SlotView slots(StateId /*slot*/) override { return {}; }
-
- private:
-  const Executor* executor_;
-  const StepInput* step_;
 };
 
 // Knows operations only through the catalogue's list of them.
@@ -375,31 +336,6 @@ void Executor::run(Section section, const StepInput& step, const Probe& probe) c
       node.launch(frame, probe.observer);
     }
   });
-}
-
-double Executor::microseconds(Section section, const StepInput& step) const {
-  SizingFrame frame(*this, step);
-  double total = 0;
-  std::map<std::pair<const void*, int64_t>, double>
-      known;  // an assessment takes a while, and layers are alike
-  for_each_node(section, step, [&](const PlannedNode& node) {
-    const int64_t tokens = node.tokens(frame);
-    const auto [entry, is_new] = known.try_emplace({node.operation, tokens});
-    if (is_new) entry->second = node.microseconds(tokens, device_);
-    total += entry->second;
-  });
-  if (section == Section::kHead) total += microseconds_of(*sampler_, step.logit_count, device_);
-  if (section == Section::kDrafterHead) total += microseconds_of(*draft_sampler_, step.logit_count, device_);
-  return total;
-}
-
-bool Executor::launches(std::string_view role, const StepInput& step) const {
-  SizingFrame frame(*this, step);
-  bool found = false;
-  for (const Section section : {Section::kBody, Section::kHead})
-    for_each_node(section, step,
-                  [&](const PlannedNode& node) { found |= node.role == role && node.tokens(frame) > 0; });
-  return found;
 }
 
 void Executor::run_in_waves(const PlannedNode& node, const StepInput& step, const Probe& probe) const {

@@ -99,15 +99,17 @@ void construct_options(EngineOptions* self, const nb::kwargs& given) {
 }
 
 void construct_speculation(SpeculationOptions* self, Integer num_speculative_tokens,
-                           std::optional<Integer> prompt_lookup_min,
-                           std::optional<Integer> prompt_lookup_max, const std::string& method,
-                           const std::optional<std::filesystem::path>& model, bool exact, bool adaptive) {
-  require(method == "ngram" || method == "mtp" || method == "eagle3", "there is no method of drafting named '", method, "'");
+                           std::optional<Integer> prompt_lookup_min, std::optional<Integer> prompt_lookup_max,
+                           const std::string& method, const std::optional<std::filesystem::path>& model,
+                           bool exact, bool adaptive) {
+  require(method == "ngram" || method == "mtp" || method == "eagle3",
+          "there is no method of drafting named '", method, "'");
   std::optional<DrafterOptions> drafter;
   if (method != "ngram")
-    drafter = {method == "mtp" ? DrafterKind::kMtp : DrafterKind::kEagle3, model.value_or("").string(), exact};
-  new (self) SpeculationOptions{num_speculative_tokens.value, unwrap(prompt_lookup_min), unwrap(prompt_lookup_max),
-                                std::move(drafter), adaptive};
+    drafter = {method == "mtp" ? DrafterKind::kMtp : DrafterKind::kEagle3, model.value_or("").string(),
+               exact};
+  new (self) SpeculationOptions{num_speculative_tokens.value, unwrap(prompt_lookup_min),
+                                unwrap(prompt_lookup_max), std::move(drafter), adaptive};
 }
 
 }  // namespace
@@ -131,7 +133,12 @@ ModelOptions to_model_options(const nb::kwargs& given) {
 void bind_options(nb::module_& module) {
   nb::class_<SpeculationOptions>(module, "SpeculationOptions")
       .def("__init__", construct_speculation, nb::kw_only(), "num_speculative_tokens"_a,
-           "prompt_lookup_min"_a = nb::none(), "prompt_lookup_max"_a = nb::none(), "method"_a = "ngram", "model"_a = nb::none(), "exact"_a = false, "adaptive"_a = true);
+           "prompt_lookup_min"_a = nb::none(), "prompt_lookup_max"_a = nb::none(), "method"_a = "ngram",
+           "model"_a = nb::none(), "exact"_a = false, "adaptive"_a = true,
+           nb::sig("def __init__(self, *, num_speculative_tokens: int, prompt_lookup_min: int | None = None, "
+                   "prompt_lookup_max: int | None = None, method: str = 'ngram', "
+                   "model: str | os.PathLike[str] | None = None, exact: bool = False, adaptive: bool = True) "
+                   "-> None"));
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def("__init__", construct_options, nb::sig("def __init__(self, **options: object) -> None"),
            "The table's engine options. None takes the default. `Engine` and `plan` check the values.");

@@ -45,7 +45,7 @@ class Configs:
         if speculation and speculation.model is not None:
             self._drafter = Configs(speculation.model, revision=speculation.revision)
         # The keywords of `_core.Model` that name the drafter, with any folder of its own.
-        self.drafter_options = (
+        self.drafter_options: dict[str, Any] = (
             {"speculative_config": speculation.for_core(self._drafter.folder if self._drafter else None)}
             if speculation
             else {}

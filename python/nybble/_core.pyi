@@ -22,7 +22,7 @@ class Error(Exception):
     """Every error that nybble raises. The message names the cause."""
 
 class SpeculationOptions:
-    def __init__(self, *, num_speculative_tokens: int, prompt_lookup_min: int | None = None, prompt_lookup_max: int | None = None, method: str = 'ngram', model: str | os.PathLike | None = None, exact: bool = False, adaptive: bool = True) -> None: ...
+    def __init__(self, *, num_speculative_tokens: int, prompt_lookup_min: int | None = None, prompt_lookup_max: int | None = None, method: str = 'ngram', model: str | os.PathLike[str] | None = None, exact: bool = False, adaptive: bool = True) -> None: ...
 
 class EngineOptions:
     def __init__(self, **options: object) -> None:

@@ -20,9 +20,9 @@ struct Step {
   int context;
 };
 
-constexpr Step kSteps[] = {{1, 1, 4096},   {1, 1, 131072}, {1, 1, 1048576}, {1, 4, 4096},
-                           {8, 1, 4096},   {16, 1, 4096},  {32, 1, 4096},   {48, 1, 4096},
-                           {64, 1, 4096},  {128, 1, 4096}, {1, 8192, 8192}};
+constexpr Step kSteps[] = {{1, 1, 4096},  {1, 1, 131072}, {1, 1, 1048576}, {1, 4, 4096},
+                           {8, 1, 4096},  {16, 1, 4096},  {32, 1, 4096},   {48, 1, 4096},
+                           {64, 1, 4096}, {128, 1, 4096}, {1, 8192, 8192}};
 
 // Random numbers, because zeros would let the GPU run cooler and so faster.
 Buffer make_cache(Device& device, LatentRow stored) {
@@ -30,7 +30,8 @@ Buffer make_cache(Device& device, LatentRow stored) {
   std::vector<uint8_t> pattern(kDistinctRows * stored.bytes());
   std::vector<float> values(stored.dimension);
   for (int64_t row = 0; row < kDistinctRows; ++row) {
-    for (int column = 0; column < stored.dimension; ++column) values[column] = 4 * random_unit(row, column) - 2;
+    for (int column = 0; column < stored.dimension; ++column)
+      values[column] = 4 * random_unit(row, column) - 2;
     stored.encode(values, &pattern[row * stored.bytes()]);
   }
   Buffer cache = device.allocate(kCacheRows * stored.bytes(), "the KV cache");
@@ -88,8 +89,8 @@ void time_step(Device& device, const Step& step, const LatentAttentionOp& op, co
   verify::Trial memory(device, count, DType::kBFloat16);
   const Tokens tokens(step, op);
   const RandomPages window(step, calls, kPageTokens, kPageTokens, memory);
-  const RandomPages entries(step, calls, kCompressedPageTokens, kCompressedPageTokens / std::max(op.shape.ratio, 1),
-                            memory);
+  const RandomPages entries(step, calls, kCompressedPageTokens,
+                            kCompressedPageTokens / std::max(op.shape.ratio, 1), memory);
   DeviceMatrix queries(device, DType::kBFloat16, count, int64_t{op.heads} * op.shape.dimension);
   const DeviceMatrix output(device, DType::kBFloat16, count, queries.view().columns);
   queries.randomize(1);
@@ -114,10 +115,11 @@ void time_step(Device& device, const Step& step, const LatentAttentionOp& op, co
       }
     });
     const bool is_planned = planned.plan().range_for(count).chosen().kernel == kernel.name;
-    std::printf("ratio %3d, %3d x %4d tokens, context %7d %8.1f us %4.0f TFLOP/s  %s%s\n", op.shape.ratio,
-                step.sequences, step.run, step.context, time.microseconds,
-                4.0 * static_cast<double>(tokens.rows_taken * queries.view().columns) / time.microseconds / 1e6,
-                std::string(kernel.name).c_str(), is_planned ? " (planned)" : "");
+    std::printf(
+        "ratio %3d, %3d x %4d tokens, context %7d %8.1f us %4.0f TFLOP/s  %s%s\n", op.shape.ratio,
+        step.sequences, step.run, step.context, time.microseconds,
+        4.0 * static_cast<double>(tokens.rows_taken * queries.view().columns) / time.microseconds / 1e6,
+        std::string(kernel.name).c_str(), is_planned ? " (planned)" : "");
   }
 }
 
@@ -127,11 +129,13 @@ void time_step(Device& device, const Step& step, const LatentAttentionOp& op, co
 // With the argument bf16, the cache is unrounded.
 int main(int count, char** words) try {
   using namespace nybble;
-  require(count == 1 || (count == 2 && words[1] == name_of(KvFormat::kBFloat16)), "usage: ", words[0], " [bf16]");
+  require(count == 1 || (count == 2 && words[1] == name_of(KvFormat::kBFloat16)), "usage: ", words[0],
+          " [bf16]");
   const auto device = open_device("cuda");
   LatentShape shape{512, 64, 128, 0, 0, count == 1 ? KvFormat::kFp8E4m3 : KvFormat::kBFloat16};
   const Buffer cache = bench::make_cache(*device, shape.row());
-  std::printf("%s, %d heads, %s\n", device->description().name.c_str(), bench::kHeads, shape.describe().c_str());
+  std::printf("%s, %d heads, %s\n", device->description().name.c_str(), bench::kHeads,
+              shape.describe().c_str());
   for (const int ratio : {0, kIndexedRatio, 128}) {
     shape.ratio = ratio;
     shape.index_dimension = shape.indexed() ? 128 : 0;

@@ -19,8 +19,8 @@ Element* DraftRunner::allocate(int64_t count) {
   return reinterpret_cast<Element*>(buffers_.back().get());
 }
 
-DraftRunner::DraftRunner(Device& device, const Executor& executor, StepLimits limits, int64_t page_table_stride,
-                         int32_t* draws, bool uses_graphs)
+DraftRunner::DraftRunner(Device& device, const Executor& executor, StepLimits limits,
+                         int64_t page_table_stride, int32_t* draws, bool uses_graphs)
     : device_(&device),
       executor_(&executor),
       limits_(limits),
@@ -136,7 +136,8 @@ void DraftRunner::queue_pass(int64_t rows, int64_t pass) const {
 
 const Graph& DraftRunner::first_body_graph(const StepView& step, bool drafts) {
   Graph& graph = first_bodies_[{step.input.tokens, step.input.has_drafts, drafts}];
-  if (!graph) graph = device_->capture([this, input = shifted(step), drafts] { queue_first_body(input, drafts); });
+  if (!graph)
+    graph = device_->capture([this, input = shifted(step), drafts] { queue_first_body(input, drafts); });
   return graph;
 }
 

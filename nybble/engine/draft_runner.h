@@ -19,9 +19,9 @@ struct DraftRecord {
 };
 
 // Runs a program's drafter after a step's draws, with no wait for the host. The first pass is over the step's
-// own rows and batch, with the tokens moved on by one: a row that drew takes its draw. That is right as far as
-// the first rejection, and the rows after it are written again before anything reads them. AcceptOp describes
-// the later passes.
+// own rows and batch, with the tokens moved on by one: a row that drew takes its draw. That is right as far
+// as the first rejection, and the rows after it are written again before anything reads them. AcceptOp
+// describes the later passes.
 class DraftRunner {
  public:
   // `draws` is device memory with room for the drafts (see StepLimits::draft_index). It must outlive the
@@ -71,8 +71,9 @@ class DraftRunner {
 
   Staging staging_;
   int64_t latest_passes_ = 0;
-  std::map<std::tuple<int64_t, bool, bool>, Graph> first_bodies_;  // by tokens, has_drafts, and whether it drafts
-  std::map<std::pair<int64_t, int64_t>, Graph> passes_;            // by rows and pass
+  std::map<std::tuple<int64_t, bool, bool>, Graph>
+      first_bodies_;                                     // by tokens, has_drafts, and whether it drafts
+  std::map<std::pair<int64_t, int64_t>, Graph> passes_;  // by rows and pass
   bool records_drafts_ = false;
   std::vector<DraftRecord> records_;
 };

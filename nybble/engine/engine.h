@@ -52,8 +52,8 @@ class Engine {
   // Replaces the drafter of an engine with a speculative_config. Null turns drafting off. The drafter is
   // called on the engine's thread.
   void use_drafter(std::shared_ptr<Drafter> drafter);
-  // Goes back to the model's own, which starts to measure its acceptance afresh. It drafts poorly for a request
-  // that it has missed a part of.
+  // Goes back to the model's own, which starts to measure its acceptance afresh. It drafts poorly for a
+  // request that it has missed a part of.
   void use_model_drafter(bool adaptive);
   // Keeps each token that the model's drafter makes from now on, with its logits, until they are taken.
   void record_drafts(bool is_on);

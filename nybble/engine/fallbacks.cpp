@@ -31,7 +31,8 @@ void add_unused_devices(Backend used, std::vector<std::string>& warnings) {
 // The worst loss to a kernel that the device has, but that declines the problem.
 std::optional<std::string> declined_kernel(const RolePlan& operation) {
   // decode_attention gives the same reasons.
-  if (operation.role.ends_with("rope_attention") || operation.role.ends_with("draft_attention")) return std::nullopt;
+  if (operation.role.ends_with("rope_attention") || operation.role.ends_with("draft_attention"))
+    return std::nullopt;
   // The only other kernel is for prompts, and prompt_delta_rule tells if that is lost.
   if (operation.role == "decode_delta_rule") return std::nullopt;
   std::optional<std::string> warning;

@@ -113,8 +113,9 @@ ExecutorOptions executor_options(const EngineOptions& options, const DeviceDescr
                                  const Model& model) {
   ExecutorOptions result = executor_options(options, device);
   const bool wants_drafter = options.speculative_config && options.speculative_config->drafter;
-  require(wants_drafter == model.program.drafter.has_value(), "the model was opened ", wants_drafter ? "without" : "with",
-          " a drafter, but speculative_config names ", wants_drafter ? "one" : "none");
+  require(wants_drafter == model.program.drafter.has_value(), "the model was opened ",
+          wants_drafter ? "without" : "with", " a drafter, but speculative_config names ",
+          wants_drafter ? "one" : "none");
   const KvFormat plain = device.backend == Backend::kReference ? KvFormat::kFloat32 : KvFormat::kBFloat16;
   const bool fp8 = model.asks_for_fp8_kv_cache || model.has_latent_cache;
   result.kv_format = parse_kv_format(options.kv_cache_dtype).value_or(fp8 ? KvFormat::kFp8E4m3 : plain);

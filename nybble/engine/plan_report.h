@@ -17,9 +17,9 @@ struct AssumedBuild {
 
 struct PlanQuestion {
   AssumedBuild build = {};
-  std::optional<int64_t> memory_bytes = {};    // in place of the device's own
-  bool with_free_memory_only = false;          // on a local device: leave out what other programs hold now
-  bool with_speed = false;                   
+  std::optional<int64_t> memory_bytes = {};  // in place of the device's own
+  bool with_free_memory_only = false;        // on a local device: leave out what other programs hold now
+  bool with_speed = false;
   std::optional<int64_t> context_tokens = {};  // by default a few usual lengths, and the longest
 };
 

@@ -20,8 +20,9 @@ struct LogitRows {
 
 // What the model's drafter needs of a step. It is empty if the runs have no DraftOrder.
 struct DraftView {
-  const int32_t* next_token_ids = nullptr;  // [tokens] in device memory; a negative one is a draw of this step
-  std::span<const DrawnRun> runs = {};      // the first `rows` draft, and the others only verify
+  const int32_t* next_token_ids =
+      nullptr;                          // [tokens] in device memory; a negative one is a draw of this step
+  std::span<const DrawnRun> runs = {};  // the first `rows` draft, and the others only verify
   const DrawnRun* device_runs = nullptr;
   int32_t rows = 0;
   int32_t passes = 0;

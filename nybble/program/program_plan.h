@@ -15,8 +15,8 @@ constexpr std::string_view kDrafterRole = "drafter_";
 
 // One distinct operation of a model. Layers that are alike share an entry.
 struct RolePlan {
-  std::string role;  // its place in the model: "qkv", "router", "head" ...
-  int64_t calls = 0;      // in one step, or in one pass of a drafter
+  std::string role;   // its place in the model: "qkv", "router", "head" ...
+  int64_t calls = 0;  // in one step, or in one pass of a drafter
   OperationPlan plan;
   int64_t bytes_per_decoded_token = 0;  // its share of ProgramPlan's
 

@@ -134,10 +134,11 @@ Typed<"nybble._reports.DecodeBenchmark"> bench_decode(const Model& model, const 
                                                       Integer context_tokens,
                                                       std::optional<Integer> output_tokens, bool profile,
                                                       const std::vector<Integer>& draft_lengths,
-                                                      Integer streams, bool mhc_apart, std::optional<double> acceptance_length,
+                                                      Integer streams, bool mhc_apart,
+                                                      std::optional<double> acceptance_length,
                                                       const ProgressCallback& progress) {
-  const bench::DecodeOptions options{engine,   context_tokens.value,  unwrap(output_tokens),
-                                     profile,  unwrap(draft_lengths), streams.value,
+  const bench::DecodeOptions options{engine,    context_tokens.value,  unwrap(output_tokens),
+                                     profile,   unwrap(draft_lengths), streams.value,
                                      mhc_apart, acceptance_length};
   const bench::DecodeResult measured = without_gil(
       [&] { return bench::benchmark_decode(model, options, to_progress(progress), check_signals); });

@@ -90,7 +90,8 @@ struct LatentCase {
     for (size_t index = 0; index < queries.values.size(); ++index)
       queries.values[index] *= std::ldexp(1.0F, static_cast<int>(index / op.shape.dimension % 7) - 3);
     for (int sequence = 0; sequence < std::ssize(runs); ++sequence) {
-      for (int token = 0; token < runs[sequence].tokens; ++token) add_token(sequence, runs[sequence].cached + token);
+      for (int token = 0; token < runs[sequence].tokens; ++token)
+        add_token(sequence, runs[sequence].cached + token);
     }
   }
 
@@ -133,7 +134,8 @@ HostMatrix run(Target<LatentAttentionOp> target, const LatentCase& problem) {
 class LatentAttention : public KernelTest<LatentAttentionOp> {
  protected:
   void expect_agreement(const LatentCase& problem) {
-    const HostMatrix& expected = shared_result([&] { return run(reference_target<LatentAttentionOp>(), problem); });
+    const HostMatrix& expected =
+        shared_result([&] { return run(reference_target<LatentAttentionOp>(), problem); });
     if (!admits(problem.op, problem.batch.tokens())) return;
     SCOPED_TRACE(concat(problem.op.describe(), ", ", problem.batch.describe()));
     EXPECT_TRUE(is_close(run(target(), problem), expected, tolerance(problem.op)));

@@ -81,8 +81,7 @@ void FakeRunner::forward(std::span<const SequenceRun> runs) {
   for (const SequenceRun& run : runs) {
     run_lengths.push_back(std::ssize(run.tokens));
     for (int64_t position = run.first_position; const int32_t token : run.tokens) {
-      for (size_t table = 0; table < run.tables.size(); ++table)
-        row(run, table, position) = resolve(token);
+      for (size_t table = 0; table < run.tables.size(); ++table) row(run, table, position) = resolve(token);
       ++position;
     }
   }
@@ -95,7 +94,8 @@ void FakeRunner::forward(std::span<const SequenceRun> runs) {
       step.scored.tokens.push_back(token);
       step.scored.reports.push_back({score(std::span(history).first(++length), token)});
     }
-    if (run.drafting) ordered_.push_back({run, {run.tables.begin(), run.tables.end()}, history, pending_.size()});
+    if (run.drafting)
+      ordered_.push_back({run, {run.tables.begin(), run.tables.end()}, history, pending_.size()});
     for (auto end = history.end() - std::ssize(run.draws); const SamplingRow& sampling : run.draws) {
       pending_.push_back({{history.begin(), ++end}, sampling.seed});
     }
@@ -157,10 +157,13 @@ void FakeRunner::draft(const SequenceRun& run, std::vector<int32_t> tokens, int6
     for (size_t table = 0; table < run.tables.size(); ++table) {
       if (place > 0) drafter_row(run, table, last) = tokens.back();
       const int64_t window = layout_.tables()[table].window;
-      for (int64_t position = window == 0 ? 0 : std::max<int64_t>(last - window + 1, 0); position <= last; ++position)
-        require(drafter_row(run, table, position) == tokens[position + 1], "the drafter has a stale row at ", position);
+      for (int64_t position = window == 0 ? 0 : std::max<int64_t>(last - window + 1, 0); position <= last;
+           ++position)
+        require(drafter_row(run, table, position) == tokens[position + 1], "the drafter has a stale row at ",
+                position);
     }
-    const int32_t token = draw(tokens, random_bits(run.drafting.value().sampling.seed, tokens.size()), {}, {}, {});
+    const int32_t token =
+        draw(tokens, random_bits(run.drafting.value().sampling.seed, tokens.size()), {}, {}, {});
     tokens.push_back(hash(tokens, 1) % wrong_draft_period == 0 ? (token + 1) % kFakeVocabulary : token);
     drafts_.at(limits.draft_index(row, place) - limits.draws()) = tokens.back();
   }

@@ -34,8 +34,8 @@ class FakeRunner : public Runner {
   StepResult wait() override;
 
   std::vector<int64_t> run_lengths;  // of the last step
-  StepLimits limits;  // for the drafter
-  uint64_t wrong_draft_period = 5;  // one drafted token in so many is spoilt
+  StepLimits limits;                 // for the drafter
+  uint64_t wrong_draft_period = 5;   // one drafted token in so many is spoilt
   std::optional<int32_t> forced_token;
   std::optional<int64_t> first_bad_draw;  // of each step: from it on, logits are not finite
   std::atomic<bool> fails = false;

@@ -47,8 +47,8 @@ struct RowSearch {
   int page;
 };
 
-// The rows that LatentAttentionOp::row_taken() gives a token. Only choose() reads what a kernel wrote, and only
-// if the token selects().
+// The rows that LatentAttentionOp::row_taken() gives a token. Only choose() reads what a kernel wrote, and
+// only if the token selects().
 class TokenRows {
  public:
   __device__ TokenRows(const LatentParameters& parameters, int token)
@@ -58,7 +58,9 @@ class TokenRows {
         position_(parameters.arguments.batch.positions[token]) {}
 
   __device__ int position() const { return position_; }
-  __device__ bool selects() const { return parameters_->op.shape.indexed() && visible() > parameters_->op.top_k; }
+  __device__ bool selects() const {
+    return parameters_->op.shape.indexed() && visible() > parameters_->op.top_k;
+  }
   __device__ int count() const { return entries() + min(position_ + 1, parameters_->op.shape.window); }
 
   // Past the last row it finds that one again, so that a round holds nothing that was never written.
@@ -69,7 +71,8 @@ class TokenRows {
 
   __device__ RowSearch find_page(RowSearch search) const {
     const PagedRows& rows = rows_of(search);
-    search.page = rows.page_table[int64_t{sequence_} * rows.page_table_stride + (search.index >> shift_of(search))];
+    search.page =
+        rows.page_table[int64_t{sequence_} * rows.page_table_stride + (search.index >> shift_of(search))];
     return search;
   }
 
@@ -139,7 +142,8 @@ struct alignas(8) LatentTally {
 template <int kGroups>
 __device__ void scale_heads(float (&sums)[kGroups][4], float2 factors) {
 #pragma unroll
-  for (int index = 0; index < 4 * kGroups; ++index) sums[index / 4][index % 4] *= index % 4 < 2 ? factors.x : factors.y;
+  for (int index = 0; index < 4 * kGroups; ++index)
+    sums[index / 4][index % 4] *= index % 4 < 2 ? factors.x : factors.y;
 }
 
 }  // namespace nybble::cuda

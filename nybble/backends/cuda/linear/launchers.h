@@ -34,15 +34,24 @@ struct NormStripShape {
   }
 };
 
-// Once one token's rings hold the whole strip, more warps only make the block wait longer for room to start.
 inline int linear_strip_warps(const WeightShape& shape, int64_t blocks, int tokens,
                               const DeviceDescription& device) {
   // Expanding FP8 keeps a warp busy for long enough that long strips need more of them.
   const bool crowds =
       tokens == 1 && shape.format == WeightFormat::kFp8 && StripGeometry::of(shape).tiles >= 64;
   const int warps = warps_per_strip(shape, blocks, tokens, device, crowds ? 32 : 24);
-  const int enough = ceil_div(StripGeometry::of(shape).tiles, strip_stages(shape.format));
-  return tokens == 1 ? std::min(warps, std::max(enough, kFewestStripWarps)) : warps;
+  if (tokens == 1) {
+    // Once the rings hold the whole strip, more warps only make the block wait longer for room to start.
+    const int enough = ceil_div(StripGeometry::of(shape).tiles, strip_stages(shape.format));
+    return std::min(warps, std::max(enough, kFewestStripWarps));
+  }
+  if (!is_quantized(shape.format) || blocks <= 4 * int64_t{device.processors}) return warps;
+  // Several tokens' rings are so large that a multiprocessor has room for few. Narrower blocks all start at
+  // once or, in several waves, keep their rings full for longer.
+  constexpr int64_t kResidentWarps = 22;
+  const int64_t fewest = is_fp4(shape.format) ? 2 : 3;
+  return static_cast<int>(
+      std::min<int64_t>(warps, std::max(fewest, kResidentWarps * device.processors / blocks)));
 }
 
 // Stages for several tokens are large. Without those that a warp would not use, more blocks run in one wave.

@@ -113,6 +113,8 @@ class StripProduct {
   static constexpr int kTileBytes = tile_bytes(Tile::kFormat);
   static constexpr int kStageBytes = kRingBytes / kStages;
   static constexpr int kCopyPasses = ceil_div(kTokens, 4);
+  // Every block reads the same few lines, and for several tokens the slices of L2 that hold them fall behind.
+  static constexpr bool kCachesInput = kTokens > 1;
 
   // B operands, for two steps each.
   struct InputOperands {
@@ -164,8 +166,8 @@ class StripProduct {
 #pragma unroll
     for (int pass = 0; pass < kCopyPasses; ++pass) {
       if (copied_token(pass) < tokens) {
-        ptx::copy_16_or_zero(input_address(copied_token(pass), lane_index() % 8) + stage, next_input_[pass],
-                             column_ < weight_.geometry.columns);
+        ptx::copy_16_or_zero<kCachesInput>(input_address(copied_token(pass), lane_index() % 8) + stage,
+                                           next_input_[pass], column_ < weight_.geometry.columns);
       }
       next_input_[pass] += kTileColumns;
     }

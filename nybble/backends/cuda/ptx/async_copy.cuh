@@ -25,10 +25,17 @@ __device__ inline void copy_4(SharedAddress target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
-// Writes zeros, and leaves `source` unread, unless `valid`.
+// Writes zeros, and leaves `source` unread, unless `valid`. L1 is for what a multiprocessor reads many times.
+template <bool kThroughL1 = false>
 __device__ inline void copy_16_or_zero(SharedAddress target, const void* source, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid ? 16 : 0)
-               : "memory");
+  const int bytes = valid ? 16 : 0;
+  if constexpr (kThroughL1) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
+                 : "memory");
+  }
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -41,6 +48,7 @@ __device__ inline void wait_for_copies() {
 
 #else
 
+template <bool kThroughL1 = false>
 __device__ inline void copy_16_or_zero(SharedAddress target, const void* source, bool valid) {
   const uint4 words = valid ? __ldcg(static_cast<const uint4*>(source)) : uint4{};
   asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(target), "r"(words.x), "r"(words.y),

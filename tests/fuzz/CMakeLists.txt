@@ -19,7 +19,8 @@ add_link_options(-Wl,--gc-sections,-z,start-stop-gc ${SANITIZERS})
 
 file(GLOB SOURCES CONFIGURE_DEPENDS
      ${ROOT}/nybble/checkpoint/*.cpp ${ROOT}/nybble/models/*.cpp ${ROOT}/nybble/models/families/*.cpp
-     ${ROOT}/nybble/models/blocks/*.cpp ${ROOT}/nybble/models/outline/*.cpp ${ROOT}/nybble/core/byte_size.cpp
+     ${ROOT}/nybble/models/blocks/*.cpp ${ROOT}/nybble/models/drafters/*.cpp ${ROOT}/nybble/models/outline/*.cpp
+     ${ROOT}/nybble/core/byte_size.cpp ${ROOT}/nybble/ops/latent.cpp
      ${ROOT}/nybble/formats/*weight*.cpp ${ROOT}/nybble/formats/kv_format.cpp ${ROOT}/nybble/ops/attention.cpp
      ${ROOT}/nybble/layers/weight_stack.cpp ${ROOT}/nybble/program/fusion.cpp ${ROOT}/nybble/program/products.cpp
      ${ROOT}/nybble/program/program.cpp)

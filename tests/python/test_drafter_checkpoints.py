@@ -184,6 +184,14 @@ def test_a_quantised_head_and_the_embedding_are_held_once():
     assert drafting["weight_bytes"] - plain["weight_bytes"] == pytest.approx(845e6, rel=0.05)
 
 
+def test_a_drafter_neither_meets_nor_fails_a_request_for_quantised_activations(target):
+    options = {"activations": "fp8", "speculative_config": MTP | {"method": "eagle3"}}
+    with pytest.raises(nybble.Error, match="no layer can take them"):
+        Planner.open(target[1], "h100", **options).for_engine()
+    warnings = Planner.open("gpt-oss-20b", "h100", **options).for_engine()["warnings"]
+    assert not any("activations stay in 16 bits" in warning for warning in warnings)
+
+
 def test_published_eagle3_configs(shared_dir):
     head = shared_dir / "configs/SpecForge--gpt-oss-20B-eagle3"
     generated = drafter_products("gpt-oss-20b", MTP | {"method": "eagle3"})

@@ -1,11 +1,12 @@
 """Each drafter's logits, as the engine makes them while it generates, against torch in float32."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
 
-from checkpoints import TOKENS, load, make_checkpoint
+from checkpoints import TOKENS, VOCABULARY, load, make_checkpoint
 from checkpoints.deepseek_v4 import GPU_SIZES, as_trained
 from checkpoints.exports import save
 from drafters.comparing import record_drafts
@@ -134,6 +135,33 @@ def test_deepseek_v4_mtp_rounds_as_it_was_trained(deepseek_v4, device):
 def test_eagle3(eagle3, device, name):
     folder, config, oracle = eagle3(name)
     record_drafts(folder, device, config, oracle).assert_agree(device)
+
+
+def _first_draft(llm, prompt):
+    """Its logits, and how much of the prompt was cached."""
+    engine = llm._generator.engine
+    engine.record_drafts(True)
+    before = engine.statistics()["cached_prompt_tokens"]
+    llm.generate(prompt, max_tokens=3, temperature=0, ignore_eos=True)
+    return engine.take_drafts()[0]["logits"], engine.statistics()["cached_prompt_tokens"] - before
+
+
+@pytest.mark.parametrize(("name", "page"), [("DeepSeek-V4", 128), ("four states and a window", 16)])
+def test_a_prefix_hit_brings_a_drafters_window(deepseek_v4, eagle3, name, page):
+    """The drafter's last row of a page took the token after the page."""
+    folder, config = (deepseek_v4("deepseek", "cpu")[0], MTP) if page == 128 else eagle3(name)[:2]
+    config = config | {"num_speculative_tokens": 1, "adaptive": False}
+    cold, warm = (
+        load(folder, "cpu", max_model_len=256, speculative_config=config, enable_prefix_caching=caches)
+        for caches in (False, True)
+    )
+    text = list(itertools.islice(itertools.cycle(TOKENS), page + 2))
+    _first_draft(warm, text)
+    for shared, cached in [(page + 1, page), (page, 0)]:
+        prompt = [*text[:shared], (text[shared] + 1) % VOCABULARY, text[0]]
+        logits, hit = _first_draft(warm, prompt)
+        assert hit == cached
+        np.testing.assert_allclose(logits, _first_draft(cold, prompt)[0], atol=1e-2)
 
 
 def test_unfused(eagle3, fast_device):

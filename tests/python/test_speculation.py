@@ -51,6 +51,10 @@ def test_a_bad_config_is_refused(pristine_chat_model, config, message):
         nybble.LLM(pristine_chat_model, device="cpu", speculative_config=config)
 
 
+def _logprobs(choice):
+    return [token.logprob for token in choice.logprobs or []]
+
+
 @pytest.fixture(scope="module")
 def with_and_without_a_head(pristine_chat_model):
     configs = (HEAD | {"adaptive": False}, None)
@@ -65,6 +69,7 @@ def with_and_without_a_head(pristine_chat_model):
     [
         {"top_k": 200, "top_p": 0.95, "logprobs": 2},
         {"stop": list("aeiou"), "min_tokens": 9},
+        {"n": 3, "max_tokens": 20},
         {"repetition_penalty": 2, "frequency_penalty": 1, "bad_words": ["ab"]},
         {"structured_outputs": {"regex": "[ -~]{40}"}},
     ],
@@ -75,8 +80,11 @@ def test_a_head_changes_no_seeded_reply(with_and_without_a_head, settings):
     before = drafting._generator.engine.statistics()
     sampling = {"temperature": 4, "seed": 2, "max_tokens": 60, **settings}
     replies = [llm.generate(["Hello", "Why?"], **sampling) for llm in (drafting, plain)]
-    for actual, expected in zip(*replies, strict=True):
+    choices = [[choice for reply in each for choice in reply.outputs] for each in replies]
+    for actual, expected in zip(*choices, strict=True):
         assert (actual.text, actual.token_ids) == (expected.text, expected.token_ids)
+        assert actual.finish_reason == expected.finish_reason
+        assert _logprobs(actual) == pytest.approx(_logprobs(expected), abs=1e-3)
     after = drafting._generator.engine.statistics()
     accepted = sum(after["accepted_tokens"]) - sum(before["accepted_tokens"])
     assert 0 < accepted < after["draft_tokens"] - before["draft_tokens"]
@@ -119,6 +127,21 @@ def test_serve_counts_accepted_tokens(pristine_chat_model):
         assert server.json("/v1/completions", body)["usage"]["completion_tokens"] == 8
         names = ["drafts", "draft_tokens", "accepted_tokens", "accepted_tokens_per_pos"]
         assert [server.metric(f"vllm:spec_decode_num_{name}_total") for name in names] == [2, 5, 5, 5]
+
+
+def test_serve_drafts_with_a_head(pristine_chat_model, with_and_without_a_head):
+    sampling = {"temperature": 2, "seed": 2, "max_tokens": 40, "ignore_eos": True}
+    prompt = list(range(40))
+    expected = with_and_without_a_head[1].generate(prompt, **sampling).text
+    head = ("--speculative-config", json.dumps(HEAD | {"adaptive": False}))
+    with serve(pristine_chat_model, "--device", "cpu", "--load-format", "dummy", *head) as server:
+        body = {"prompt": prompt, **sampling}
+        events = server.stream("/v1/completions", body)
+        assert "".join(event["choices"][0]["text"] for event in events) == expected
+        again = server.json("/v1/completions", body)
+        assert again["choices"][0]["text"] == expected
+        assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
+        assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
 
 
 def test_bench_decode_times_verify_steps(pristine_chat_model, fast_device):

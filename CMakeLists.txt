@@ -26,7 +26,7 @@ include(cmake/cuda.cmake)
 include(cmake/library.cmake)
 
 # Each layer includes only those that its USES name, and theirs in turn.
-foreach(layer core formats ops plan backends layers verify checkpoint state scheduling program models engine bench)
+foreach(layer core formats ops plan backends parallel layers verify checkpoint state scheduling program models engine bench)
   add_subdirectory(nybble/${layer})
 endforeach()
 

@@ -11,6 +11,6 @@ function(nybble_test name)
   add_test(NAME ${name} COMMAND test_${name})
 endfunction()
 
-foreach(layer core formats plan backends layers verify checkpoint models scheduling engine bench)
+foreach(layer core formats plan backends parallel layers verify checkpoint models scheduling engine bench)
   add_subdirectory(${layer})
 endforeach()

@@ -127,8 +127,9 @@ std::optional<RoutingHealth> measure_routing(Engine& engine, const Streams& stre
       experts_per_window(history, window);
   for (const auto& layer : history) {
     const MoeOp* op = layer.first.first;
-    health.expert_bytes_per_step +=
-        (health.experts_per_step + (op->shared_expert ? 1 : 0)) * static_cast<double>(op->bytes_per_expert());
+    const double held = static_cast<double>(op->routed_experts()) / static_cast<double>(op->router_experts());
+    health.expert_bytes_per_step += (held * health.experts_per_step + (op->shared_expert ? 1 : 0)) *
+                                    static_cast<double>(op->bytes_per_expert());
   }
   return health;
 }

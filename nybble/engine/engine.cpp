@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "nybble/core/byte_size.h"
-#include "nybble/engine/checked_device.h"
 #include "nybble/engine/fallbacks.h"
 #include "nybble/engine/step_cost.h"
 
@@ -19,56 +18,46 @@ std::unique_ptr<Device> check_and_open(const EngineOptions& options, const Model
   return open_device(options.device);
 }
 
-StepLimits within_budget(StepLimits limits, const MemoryBudget& budget) {
-  limits.tokens = budget.step_tokens;
-  limits.sequences = budget.sequences;
-  return limits;
-}
-
 }  // namespace
 
-Engine::Engine(Model model, const EngineOptions& options, const Progress& progress)
-    : Engine(check_and_open(options, model), std::move(model), options, progress) {}
+Engine::Engine(Model model, const EngineOptions& options, const Progress& progress,
+               std::shared_ptr<Group> group)
+    : Engine(check_and_open(options, model), std::move(model), options, progress, std::move(group)) {}
 
 Engine::Engine(std::unique_ptr<Device> device, Model&& model, const EngineOptions& options,
-               const Progress& progress)
-    : device_(std::move(device)),
-      description_(checked_device(
-          device_->description(),
-          [&](const DeviceDescription& candidate) { return plan_program(model, options, candidate); })),
+               const Progress& progress, std::shared_ptr<Group> group)
+    : group_(group ? std::move(group) : std::make_shared<Group>()),
       model_report_{.architecture = model.architecture,
                     .checkpoint_bytes = model.checkpoint_bytes,
                     .warnings = model.warnings,
-                    .max_positions = model.max_positions},
+                    .max_positions = model.max_positions,
+                    .ranks = model.shard.ranks},
       rules_{.vocabulary = model.vocabulary, .end_tokens = model.end_tokens},
-      executor_(std::move(model.program), description_, executor_options(options, description_, model)),
-      budget_(budget_memory(executor_.plan(), model.max_positions, options, description_,
-                            device_->free_memory())),
-      limits_(within_budget(step_limits(options, description_), budget_)),
-      pools_(executor_.plan().state, budget_.capacity),
-      scheduler_({limits_, rules_.vocabulary, options.enable_prefix_caching, rules_.end_tokens,
-                  budget_.max_model_len},
+      rank_(std::make_unique<Rank>(std::move(device), std::move(model), options, *group_, progress)),
+      pools_(executor().plan().state, rank_->budget().capacity),
+      scheduler_({rank_->limits(), rules_.vocabulary, options.enable_prefix_caching, rules_.end_tokens,
+                  max_model_len()},
                  pools_),
-      runner_(
-          *device_, executor_,
-          {.limits = limits_, .max_model_len = budget_.max_model_len, .use_graphs = !options.enforce_eager}),
-      warnings_(fallback_warnings(options, description_, executor_.plan())),
+      warnings_(fallback_warnings(options, rank_->description(), executor().plan())),
       process_(getpid()) {
-  warnings_.insert(warnings_.end(), budget_.warnings.begin(), budget_.warnings.end());
-  rules_.max_model_len = budget_.max_model_len;
-  executor_.load(*device_, budget_.capacity, model.release, progress);
-  if (executor_.has_drafter()) {
+  warnings_.insert(warnings_.end(), rank_->budget().warnings.begin(), rank_->budget().warnings.end());
+  rules_.max_model_len = max_model_len();
+  if (executor().has_drafter()) {
     scheduler_.use_model_drafter(
         draft_policy(options.speculative_config.value_or(SpeculationOptions{}).adaptive));
   } else {
     scheduler_.use_drafter(make_drafter(options));
   }
-  loop_ = std::make_unique<EngineLoop>(scheduler_, runner_);
+  loop_ = std::make_unique<EngineLoop>(scheduler_, rank_->runner());
+  on_group_end_.emplace(group_->ending(), [this] { loop_->ask_to_stop(group_->reason()); });
 }
 
-// A forked child has no thread to stop, and would wait for it for ever.
+// A forked child has no threads to stop, and would wait for them for ever.
 Engine::~Engine() {
-  if (is_forked()) std::ignore = loop_.release();
+  stop();
+  if (!is_forked()) return;
+  std::ignore = loop_.release();
+  if (group_->ranks() > 1) std::ignore = rank_.release();
 }
 
 EngineLoop& Engine::loop() const {
@@ -84,7 +73,9 @@ void Engine::cancel(RequestId request) {
 }
 
 void Engine::stop() {
-  if (!is_forked()) loop_->stop();
+  if (is_forked()) return;
+  loop_->stop();
+  group_->dismiss("it was shut down");
 }
 
 std::vector<RequestId> Engine::add_requests(std::span<const Prompt> prompts) {
@@ -106,15 +97,15 @@ std::vector<float> Engine::logits(std::span<const int64_t> token_ids, const Prog
   loop().between_steps([&] {
     scheduler_.make_room(count);
     SequenceState state(pools_, {}, {});
-    for (int64_t first = 0; first < count; first += limits_.tokens) {
-      const int64_t end = std::min(first + limits_.tokens, count);
+    for (int64_t first = 0; first < count; first += rank_->limits().tokens) {
+      const int64_t end = std::min(first + rank_->limits().tokens, count);
       state.slide_to(first);
       state.grow({end, end});
       const SequenceRun run{.tokens = std::span(tokens).subspan(first, end - first),
                             .first_position = first,
                             .tables = state.tables(),
                             .slot = state.begin_run(first, end, /*has_draft=*/false)};
-      runner_.run_for_logits(run, &values[first * rules_.vocabulary]);
+      rank_->runner().run_for_logits(run, &values[first * rules_.vocabulary]);
       state.finish_run();
       if (progress) progress(run.end_position(), count);
     }
@@ -123,7 +114,7 @@ std::vector<float> Engine::logits(std::span<const int64_t> token_ids, const Prog
 }
 
 void Engine::warm_up() {
-  loop().between_steps([&] { runner_.warm_up(); });
+  loop().between_steps([&] { rank_->runner().warm_up(); });
 }
 
 void Engine::reset_prefix_cache() {
@@ -131,16 +122,17 @@ void Engine::reset_prefix_cache() {
 }
 
 void Engine::observe(StepObservers observers) {
-  loop().between_steps([&] { runner_.observe(std::move(observers)); });
+  loop().between_steps([&] { rank_->runner().observe(std::move(observers)); });
 }
 
 void Engine::use_drafter(std::shared_ptr<Drafter> drafter) {
-  require(!drafter || limits_.draft_tokens > 0, "a drafter needs an engine with a speculative_config");
+  require(!drafter || rank_->limits().draft_tokens > 0,
+          "a drafter needs an engine with a speculative_config");
   loop().between_steps([&] { scheduler_.use_drafter(std::move(drafter)); });
 }
 
 void Engine::use_model_drafter(bool adaptive) {
-  require(executor_.has_drafter(), "the model has no drafter of its own");
+  require(executor().has_drafter(), "the model has no drafter of its own");
   loop().between_steps([&] {
     pools_.forget_prefixes();  // they may lack the drafter's rows
     scheduler_.use_model_drafter(draft_policy(adaptive));
@@ -148,31 +140,31 @@ void Engine::use_model_drafter(bool adaptive) {
 }
 
 void Engine::record_drafts(bool is_on) {
-  loop().between_steps([&] { runner_.drafter().record(is_on); });
+  loop().between_steps([&] { rank_->runner().drafter().record(is_on); });
 }
 
 std::vector<DraftRecord> Engine::take_drafts() {
   std::vector<DraftRecord> records;
-  loop().between_steps([&] { records = runner_.drafter().take_records(); });
+  loop().between_steps([&] { records = rank_->runner().drafter().take_records(); });
   return records;
 }
 
 DraftPolicy Engine::draft_policy(bool adaptive) const {
-  if (!adaptive) return DraftPolicy(limits_.draft_tokens);
-  return DraftPolicy(limits_.draft_tokens, [this](int64_t sequences, int64_t draft_tokens) {
-    return drafting_step_microseconds(executor_, sequences, draft_tokens);
+  if (!adaptive) return DraftPolicy(rank_->limits().draft_tokens);
+  return DraftPolicy(rank_->limits().draft_tokens, [this](int64_t sequences, int64_t draft_tokens) {
+    return drafting_step_microseconds(executor(), sequences, draft_tokens);
   });
 }
 
 PlanReport Engine::plan() const {
   PlanReport report = model_report_;
-  report.device = description_;
-  report.program = executor_.plan();
+  report.device = rank_->description();
+  report.program = executor().plan();
   report.fits = true;
-  report.max_model_len = budget_.max_model_len;
-  report.memory_note = budget_.note();
-  report.capacity = budget_.capacity;
-  report.sequences = budget_.sequences;
+  report.max_model_len = rank_->budget().max_model_len;
+  report.memory_note = rank_->budget().note();
+  report.capacity = rank_->budget().capacity;
+  report.sequences = rank_->budget().sequences;
   report.warnings.insert(report.warnings.end(), warnings_.begin(), warnings_.end());
   return report;
 }

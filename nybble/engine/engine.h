@@ -7,9 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "nybble/engine/memory_budget.h"
 #include "nybble/engine/plan_report.h"
-#include "nybble/engine/step_runner.h"
+#include "nybble/engine/rank.h"
 #include "nybble/scheduling/engine_loop.h"
 
 namespace nybble {
@@ -24,10 +23,13 @@ struct Prompt {
 class Engine {
  public:
   // Checks the options and the memory, and only then reads weights. `progress` counts their bytes.
-  Engine(Model model, const EngineOptions& options, const Progress& progress = {});
+  // The first rank's share of a model needs the `group` that it leads. Without one, that share runs alone,
+  // which serves only to time it.
+  Engine(Model model, const EngineOptions& options, const Progress& progress = {},
+         std::shared_ptr<Group> group = {});
   // On `device`, whatever the options name.
   Engine(std::unique_ptr<Device> device, Model&& model, const EngineOptions& options,
-         const Progress& progress = {});
+         const Progress& progress = {}, std::shared_ptr<Group> group = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();
@@ -60,9 +62,9 @@ class Engine {
   std::vector<DraftRecord> take_drafts();
 
   // Only for use while no request is open.
-  [[nodiscard]] Device& device() const { return *device_; }
-  [[nodiscard]] const Executor& executor() const { return executor_; }
-  [[nodiscard]] int64_t max_model_len() const { return budget_.max_model_len; }
+  [[nodiscard]] Device& device() const { return rank_->device(); }
+  [[nodiscard]] const Executor& executor() const { return rank_->executor(); }
+  [[nodiscard]] int64_t max_model_len() const { return rank_->budget().max_model_len; }
   [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
   [[nodiscard]] PlanReport plan() const;
 
@@ -70,19 +72,16 @@ class Engine {
   [[nodiscard]] bool is_forked() const;
   [[nodiscard]] DraftPolicy draft_policy(bool adaptive) const;
 
-  std::unique_ptr<Device> device_;  // first, because its memory must be freed before it is
-  DeviceDescription description_;   // with any kernels that failed their check
-  PlanReport model_report_;         // what only the model knows
+  std::shared_ptr<Group> group_;
+  PlanReport model_report_;  // what only the model knows
   RequestRules rules_;
-  Executor executor_;
-  MemoryBudget budget_;
-  StepLimits limits_;
+  std::unique_ptr<Rank> rank_;
   StatePools pools_;
   Scheduler scheduler_;
-  StepRunner runner_;
   std::vector<std::string> warnings_;
   pid_t process_;
-  std::unique_ptr<EngineLoop> loop_;  // last, because it must stop before the rest goes
+  std::unique_ptr<EngineLoop> loop_;  // it must stop before the rest goes
+  std::optional<std::stop_callback<std::function<void()>>> on_group_end_;
 };
 
 }  // namespace nybble

@@ -18,6 +18,11 @@ struct MemoryBudget {
   [[nodiscard]] std::optional<std::string> note() const;
 };
 
+// Each GPU has its own memory, but the host's ranks share theirs.
+inline int64_t free_for_each_rank(int64_t free_bytes, int64_t ranks, const DeviceDescription& device) {
+  return device.backend == Backend::kCuda ? free_bytes : free_bytes / ranks;
+}
+
 // The share of `free_bytes` that the engine may take.
 int64_t usable_bytes(const EngineOptions& options, int64_t free_bytes, const DeviceDescription& device = {});
 

@@ -29,6 +29,11 @@ struct CountMember {
   std::optional<int64_t> ModelOptions::*member;
 };
 
+// A flag for ModelOptions. It is off by default.
+struct SwitchMember {
+  bool ModelOptions::*member;
+};
+
 // Text that says which files to load. It is spent before a model is opened, so no struct holds it.
 struct SourceOption {
   OptionValue default_value = {};
@@ -39,7 +44,8 @@ using OptionMember =
     std::variant<bool EngineOptions::*, int64_t EngineOptions::*, std::optional<int64_t> EngineOptions::*,
                  double EngineOptions::*, std::string EngineOptions::*,
                  decltype(EngineOptions::kernels) EngineOptions::*,
-                 std::optional<SpeculationOptions> EngineOptions::*, FormatMember, CountMember, SourceOption>;
+                 std::optional<SpeculationOptions> EngineOptions::*, FormatMember, CountMember, SwitchMember,
+                 SourceOption>;
 
 // An integer may equal `least`; any other number must be above it.
 struct OptionRange {

@@ -129,9 +129,11 @@ PlanReport plan_model(const Model& model, const EngineOptions& options, const Pl
                     .checkpoint_bytes = model.checkpoint_bytes,
                     .warnings = model.warnings,
                     .max_positions = model.max_positions,
-                    .context_tokens = question.context_tokens};
+                    .context_tokens = question.context_tokens,
+                    .ranks = model.shard.ranks};
   const auto plan_for = [&](const DeviceDescription& device) { return plan_program(model, options, device); };
-  const int64_t free_bytes = describe_target(options.device, question, plan_for, report);
+  const int64_t all_free = describe_target(options.device, question, plan_for, report);
+  const int64_t free_bytes = free_for_each_rank(all_free, report.ranks, report.device);
   report.free_bytes = free_bytes;
   const Executor executor(model.program, report.device, executor_options(options, report.device, model));
   report.program = executor.plan();

@@ -53,6 +53,7 @@ struct PlanReport {
   // One stream's step, apart from reading the KV cache. Only a GPU's kernels have costs that predict it.
   std::optional<double> step_microseconds = {};
   std::optional<int64_t> context_tokens = {};  // the question's
+  int64_t ranks = 1;                           // if there are several, all else is of one of them
 
   // One stream's, if nothing took time but reading the weights and `context` tokens of the KV cache, and
   // reading and writing its slot.

@@ -30,9 +30,10 @@ SampledTokens StepRunner::SamplerOutput::download(const LogitRows& rows) {
 }
 
 // The CPU gains nothing from overlap or padding. The reference device has both, so that tests need no GPU.
-StepRunner::StepRunner(Device& device, const Executor& executor, const RunnerOptions& options)
+StepRunner::StepRunner(Device& device, const Executor& executor, Group& group, const RunnerOptions& options)
     : device_(&device),
       executor_(&executor),
+      group_(&group),
       options_(options),
       acts_as_gpu_(device.description().backend != Backend::kCpu),
       metadata_(device, executor.plan().state, options.limits, options.max_model_len),
@@ -49,7 +50,43 @@ DraftRunner& StepRunner::drafter() {
   return *drafter_;
 }
 
+void StepRunner::observe(StepObservers observers) {
+  require(group_->ranks() == 1, "the steps of several ranks cannot be observed");
+  observers_ = std::move(observers);
+}
+
+void StepRunner::lead(StepOrder order, std::span<const SequenceRun> runs) {
+  if (group_->leads() && group_->ranks() > 1) send_order(*group_, order, runs);
+}
+
+// The leader's draws replace this rank's, so it needs no adjustments.
+void StepRunner::follow() {
+  while (true) {
+    const ReceivedOrder received(*group_);
+    switch (received.order()) {
+      case StepOrder::kForward:
+        forward(received.runs());
+        break;
+      case StepOrder::kSample:
+        sample({});
+        while (open_steps_.size() > 1) wait();
+        break;
+      case StepOrder::kScore:
+        for_scored_logits([](int64_t, const MatrixView&) {});
+        device_->queue_fence()();
+        break;
+      case StepOrder::kCaptureDrafter:
+        drafter().capture_for(step_);
+        break;
+      case StepOrder::kCapturePasses:
+        drafter().capture_passes();
+        break;
+    }
+  }
+}
+
 void StepRunner::forward(std::span<const SequenceRun> runs) {
+  lead(StepOrder::kForward, runs);
   if (runs.front().drafting && std::ranges::any_of(runs, &SequenceRun::has_draft))
     await_drafts_ = drafter().download_drafts();
   const std::optional<int64_t> size = graph_size(runs);
@@ -58,6 +95,7 @@ void StepRunner::forward(std::span<const SequenceRun> runs) {
 }
 
 void StepRunner::sample(std::span<const DrawAdjustment> adjustments) {
+  lead(StepOrder::kSample);
   if (step_.draws.count > 0) {
     SampleOp::Arguments arguments{.logits = executor_->logits(step_.draws.count),
                                   .rows = step_.draws.sampling,
@@ -87,6 +125,7 @@ StepResult StepRunner::wait() {
   const OpenStep step = std::move(open_steps_.front());
   open_steps_.pop_front();
   step.fence();
+  group_->check();
   if (observers_.finished) observers_.finished();
   return step.result;
 }
@@ -97,10 +136,12 @@ void StepRunner::run_for_logits(SequenceRun run, float* logits) {
   run.draws = {&draw, 1};
   run.scoring = {.tokens = run.tokens.subspan(1)};
   forward({&run, 1});
+  lead(StepOrder::kScore);
   download_rows(executor_->logits(1), logits + step_.scored.count * executor_->vocabulary());
   for_scored_logits([&](int64_t first, const MatrixView& rows) {
     download_rows(rows, logits + first * executor_->vocabulary());
   });
+  group_->check();
 }
 
 void StepRunner::warm_up() {
@@ -124,7 +165,9 @@ void StepRunner::warm_up() {
   }
   range_starts.insert(std::min<int64_t>(2, limits.tokens));  // the shortest run that does not decode
   for (const int64_t tokens : range_starts) run_padding(tokens, options_.max_model_len);
-  if (drafter_) drafter_->capture_passes();
+  if (!drafter_) return;
+  lead(StepOrder::kCapturePasses);
+  drafter_->capture_passes();
 }
 
 std::optional<int64_t> StepRunner::graph_size(std::span<const SequenceRun> runs) const {
@@ -212,7 +255,10 @@ void StepRunner::run_padding(int64_t tokens, int64_t longest_run, bool as_drafts
     adjustments.insert(adjustments.end(), run.draws.size(), {.tokens = {&bias, 1}});
   }
   forward(runs);
-  if (drafter_ && step_is_graph_) drafter_->capture_for(step_);
+  if (drafter_ && step_is_graph_) {
+    lead(StepOrder::kCaptureDrafter);
+    drafter_->capture_for(step_);
+  }
   sample(adjustments);
   wait();
 }

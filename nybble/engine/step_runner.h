@@ -7,6 +7,7 @@
 #include "nybble/engine/adjustment_upload.h"
 #include "nybble/engine/draft_runner.h"
 #include "nybble/engine/step_metadata.h"
+#include "nybble/engine/step_orders.h"
 #include "nybble/program/executor.h"
 
 namespace nybble {
@@ -31,8 +32,9 @@ struct RunnerOptions {
 // graph.
 class StepRunner final : public Runner {
  public:
-  // `device` and `executor` must outlive the runner, and the executor be loaded before the first step.
-  StepRunner(Device& device, const Executor& executor, const RunnerOptions& options);
+  // `device`, `executor` and `group` must outlive the runner, and the executor be loaded before the first
+  // step.
+  StepRunner(Device& device, const Executor& executor, Group& group, const RunnerOptions& options);
 
   [[nodiscard]] bool overlaps() const override { return acts_as_gpu_; }
   void forward(std::span<const SequenceRun> runs) override;
@@ -40,12 +42,16 @@ class StepRunner final : public Runner {
   void sample(std::span<const DrawAdjustment> adjustments) override;
   StepResult wait() override;
 
+  // On a follower: repeats the calls that the leader's runner gets. It ends only by throwing, as the group
+  // does.
+  void follow();
+
   // These need that no step is open.
   // Writes [run.tokens, vocabulary] logits to host memory.
   void run_for_logits(SequenceRun run, float* logits);
   // Captures every graph, and launches every planned kernel, which makes the driver load it.
   void warm_up();
-  void observe(StepObservers observers) { observers_ = std::move(observers); }
+  void observe(StepObservers observers);
   // Refuses a program without one.
   DraftRunner& drafter();
 
@@ -68,6 +74,7 @@ class StepRunner final : public Runner {
     Fence fence;
   };
 
+  void lead(StepOrder order, std::span<const SequenceRun> runs = {});
   [[nodiscard]] std::optional<int64_t> graph_size(std::span<const SequenceRun> runs) const;
   StepView queue_eagerly(std::span<const SequenceRun> runs);
   StepView queue_graph(std::span<const SequenceRun> runs, int64_t size);
@@ -81,6 +88,7 @@ class StepRunner final : public Runner {
 
   Device* device_;
   const Executor* executor_;
+  Group* group_;
   RunnerOptions options_;
   bool acts_as_gpu_;
   StepObservers observers_;

@@ -10,15 +10,55 @@
 namespace nybble {
 namespace {
 
-ExponentRange pack_matrix(Device& device, const WeightMatrix& matrix, const PackedWeight& target,
-                          int64_t expert, int64_t first_row, std::optional<float> shared_scale) {
+bool has_fp8_blocks(const WeightMatrix& matrix) { return matrix.fp8_scales.scales_per_row > 1; }
+
+// A grid of FP8 scales has no stride of its own, so its part is copied to `fp8_scales`.
+WeightMatrix slice_columns(const WeightMatrix& matrix, Slice columns, std::vector<float>& fp8_scales) {
+  WeightMatrix slice = matrix;
+  slice.columns = columns.count;
+  slice.values += matrix.column_stride != 0 ? columns.first * matrix.column_stride
+                                            : value_bytes(matrix.format, columns.first);
+  if (matrix.scales != nullptr) slice.scales += scale_bytes(matrix.format, columns.first);
+  if (!has_fp8_blocks(matrix)) return slice;
+  const Fp8Scales& whole = matrix.fp8_scales;
+  const int64_t blocks = fp8_blocks(columns.count);
+  fp8_scales.resize((whole.grid_row(matrix.rows - 1) + 1) * blocks);
+  for (int64_t row = 0; row < matrix.rows; ++row) {
+    for (int64_t block = 0; block < blocks; ++block)
+      fp8_scales[whole.grid_row(row) * blocks + block] =
+          whole.at(row, columns.first / kFp8WeightBlock + block);
+  }
+  slice.fp8_scales.data = reinterpret_cast<const std::byte*>(fp8_scales.data());
+  slice.fp8_scales.type = Fp8Scales::Type::kFloat32;
+  slice.fp8_scales.scales_per_row = blocks;
+  return slice;
+}
+
+void require_cut_between_blocks(const WeightMatrix& matrix, WeightFormat format, Slice columns) {
+  const int64_t block = has_fp8_blocks(matrix) ? kFp8WeightBlock : block_size(format);
+  for (const int64_t cut : {columns.first, columns.end()}) {
+    require(cut % block == 0 || cut == matrix.columns, "the ranks would split ", matrix.name, " at column ",
+            cut, ", but its ", name_of(format), " scales are for blocks of ", block,
+            "; use a smaller tensor_parallel_size");
+  }
+}
+
+ExponentRange pack_matrix(Device& device, const WeightMatrix& matrix, std::optional<Slice> columns,
+                          const PackedWeight& target, int64_t expert, int64_t first_row,
+                          std::optional<float> shared_scale) {
   const WeightFormat format = target.shape.format;
   std::optional<OwnedWeightMatrix> converted;
+  std::vector<float> fp8_scales;
   WeightMatrix source = matrix;
   if (matrix.recipe) {  // no need to generate it in one format and convert it to another
-    source = WeightMatrix::generated(matrix.name, format, matrix.rows, matrix.columns, *matrix.recipe);
-  } else if (matrix.format != format || matrix.column_stride != 0) {
-    source = converted.emplace(convert(matrix, format, shared_scale)).matrix;
+    source = WeightMatrix::generated(matrix.name, format, matrix.rows, target.shape.columns, *matrix.recipe);
+  } else {
+    // Quantising to FP8 chooses one scale for a whole row, so it comes before the cut.
+    if (format == WeightFormat::kFp8 && matrix.format != format)
+      source = converted.emplace(convert(matrix, format)).matrix;
+    if (columns) source = slice_columns(source, *columns, fp8_scales);
+    if (source.format != format || source.column_stride != 0)
+      source = converted.emplace(convert(source, format, shared_scale)).matrix;
   }
   const ExponentRange exponents = check_scales(source);
   device.pack(source, target, expert, first_row);
@@ -71,17 +111,18 @@ WeightShape WeightStack::shape(Activations activations) const {
   require(format == resident_format(format), "devices do not hold ", name_of(format), " weights");
   const int64_t per_expert = count / experts;
   const WeightMatrix& first = matrices.front();
-  WeightShape shape{format, experts, 0, first.columns, gated, activations};
+  WeightShape shape{format, experts, 0, columns ? columns->count : first.columns, gated, activations};
   for (int64_t index = 0; index < count; ++index) {
     const WeightMatrix& matrix = matrices[index];
     const WeightMatrix& twin = gated ? first : matrices[index % per_expert];
     require(matrix.rows > 0 && matrix.columns > 0, matrix.name, " is empty");
-    require(matrix.rows == twin.rows && matrix.columns == shape.columns, matrix.name, " is [", matrix.rows,
-            ", ", matrix.columns, "], but must be [", twin.rows, ", ", shape.columns, "] to go with ",
+    require(matrix.rows == twin.rows && matrix.columns == first.columns, matrix.name, " is [", matrix.rows,
+            ", ", matrix.columns, "], but must be [", twin.rows, ", ", first.columns, "] to go with ",
             first.name);
     require(matrix.format == format || !is_quantized(matrix.format), matrix.name, " is ",
             name_of(matrix.format), ", but the layer that it belongs to is ", name_of(format));
     require_whole_blocks(matrix, format);
+    if (columns) require_cut_between_blocks(matrix, format, *columns);
     if (needs_input_scale(shape)) require_input_scale(matrix);
     if (index < per_expert) shape.rows += matrix.rows;
   }
@@ -102,8 +143,9 @@ int64_t WeightStack::arena_bytes(Backend backend) const {
 
 std::optional<float> WeightStack::shared_scale(int64_t expert) const {
   if (format != WeightFormat::kNvfp4) return std::nullopt;
-  const size_t per_expert = matrices.size() / experts;
-  return nvfp4_global_scale(std::span(matrices).subspan(expert * per_expert, per_expert));
+  const std::span<const WeightMatrix> whole = uncut.empty() ? matrices : uncut;
+  const size_t per_expert = whole.size() / experts;
+  return nvfp4_global_scale(whole.subspan(expert * per_expert, per_expert));
 }
 
 PackedWeight WeightStack::pack(Arena& arena, const PackObserver& observer, Activations activations) const {
@@ -121,7 +163,7 @@ PackedWeight WeightStack::pack(Arena& arena, const PackObserver& observer, Activ
     const int64_t expert = row / packed.shape.rows;
     const int64_t first_row = row % packed.shape.rows;
     if (first_row == 0) scale = shared_scale(expert);
-    exponents.include(pack_matrix(device, matrix, packed, expert, first_row, scale), matrix.name);
+    exponents.include(pack_matrix(device, matrix, columns, packed, expert, first_row, scale), matrix.name);
     row += matrix.rows;
     if (observer) observer(matrix);
   }

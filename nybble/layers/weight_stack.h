@@ -12,6 +12,18 @@ namespace nybble {
 // Called after each matrix is on the device, when its host memory is no longer needed.
 using PackObserver = std::function<void(const WeightMatrix&)>;
 
+// A run of rows, columns, heads or experts.
+struct Slice {
+  int64_t first = 0;
+  int64_t count = 0;
+
+  [[nodiscard]] int64_t end() const { return first + count; }
+  // The same run, where each of its members is `size` of something.
+  [[nodiscard]] Slice operator*(int64_t size) const { return {first * size, count * size}; }
+  [[nodiscard]] Slice operator+(int64_t offset) const { return {first + offset, count}; }
+  bool operator==(const Slice&) const = default;
+};
+
 // Checkpoint-order matrices that become one packed weight. Quantised ones keep their own global scales.
 struct WeightStack {
   // In row order: q, k, v; or gate, up; or expert 0's gate and up, then expert 1's, and so on.
@@ -19,8 +31,11 @@ struct WeightStack {
   WeightFormat format = WeightFormat::kBFloat16;  // on the device; plain matrices are converted to it
   int64_t experts = 1;
   bool gated = false;
-  std::vector<float> bias = {};  // [experts, rows], or empty
-  bool calibrated = false;       // its checkpoint means its input to be quantised as its weights are
+  std::vector<float> bias = {};       // [experts, rows], or empty
+  bool calibrated = false;            // its checkpoint means its input to be quantised as its weights are
+  std::optional<Slice> columns = {};  // of each matrix, if not all are kept
+  // If `matrices` are only some rows, all of them. Every rank then finds the same shared_scale().
+  std::vector<WeightMatrix> uncut = {};
 
   // Refuses matrices that cannot be stacked, naming the tensor. Reads no weights.
   [[nodiscard]] WeightShape shape(Activations activations = Activations::kAsGiven) const;

@@ -1,7 +1,7 @@
 nybble_library(models
   SOURCES built_in.cpp generated_source.cpp model.cpp quantize_weights.cpp quantized_export.cpp stored_source.cpp
-          blocks/attention.cpp blocks/delta_net.cpp blocks/delta_rule.cpp blocks/experts.cpp blocks/latent_cache.cpp
-          blocks/layers.cpp
+          blocks/attention.cpp blocks/cuts.cpp blocks/delta_net.cpp blocks/delta_rule.cpp blocks/experts.cpp
+          blocks/latent_cache.cpp blocks/layers.cpp
           blocks/mhc_residual.cpp blocks/mlp.cpp blocks/residual.cpp blocks/rope_settings.cpp blocks/scope.cpp blocks/settings.cpp
           blocks/vocabulary.cpp
           drafters/deepseek_v4_mtp.cpp drafters/drafters.cpp drafters/eagle3.cpp drafters/eagle3_config.cpp

@@ -49,6 +49,14 @@ void read_end_tokens(const ConfigFiles& files, Model& model) {
   }
 }
 
+Shard shard_of(const ModelOptions& options) {
+  const int64_t ranks = options.tensor_parallel_size.value_or(1);
+  require(ranks >= 1 && ranks <= kMostRanks, "tensor_parallel_size must be from 1 to ", kMostRanks, ", not ",
+          ranks);
+  require(options.rank >= 0 && options.rank < ranks, "there is no rank ", options.rank, " among ", ranks);
+  return {options.rank, ranks, options.enable_expert_parallel && ranks > 1};
+}
+
 }  // namespace
 
 Model open_model(const std::string& location, const ModelOptions& options) {
@@ -56,8 +64,8 @@ Model open_model(const std::string& location, const ModelOptions& options) {
     if (format && !is_quantized(*format))
       fail("weights can be quantised to nvfp4, mxfp4 or fp8, not to ", name_of(*format));
   }
+  Model model{.layer_limit = options.num_hidden_layers, .shard = shard_of(options)};
   const ConfigFiles files = read_configs(location, options.generate_weights);
-  Model model{.layer_limit = options.num_hidden_layers};
   if (options.drafter) model.drafter_request = {*options.drafter, options.generate_weights};
   std::unique_ptr<WeightSource> source;
   const std::function<WeightSource&()> open_source = [&]() -> WeightSource& {

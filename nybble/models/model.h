@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "nybble/models/shard.h"
 #include "nybble/program/program.h"
 
 namespace nybble {
@@ -38,6 +39,7 @@ struct Model {
   int64_t layers = 0;
   std::optional<int64_t> layer_limit = {};  // ModelOptions::num_hidden_layers
   std::optional<DrafterRequest> drafter_request = {};
+  Shard shard = {};  // that the program is of
   int64_t max_positions = 0;
   Program program = {};
   std::vector<int32_t> end_tokens = {};  // from config.json and generation_config.json
@@ -61,6 +63,10 @@ struct ModelOptions {
 
   std::optional<int64_t> num_hidden_layers;  // only the first so many, to time a model that does not fit
   std::optional<DrafterOptions> drafter = {};
+
+  std::optional<int64_t> tensor_parallel_size = {};  // how many ranks share the model
+  bool enable_expert_parallel = false;
+  int64_t rank = 0;  // whose share is opened
 
   // What plain attention projections become. Beside experts they are few of the weights, but in FP4 they
   // cause most of the loss.

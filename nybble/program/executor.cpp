@@ -5,9 +5,12 @@
 #include <utility>
 
 #include "nybble/layers/with_activations.h"
+#include "nybble/parallel/communicator.h"
+#include "nybble/parallel/link.h"
 #include "nybble/program/fusion.h"
 #include "nybble/program/operation_cost.h"
 #include "nybble/program/shared_experts.h"
+#include "nybble/program/sum_over_ranks.h"
 
 namespace nybble {
 namespace {
@@ -49,6 +52,16 @@ template <class Op>
 void queue_launch(const Operation<Op>& operation, const typename Op::Arguments& arguments, Device& device,
                   const LaunchContext& context) {
   device.queue_launch([&operation, arguments, context] { operation.run(arguments, context); });
+}
+
+void queue_sum(const MatrixView& values, Slice written, Device& device, Communicator& communicator) {
+  device.queue_launch([values, written, &communicator] {
+    for (const Slice others :
+         {Slice{0, written.first}, Slice{written.end(), values.columns - written.end()}}) {
+      if (others.count > 0) communicator.clear(values.slice_columns(others.first, others.count));
+    }
+    communicator.sum(values);
+  });
 }
 
 }  // namespace
@@ -117,6 +130,8 @@ class Executor::NodePlanner {
       ProgramKernelLists<>::for_each_type([&]<class Op>(std::type_identity<Op>) {
         if (const Call<Op>* call = node.as<Op>()) planned.push_back(plan(node, *call, options));
       });
+      if (const Call<SumOverRanksOp>* sum = node.as<SumOverRanksOp>())
+        planned.push_back(plan_sum(node, *sum));
       require(planned.size() > before, "the operation of the role ", node.role,
               " is not one of ProgramKernelLists");
     }
@@ -173,6 +188,22 @@ class Executor::NodePlanner {
     return {node.role, node.filter, node.uses, planned.get(), launch, tokens, microseconds};
   }
 
+  [[nodiscard]] PlannedNode plan_sum(const Node& node, const Call<SumOverRanksOp>& call) const {
+    const auto op = std::make_shared<const SumOverRanksOp>(call.op(target_));
+    const auto launch = [op, arguments = call.arguments](StepFrame& frame,
+                                                         const LaunchObserver& /*observer*/) {
+      const Memory& memory = frame.memory();
+      queue_sum(arguments(*op, frame).values, op->written, memory.weights.device(), *memory.communicator);
+    };
+    const auto tokens = [op, arguments = call.arguments](Frame& frame) {
+      return arguments(*op, frame).tokens();
+    };
+    const auto microseconds = [op](int64_t count, const DeviceDescription& device) {
+      return Link::between(device, op->ranks).sum_microseconds(count * op->row_bytes);
+    };
+    return {node.role, node.filter, node.uses, op.get(), launch, tokens, microseconds};
+  }
+
   [[nodiscard]] Calibration calibration_of(const Node& node) const {
     Calibration calibration{.intended = true};
     for (const WeightId weight : node.uses.weights) {
@@ -207,10 +238,12 @@ Executor::Executor(Program program, const DeviceDescription& device, const Execu
   sections_[Section::kBody] = planner.plan(program_.body, options.plan.max_tokens);
   sections_[Section::kHead] = planner.plan(program_.head, options.max_logit_rows);
   sampler_ = planner.plan("sample", SampleOp{vocabulary()});
+  // A request for quantised activations is about the model, and a drafter's formats are not the user's.
+  const ActivationChooser for_model = planner.chooser();
   if (has_drafter()) plan_drafter(planner);
   plan_.require_choices_used(options.plan);
-  planner.chooser().require_request_met();
-  plan_.activation_warning = planner.chooser().warning();
+  for_model.require_request_met();
+  plan_.activation_warning = for_model.warning();
 
   for (const WeightId weight : program_.used_weights())
     plan_.weight_bytes += program_[weight].stack.arena_bytes(device.backend);
@@ -232,12 +265,12 @@ void Executor::plan_drafter(NodePlanner& planner) {
   plan_.weight_bytes += Arena::stored_footprint<int32_t>(program.token_ids);
 }
 
-void Executor::load(Device& device, const StateCapacity& capacity, const PackObserver& release,
-                    const Progress& progress) {
+void Executor::load(Device& device, Communicator* communicator, const StateCapacity& capacity,
+                    const PackObserver& release, const Progress& progress) {
   require(!memory_, "a program can be loaded only once");
   Memory& memory = memory_.emplace(Memory{Arena(device, plan_.weight_bytes, "the weights"),
                                           Arena(device, plan_.activation_bytes, "activations"),
-                                          StateMemory(device, state_kinds_, capacity)});
+                                          StateMemory(device, state_kinds_, capacity), communicator});
   memory.values = memory.activations.take(buffers_.bytes());
   memory.context = {&device.description(), device.stream(), memory.activations.take(plan_.workspace_bytes()),
                     plan_.workspace_bytes()};
@@ -281,6 +314,14 @@ MatrixView Executor::logits(int64_t count) const {
 
 void Executor::sample(const SampleOp::Arguments& arguments) const {
   queue_launch(*sampler_, arguments, memory().weights.device(), memory().context);
+  share_draws(arguments.token_ids, arguments.logits.rows);
+}
+
+void Executor::share_draws(int32_t* token_ids, int64_t count) const {
+  Communicator* communicator = memory().communicator;
+  if (communicator == nullptr) return;
+  memory().weights.device().queue_launch(
+      [=] { communicator->broadcast(std::as_writable_bytes(std::span(token_ids, count))); });
 }
 
 void Executor::accept(const AcceptOp::Arguments& arguments) const {
@@ -296,6 +337,7 @@ void Executor::sample_drafts(int64_t count, const SamplingRow* rows, int32_t* to
       *draft_sampler_,
       {.logits = draft_logits(count), .rows = rows, .token_ids = token_ids, .ids = memory().draft_ids},
       memory().weights.device(), memory().context);
+  share_draws(token_ids, count);
 }
 
 const Executor::Memory& Executor::memory() const {

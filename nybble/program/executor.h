@@ -11,6 +11,8 @@
 
 namespace nybble {
 
+class Communicator;
+
 // Called as slow work advances. An exception that it throws stops the work.
 using Progress = std::function<void(int64_t done, int64_t total)>;
 
@@ -58,9 +60,10 @@ class Executor {
   [[nodiscard]] int64_t max_logit_rows() const { return options_.max_logit_rows; }
 
   // Allocates everything, then packs the weights. `progress` counts their bytes as the model stores them, and
-  // `release` is told of each matrix that is done with. `device` must outlive the executor.
-  void load(Device& device, const StateCapacity& capacity, const PackObserver& release = {},
-            const Progress& progress = {});
+  // `release` is told of each matrix that is done with. `device` must outlive the executor. One rank's share
+  // of a model needs a `communicator`.
+  void load(Device& device, Communicator* communicator, const StateCapacity& capacity,
+            const PackObserver& release = {}, const Progress& progress = {});
   [[nodiscard]] const StateMemory& state() const { return memory().state; }
 
   // Every layer, which also writes the step's state.
@@ -70,6 +73,7 @@ class Executor {
   void run_head(StepInput step, const int32_t* rows, int64_t count, const Probe& probe = {}) const;
   // Float32 [count, vocabulary], in device memory.
   [[nodiscard]] MatrixView logits(int64_t count) const;
+  // Every rank then has the leader's draws, as it has its drafts.
   void sample(const SampleOp::Arguments& arguments) const;
 
   [[nodiscard]] bool has_drafter() const { return program_.drafter.has_value(); }
@@ -90,6 +94,7 @@ class Executor {
     Arena weights;
     Arena activations;
     StateMemory state;
+    Communicator* communicator = nullptr;
     std::byte* values = nullptr;
     LaunchContext context = {};
     std::vector<PackedWeight> packed = {};   // by WeightId
@@ -112,6 +117,7 @@ class Executor {
 
   [[nodiscard]] const Memory& memory() const;
   [[nodiscard]] const DrafterProgram& drafter() const;
+  void share_draws(int32_t* token_ids, int64_t count) const;
   void plan_drafter(NodePlanner& planner);
   void for_each_node(Section section, const StepInput& step,
                      const std::function<void(const PlannedNode&)>& visit) const;

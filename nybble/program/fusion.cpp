@@ -48,6 +48,7 @@ std::optional<Rewrite> join_products(Program& program, std::span<const Node> nod
     return std::nullopt;
   }
   append(joined.stack.matrices, std::exchange(added.stack.matrices, {}));
+  append(joined.stack.uncut, std::exchange(added.stack.uncut, {}));
   append(joined.stack.bias, std::exchange(added.stack.bias, {}));
   append(joined.modules, std::exchange(added.modules, {}));
   joined.stack.calibrated &= added.stack.calibrated;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "nybble/backends/cuda/product/cost.h"
 #include "nybble/layers/operation.h"
 
@@ -8,6 +10,8 @@ namespace nybble {
 // Of experts, only those that one token picks. A table that is only looked up in counts for nothing.
 template <class Op>
 int64_t bytes_per_decoded_token(const Op& op) {
+  if constexpr (requires { op.expected_slots(); })  // a rank may hold only some experts
+    return std::llround(op.expected_slots() * static_cast<double>(op.bytes_per_expert()));
   if constexpr (requires { op.bytes_per_decoded_token(); }) return op.bytes_per_decoded_token();
   return 0;
 }

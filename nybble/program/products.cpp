@@ -32,6 +32,7 @@ Node expert_products(const MoeOp& settings, const ExpertOperands& operands) {
     settled.gates_shared = operands.shared_logits.has_value();
     settled.adds_shared_output = operands.shared_output.has_value();
     settled.routes_by_token = operands.expert_table.has_value();
+    settled.expert_map_size = operands.expert_map ? operands.router_logits.columns : 0;
     return settled;
   };
   const auto arguments = [=](const MoeOp&, Frame& frame) {
@@ -43,6 +44,7 @@ Node expert_products(const MoeOp& settings, const ExpertOperands& operands) {
     if (operands.shared_logits) all.router.shared_logits = frame.read(*operands.shared_logits);
     if (operands.shared_output) all.shared_output = frame.read(*operands.shared_output);
     all.router.selection_bias = frame.vector(operands.selection_bias);
+    all.router.expert_map = reinterpret_cast<const int32_t*>(frame.vector(operands.expert_map));
     all.router.by_token = {reinterpret_cast<const int32_t*>(frame.vector(operands.expert_table)),
                            frame.step().token_ids, frame.step().draws};
     return all;

@@ -11,7 +11,7 @@ namespace nybble {
 Node product(std::string_view role, Value input, WeightId weight, Value output,
              const LinearOp& settings = {});
 
-// Keeps TokenRouting's table among the program's vectors, bit for bit.
+// Keeps TokenRouting's table, or an expert map, among the program's vectors, bit for bit.
 VectorId add_expert_table(Program& program, std::span<const int32_t> table);
 
 struct ExpertOperands {
@@ -25,6 +25,7 @@ struct ExpertOperands {
   std::optional<Value> shared_output = {};
   std::optional<VectorId> selection_bias = {};
   std::optional<VectorId> expert_table = {};  // from add_expert_table()
+  std::optional<VectorId> expert_map = {};    // likewise
 };
 
 // An MoE layer. The operands decide the weights' shapes, and what `settings` says of them is ignored.

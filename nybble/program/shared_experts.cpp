@@ -12,12 +12,13 @@ namespace {
 bool can_join(const WeightStack& routed, const WeightStack& shared) {
   WeightShape one_expert = routed.shape();
   one_expert.experts = 1;
-  return shared.shape() == one_expert && shared.calibrated == routed.calibrated && routed.bias.empty() &&
-         shared.bias.empty();
+  return shared.shape() == one_expert && shared.columns == routed.columns &&
+         shared.calibrated == routed.calibrated && routed.bias.empty() && shared.bias.empty();
 }
 
 void join(WeightStack& routed, WeightStack& shared) {
   std::ranges::move(std::exchange(shared.matrices, {}), std::back_inserter(routed.matrices));
+  std::ranges::move(std::exchange(shared.uncut, {}), std::back_inserter(routed.uncut));
   ++routed.experts;
 }
 

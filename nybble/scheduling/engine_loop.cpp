@@ -73,10 +73,15 @@ void EngineLoop::between_steps(const std::function<void()>& work) {
 }
 
 void EngineLoop::stop() {
+  ask_to_stop("it was shut down");
   std::unique_lock lock(mutex_);
-  must_stop_ = true;
-  for_loop_.notify_one();
   for_callers_.wait(lock, [&] { return failure_.has_value(); });
+}
+
+void EngineLoop::ask_to_stop(std::string reason) {
+  const std::lock_guard lock(mutex_);
+  if (!reason_to_stop_) reason_to_stop_ = std::move(reason);
+  for_loop_.notify_one();
 }
 
 EngineStatistics EngineLoop::statistics() const {
@@ -90,7 +95,7 @@ std::optional<std::string> EngineLoop::failure() const {
 }
 
 void EngineLoop::run() {
-  std::string reason = "it was shut down";
+  std::string reason;
   try {
     while (std::optional<Orders> orders = wait_for_orders()) take_turn(*std::move(orders));
   } catch (const std::exception& error) {
@@ -98,6 +103,7 @@ void EngineLoop::run() {
   }
   scheduler_->clear();
   const std::lock_guard lock(mutex_);
+  if (reason.empty()) reason = reason_to_stop_.value_or("");
   orders_ = {};
   statistics_ = scheduler_->statistics();
   outbox_.fail_all(concat("the engine has stopped: ", reason));
@@ -108,10 +114,10 @@ void EngineLoop::run() {
 std::optional<EngineLoop::Orders> EngineLoop::wait_for_orders() {
   std::unique_lock lock(mutex_);
   for_loop_.wait(lock, [&] {
-    return must_stop_ || !scheduler_->is_idle() || !orders_.added.empty() || !orders_.cancelled.empty() ||
-           pauses_asked_ > pauses_begun_;
+    return reason_to_stop_ || !scheduler_->is_idle() || !orders_.added.empty() ||
+           !orders_.cancelled.empty() || pauses_asked_ > pauses_begun_;
   });
-  if (must_stop_) return std::nullopt;
+  if (reason_to_stop_) return std::nullopt;
   orders_.pause = pauses_asked_ > pauses_begun_;
   return std::exchange(orders_, {});
 }

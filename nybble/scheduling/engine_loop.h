@@ -36,6 +36,8 @@ class EngineLoop {
   void between_steps(const std::function<void()>& work);
   // Ends the open requests in errors, and returns once the runner is left alone.
   void stop();
+  // The same without waiting. The first reason stands.
+  void ask_to_stop(std::string reason);
 
   [[nodiscard]] int descriptor() const { return outbox_.descriptor(); }
   // As of the last step, with the requests added since counted as waiting.
@@ -76,7 +78,7 @@ class EngineLoop {
   int64_t pauses_asked_ = 0;
   int64_t pauses_begun_ = 0;
   bool is_paused_ = false;
-  bool must_stop_ = false;
+  std::optional<std::string> reason_to_stop_;
   std::optional<std::string> failure_;
 
   std::thread thread_;  // last, because it starts at once

@@ -6,16 +6,18 @@
 
 #include "nybble/core/random.h"
 #include "python/bindings/bindings.h"
+#include "python/bindings/ranks.h"
 
 namespace nybble::python {
 namespace {
 
 using namespace nb::literals;
 
-void construct_model(Model* self, const std::filesystem::path& location, bool generate_weights,
+void construct_model(Model* self, const std::filesystem::path& location, bool generate_weights, int64_t rank,
                      const nb::kwargs& given) {
   ModelOptions options = to_model_options(given);
   options.generate_weights = generate_weights;
+  options.rank = rank;
   without_gil([&] { new (self) Model(open_model(location.string(), options)); });
 }
 
@@ -25,10 +27,11 @@ void bind_model(nb::module_& module) {
   nb::class_<Model>(module, "Model",
                     "A checkpoint whose names and shapes are checked. No weights have been read yet.")
       .def("__init__", construct_model, "location"_a, nb::kw_only(), "generate_weights"_a = false,
-           "options"_a,
+           "rank"_a = 0, "options"_a,
            nb::sig("def __init__(self, location: str | os.PathLike[str], *, "
-                   "generate_weights: bool = False, **options: object) -> None"),
-           "`options` are the table's model options.")
+                   "generate_weights: bool = False, rank: int = 0, **options: object) -> None"),
+           "`options` are the table's model options. It is of one rank's share.")
+      .def_prop_ro("ranks", [](const Model& model) { return model.shard.ranks; })
       .def_prop_ro("architecture", [](const Model& model) { return to_text(model.architecture); })
       .def_ro("vocabulary", &Model::vocabulary)
       .def_ro("max_positions", &Model::max_positions)
@@ -38,8 +41,11 @@ void bind_model(nb::module_& module) {
 }
 
 void construct_engine(Engine* self, const Model& model, const EngineOptions& options,
-                      const ProgressCallback& progress) {
-  without_gil([&] { new (self) Engine(model, options, to_progress(progress)); });
+                      const ProgressCallback& progress, const std::optional<SharedGroup>& group) {
+  require(model.shard.ranks == (group ? group->group->ranks() : 1), "a model for ", model.shard.ranks,
+          " ranks needs a group of as many");
+  without_gil(
+      [&] { new (self) Engine(model, options, to_progress(progress), group ? group->group : nullptr); });
 }
 
 // The parameters are borrowed: thousands of prompts may share one object with long lists.
@@ -123,10 +129,11 @@ Typed<"list[nybble._reports.DraftRecord]"> take_drafts(Engine& engine) {
 void bind_engine(nb::module_& module) {
   bind_model(module);
   bind_requests(module);
+  bind_ranks(module);
   nb::class_<Engine>(module, "Engine",
                      "A loaded model with a thread that runs its requests. Any thread may call it.")
       .def("__init__", construct_engine, "model"_a, "options"_a, "progress"_a = nb::none(),
-           "Checks memory, then loads the weights. `progress` counts bytes.")
+           "group"_a = nb::none(), "Checks memory, then loads the weights. `progress` counts bytes.")
       .def_prop_ro("device", [](const Engine& engine) { return to_dict(engine.device().description()); })
       .def_prop_ro("max_model_len", &Engine::max_model_len,
                    "The most tokens of one request, prompt and output together.")

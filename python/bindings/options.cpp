@@ -44,6 +44,7 @@ nb::dict describe(const Option& option) {
           [&](const SourceOption& source) { describe_member("source", "text", source.default_value); },
           [&](const FormatMember&) { describe_member("model", "text", OptionValue()); },
           [&](const CountMember&) { describe_member("model", "integer", OptionValue()); },
+          [&](const SwitchMember&) { describe_member("model", "flag", false); },
           [&](auto member) { describe_member("engine", type_name(defaults.*member), defaults.*member); }},
       option.member);
   std::string flag = concat("--", option.name);
@@ -125,7 +126,9 @@ ModelOptions to_model_options(const nb::kwargs& given) {
     if (format != nullptr) options.*format->member = format->parse(nb::cast<std::string>(value), option.name);
     const auto* count = std::get_if<CountMember>(&option.member);
     if (count != nullptr) convert(value, options.*count->member);
-    return format != nullptr || count != nullptr;
+    const auto* flag = std::get_if<SwitchMember>(&option.member);
+    if (flag != nullptr) convert(value, options.*flag->member);
+    return format != nullptr || count != nullptr || flag != nullptr;
   });
   return options;
 }

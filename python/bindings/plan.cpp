@@ -1,6 +1,7 @@
 #include <nanobind/stl/filesystem.h>
 
 #include "nybble/engine/plan_report.h"
+#include "nybble/parallel/link.h"
 #include "nybble/plan/presets.h"
 #include "python/bindings/bindings.h"
 
@@ -74,9 +75,10 @@ nb::dict capacity(const PlanReport& report) {
 Typed<"nybble._reports.Plan"> plan(const std::filesystem::path& location, const EngineOptions& options,
                                    const OptionalText& cuda, const OptionalText& built_for,
                                    const std::optional<Integer>& memory_bytes, bool with_free_memory_only,
-                                   bool with_speed, const std::optional<Integer>& context,
+                                   bool with_speed, const std::optional<Integer>& context, int64_t rank,
                                    const nb::kwargs& given) {
-  const ModelOptions model_options = to_model_options(given);
+  ModelOptions model_options = to_model_options(given);
+  model_options.rank = rank;
   const PlanQuestion question{
       {cuda, built_for}, unwrap(memory_bytes), with_free_memory_only, with_speed, unwrap(context)};
   return to_dict(
@@ -101,6 +103,10 @@ Typed<"nybble._reports.Plan"> to_dict(const PlanReport& report) {
   result["architecture"] = to_text(report.architecture);
   result["device"] = to_dict(report.device);
   result["build"] = report.build;
+  result["tensor_parallel_size"] = report.ranks;
+  result["link"] =
+      report.ranks > 1 ? std::optional(Link::between(report.device, report.ranks).describe()) : std::nullopt;
+  result["ranks"] = nb::list();
   result["runs"] = report.runs;
   result["operations"] = operations;
   result["unplanned"] = unplanned_parts(report.unplanned);
@@ -155,11 +161,11 @@ void bind_plan(nb::module_& module) {
   module.def(
       "plan", plan, "location"_a, "options"_a, nb::kw_only(), "cuda"_a = nb::none(),
       "built_for"_a = nb::none(), "memory_bytes"_a = nb::none(), "with_free_memory_only"_a = false,
-      "with_speed"_a = false, "context"_a = nb::none(), "model_options"_a,
+      "with_speed"_a = false, "context"_a = nb::none(), "rank"_a = 0, "model_options"_a,
       nb::sig("def plan(location: str | os.PathLike[str], options: EngineOptions, *, "
               "cuda: str | None = None, built_for: str | None = None, memory_bytes: int | None = None, "
               "with_free_memory_only: bool = False, with_speed: bool = False, context: int | None = None, "
-              "**model_options: object) "
+              "rank: int = 0, **model_options: object) "
               "-> nybble._reports.Plan"),
       "What an `Engine` would launch, from the config files or a built-in config.");
 }

@@ -1,15 +1,18 @@
 """From what the user calls MODEL to a checked model, downloading as late and as little as possible."""
 
 import fnmatch
+import functools
 import os
 import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nybble import _arguments, _core, _options, _reports
 from nybble._core import Error
 from nybble._files import read_optional_json
+from nybble._ranks import leader
 from nybble._speculation import Speculation
 from nybble._text import codec
 
@@ -98,7 +101,7 @@ class Checkpoint(Configs):
         sources = (self._repository, self._drafter and self._drafter._repository)
         self._repositories = [repository for repository in sources if repository]
         # The config of a remote model is enough to refuse its architecture or quantisation.
-        self.model = self._open(generate_weights=self.is_dummy or bool(self._repositories))
+        self.model = self._opener(generate_weights=self.is_dummy or bool(self._repositories))()
 
     def open_text(self, tokenizer: str | None = None, chat_template: str | None = None) -> codec.TextCodec:
         """`tokenizer` is a folder or a Hugging Face id, whose text files replace the checkpoint's."""
@@ -107,24 +110,38 @@ class Checkpoint(Configs):
         folder = self.folder if tokenizer is None else _tokenizer_folder(tokenizer)
         return codec.TextCodec(folder.absolute(), self.model.max_positions, chat_template, self.folder)
 
-    def open_weights(self, options: _core.EngineOptions) -> _core.Model:
-        """Downloads the weights if need be, and gives the model's warnings."""
+    def open_weights(self, options: _options.EngineOptions, *, one_rank_alone: bool = False) -> _core.Model:
+        """Downloads the weights if need be, and gives the model's warnings. The result is rank 0's share."""
+        if self.model.ranks > 1 and not one_rank_alone:
+            leader.choose_gpus(options.device, self.model.ranks)
         if self._repositories and not self.is_dummy:
             for repository in reversed(self._repositories):  # A drafter that cannot be had should show first.
                 self._download_weights(repository, options)
-            self.model = self._open(generate_weights=False)
+            self.model = self._opener(generate_weights=False)()
         for message in self.model.warnings:
             warnings.warn(message, stacklevel=1)
         return self.model
+
+    def load(self, options: _options.EngineOptions, progress: Callable[[int, int], object]) -> _core.Engine:
+        """After `open_weights`. It starts any other ranks, which end with the engine."""
+        if self.model.ranks == 1:
+            return _core.Engine(self.model, options, progress)
+        open_model = self._opener(generate_weights=self.is_dummy)
+        with leader.leading(open_model, options, options.device, self.model.ranks) as group:
+            return _core.Engine(self.model, options, progress, group)
 
     def fetch_weights(self) -> None:
         """Downloads the weights if need be, whether or not they would fit in memory."""
         if self._repository:
             self._repository.fetch(self._weight_files(self._repository))
 
-    def _open(self, *, generate_weights: bool) -> _core.Model:
-        return _core.Model(
-            self.folder, generate_weights=generate_weights, **self._model_options, **self.drafter_options
+    def _opener(self, *, generate_weights: bool) -> Callable[..., _core.Model]:
+        return functools.partial(
+            _core.Model,
+            self.folder,
+            generate_weights=generate_weights,
+            **self._model_options,
+            **self.drafter_options,
         )
 
     def _download_weights(self, repository: "Repository", options: _core.EngineOptions) -> None:

@@ -42,8 +42,11 @@ class Model:
     A checkpoint whose names and shapes are checked. No weights have been read yet.
     """
 
-    def __init__(self, location: str | os.PathLike[str], *, generate_weights: bool = False, **options: object) -> None:
-        """`options` are the table's model options."""
+    def __init__(self, location: str | os.PathLike[str], *, generate_weights: bool = False, rank: int = 0, **options: object) -> None:
+        """`options` are the table's model options. It is of one rank's share."""
+
+    @property
+    def ranks(self) -> int: ...
 
     @property
     def architecture(self) -> str: ...
@@ -150,12 +153,34 @@ class RequestOutput:
     def error(self) -> str | None:
         """The message, when finish_reason is 'error'."""
 
+class Group:
+    """The processes that share a model, as one of them sees it."""
+
+    def __init__(self, rank: int, ranks: int, sockets: Sequence[int], nccl_library: str) -> None:
+        """
+        Takes the sockets over: the leader's to ranks 1, 2 ..., or a follower's one.
+        """
+
+    def end(self, reason: str) -> None:
+        """Fails the engine, or its start. The first reason stands."""
+
+def follow(model: Model, options: EngineOptions, group: Group) -> None:
+    """
+    Loads a follower's share, and runs the leader's steps. It raises when the group ends.
+    """
+
+def choose_gpus(count: int) -> list[int]:
+    """The ordinals of so many GPUs, of which the first is this thread's."""
+
+def use_gpu(ordinal: int) -> None:
+    """For what this thread opens from now on."""
+
 class Engine:
     """
     A loaded model with a thread that runs its requests. Any thread may call it.
     """
 
-    def __init__(self, model: Model, options: EngineOptions, progress: Callable[[int, int], object] | None = None) -> None:
+    def __init__(self, model: Model, options: EngineOptions, progress: Callable[[int, int], object] | None = None, group: Group | None = None) -> None:
         """Checks memory, then loads the weights. `progress` counts bytes."""
 
     @property
@@ -569,7 +594,7 @@ def describe_device(device: str) -> nybble._reports.DeviceReport:
 def why_unavailable(device: str) -> str | None:
     """None if the device can run on this machine; otherwise the reason."""
 
-def plan(location: str | os.PathLike[str], options: EngineOptions, *, cuda: str | None = None, built_for: str | None = None, memory_bytes: int | None = None, with_free_memory_only: bool = False, with_speed: bool = False, context: int | None = None, **model_options: object) -> nybble._reports.Plan:
+def plan(location: str | os.PathLike[str], options: EngineOptions, *, cuda: str | None = None, built_for: str | None = None, memory_bytes: int | None = None, with_free_memory_only: bool = False, with_speed: bool = False, context: int | None = None, rank: int = 0, **model_options: object) -> nybble._reports.Plan:
     """
     What an `Engine` would launch, from the config files or a built-in config.
     """

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from nybble import _core
+from nybble import _core, _options
 from nybble._checkpoint import Checkpoint
 from nybble._collector import Collector, Deliver, Event
 from nybble._completion import Completion
@@ -44,7 +44,7 @@ class Submission:
 class TextGenerator:
     """Any number of jobs may be open, on any threads. The engine runs ahead of their readers."""
 
-    def __init__(self, checkpoint: Checkpoint, codec: TextCodec, options: _core.EngineOptions) -> None:
+    def __init__(self, checkpoint: Checkpoint, codec: TextCodec, options: _options.EngineOptions) -> None:
         self.codec = codec
         self._is_dummy = checkpoint.is_dummy
         self._defaults = GenerationDefaults(checkpoint.folder)
@@ -52,7 +52,7 @@ class TextGenerator:
         self._vocabulary = model.vocabulary
         self.compiler = GrammarCompiler(codec, model.vocabulary)
         with progress_bar("Loading") as progress:
-            self._collector = Collector(_core.Engine(model, options, progress))
+            self._collector = Collector(checkpoint.load(options, progress))
         for message in self.engine.warnings:
             warnings.warn(message, stacklevel=1)
         # The engine's thread must not run on into the interpreter's exit.

@@ -37,7 +37,7 @@ class ChatKeywords(SamplingParams, total=False):
 
 
 class LLM:
-    """A model loaded on one device. Threads may share it. Its memory is freed by `close`, or with it.
+    """A loaded model. Threads may share it. Its memory is freed by `close`, or with it.
 
     Args:
         model: A folder, a Hugging Face id or, with `load_format="dummy"`, the name of a built-in config.
@@ -51,6 +51,9 @@ class LLM:
             activations to FP8, on a Hopper GPU.
         fuse: False runs q, k and v, and a dense MLP's activation, as separate operations.
         load_format: "auto", or "dummy" to generate weights from the config alone.
+        tensor_parallel_size: How many GPUs to split the model among. Each but the first gets a process,
+            which ends with the `LLM`.
+        enable_expert_parallel: Give each of them whole experts, instead of a part of every one.
         max_model_len: The most tokens of a prompt and its output together.
         max_num_batched_tokens: The most tokens in one step.
         max_num_seqs: The most prompts that run at once. Others wait.
@@ -77,6 +80,8 @@ class LLM:
         activations: str = "auto",
         fuse: bool = True,
         load_format: str = "auto",
+        tensor_parallel_size: int | None = None,
+        enable_expert_parallel: bool = False,
         max_model_len: int | None = None,
         max_num_batched_tokens: int | None = None,
         max_num_seqs: int | None = None,

@@ -4,6 +4,7 @@ Their types are checked here, so that a wrong one raises an `Error` that names i
 values. An option that is None takes its default.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,17 +18,29 @@ TABLE = {option["name"]: option for option in _core.option_table()}
 Options = Mapping[str, Any]  # values by name
 
 
+class EngineOptions(_core.EngineOptions):
+    """They can be pickled, for the other ranks."""
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(**values)
+        self._values = values
+        self.device: str = values.get("device", "auto")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(EngineOptions, **self._values), ()
+
+
 def taken_by(command: str) -> list[Option]:
     return [option for option in TABLE.values() if command in option["commands"]]
 
 
-def for_engine(given: Options, *, only_to_plan: bool = False) -> _core.EngineOptions:
+def for_engine(given: Options, *, only_to_plan: bool = False) -> EngineOptions:
     """Passes over the options that are for the checkpoint."""
     options = _checked(given, "engine")
     # The engine would say the same, but only after the weights have been downloaded.
     if not only_to_plan and (reason := _core.why_unavailable(options.get("device", "auto"))):
         raise Error(reason)
-    return _core.EngineOptions(**options)
+    return EngineOptions(**options)
 
 
 def for_model(given: Options) -> dict[str, Any]:

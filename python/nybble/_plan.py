@@ -8,7 +8,7 @@ from typing import Any
 from nybble import _arguments, _core, _options
 from nybble._checkpoint import Configs
 from nybble._core import Error
-from nybble._reports import Capacity, Plan
+from nybble._reports import Capacity, Plan, RankMemory
 from nybble._serving_limits import serving_limits
 
 _MOST_GIBIBYTES = 1 << 16
@@ -62,6 +62,8 @@ class Planner:
         report = self.for_engine()
         if report["runs"]:
             report["capacity"] = self.capacity(with_speed=True)
+        if (ranks := report["tensor_parallel_size"]) > 1:
+            report["ranks"] = [self._memory_of(rank) for rank in range(ranks)]
         return report
 
     def capacity(self, *, with_speed: bool = False) -> Capacity | None:
@@ -76,7 +78,9 @@ class Planner:
         server = self.changed(**defaults | serving_limits(device, {}))
         return server.for_engine(with_free_memory_only=True, with_speed=with_speed)["capacity"]
 
-    def for_engine(self, *, with_free_memory_only: bool = False, with_speed: bool = False) -> Plan:
+    def for_engine(
+        self, *, with_free_memory_only: bool = False, with_speed: bool = False, rank: int = 0
+    ) -> Plan:
         """Of an engine with just these options, as `run` would start."""
         options, context = _of_table(self.options), self.options.get("context")
         return _core.plan(
@@ -88,9 +92,18 @@ class Planner:
             with_free_memory_only=with_free_memory_only,
             with_speed=with_speed,
             context=None if context is None else _arguments.integer("context", context),
+            rank=rank,
             **_options.for_model(options),
             **self.configs.drafter_options,
         )
+
+    def _memory_of(self, rank: int) -> RankMemory:
+        report = self.for_engine(rank=rank)
+        return {
+            "weight_bytes": report["weight_bytes"],
+            "activation_bytes": report["activation_bytes"],
+            "kv_bytes_per_token": report["kv_bytes_per_token"],
+        }
 
     def _text(self, name: str) -> str | None:
         return None if self.options.get(name) is None else _arguments.text(name, self.options[name])

@@ -18,6 +18,7 @@ _SAVINGS = {
     "quantize": "nvfp4",
 }
 _MOST_GPUS = 3
+_USUAL_RANKS = (2, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Remedy:
 
 
 def remedies(planner: Planner, plan: Plan, wanted: int) -> list[Remedy]:
-    """First those on the same device, and then other GPUs. Some may fall short of `wanted` tokens."""
+    """Options, then more of the same GPU, and then other GPUs. Some may fall short of `wanted` tokens."""
     found = []
     longest = _longest(planner, {})
     if planner.options.get("max_model_len") and (length := min(longest, wanted)):
@@ -36,6 +37,7 @@ def remedies(planner: Planner, plan: Plan, wanted: int) -> list[Remedy]:
         return found
     found += _savings(planner, longest, wanted)
     if plan["device"]["backend"] == "cuda":
+        found += _more_gpus(planner, plan, longest, wanted)
         found += itertools.islice(_larger_gpus(planner, plan, longest, wanted), _MOST_GPUS)
     return found
 
@@ -78,6 +80,14 @@ def _is_saving(planner: Planner, name: str, value: Any) -> bool:
     except Error:
         return False
     return True
+
+
+def _more_gpus(planner: Planner, plan: Plan, longest: int, wanted: int) -> Iterator[Remedy]:
+    for ranks in _USUAL_RANKS:
+        if ranks > plan["tensor_parallel_size"] and longest < wanted:
+            options = {"tensor_parallel_size": ranks}
+            if (length := _longest(planner, options)) > longest:
+                yield Remedy(options, longest := length)
 
 
 def _larger_gpus(planner: Planner, plan: Plan, longest: int, wanted: int) -> Iterator[Remedy]:

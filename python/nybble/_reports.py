@@ -91,12 +91,24 @@ class Capacity(TypedDict):
     contexts: list[ContextEstimate]  # unless one length was asked for, the last is of max_model_len
 
 
+class RankMemory(TypedDict):
+    weight_bytes: int
+    activation_bytes: int | None
+    kv_bytes_per_token: int | None
+
+
 class Plan(TypedDict):
-    """If `runs` is false, the byte counts are lower bounds, and what only the engine could tell is None."""
+    """If `runs` is false, the byte counts are lower bounds, and what only the engine could tell is None.
+
+    With several ranks, kernels and bytes are those of the first, which has the largest share.
+    """
 
     architecture: str
     device: DeviceReport
     build: str | None  # that was assumed, for a preset
+    tensor_parallel_size: int
+    link: str | None  # that was assumed between the ranks
+    ranks: list[RankMemory]  # from `nybble.plan`, if there are several
     runs: bool  # whether the engine has the architecture
     operations: list[PlannedOperation]  # one for each distinct operation and token range
     unplanned: list[UnplannedPart]  # layers that no kernel takes, of a model that does not run

@@ -1,5 +1,6 @@
 """Reads `speculative_config`, whose keys are vLLM's where it has them. The engine checks the numbers."""
 
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +16,17 @@ _KEYS = {
     "eagle3": ("model", "revision", "quantization", "adaptive"),
 }
 _OLDER_NAMES = dict.fromkeys(("deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp"), "mtp")  # In vLLM's recipes.
+
+
+class _Options(_core.SpeculationOptions):
+    """They can be pickled, for the other ranks."""
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(**values)
+        self._values = values
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(_Options, **self._values), ()
 
 
 @dataclass(frozen=True)
@@ -55,4 +67,4 @@ class Speculation:
 
     def for_core(self, folder: Path | None = None) -> _core.SpeculationOptions:
         """`folder` is where `model` was found, which only opening the weights needs."""
-        return _core.SpeculationOptions(**self.settings, model=folder)
+        return _Options(**self.settings, model=folder)

@@ -74,9 +74,10 @@ void record_drafter(Trunk trunk, int window) {
     attention.window = window;
     residual.add(attend(scope / "self_attn", residual.read(scope / "input_layernorm"), attention));
     drafter.next_state = residual.finish(scope / "norm");
-    project_logits(program, drafter.next_state,
+    project_logits(scope, drafter.next_state,
                    scope.projections(WeightKind::kHead, {"lm_head"}, std::ssize(drafter.token_ids),
-                                     decoder.hidden, MatrixRole::kHead));
+                                     decoder.hidden, MatrixRole::kHead),
+                   std::ssize(drafter.token_ids));
   });
   program.drafter = std::move(drafter);
 }

@@ -124,12 +124,12 @@ def test_fp8_quantises_a_plain_checkpoint(start):
 def test_all_refusals_come_in_one_message_each_with_its_equivalent(start):
     message = refusals(
         start,
-        "MODEL -tp 2 --dtype half --moe-backend marlin -O3 --no-enable-chunked-prefill --hf-token secret "
+        "MODEL -pp 2 --dtype half --moe-backend marlin -O3 --no-enable-chunked-prefill --hf-token secret "
         "--max-model-length 5 --nonesuch secret --quantization modelopt --reasoning-parser openai_gptoss "
         """--tool-call-parser mistral --speculative-config '{"method": "medusa"}' --load-format gguf""",
     )
     expected = {
-        "--tensor-parallel-size": "one GPU",
+        "--pipeline-parallel-size": "use --tensor-parallel-size",
         "--dtype": "--activations",
         "--moe-backend": "--kernel moe=NAME",
         "--optimization-level": "--enforce-eager",
@@ -152,7 +152,7 @@ def test_all_refusals_come_in_one_message_each_with_its_equivalent(start):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("/no/such/folder -tp 2", "one GPU.*\n.*is not a folder"),
+        ("/no/such/folder -dp 2", "behind a router.*\n.*is not a folder"),
         ("--nonesuch MODEL", "--nonesuch: nybble has no such option"),
         ("MODEL --cudagraph-capture-sizes 1 2 -q awq", "sizes: nybble has no such option.*\n.*awq"),
         ("--lora-modules a=x b=y --model MODEL", "--lora-modules: nybble has no such option"),
@@ -233,7 +233,7 @@ def test_a_config_file_gives_way_to_the_line(start, pristine_chat_model, tmp_pat
         ("enforce-eager: often", "true or false"),
         ("seed: [1, 2]", "takes one value"),
         ("config: other.yaml", "another config file"),
-        ("tensor-parallel-size: 2\nenable-lora: true", "one GPU.*\n.*--enable-lora"),
+        ("data-parallel-size: 2\nenable-lora: true", "behind a router.*\n.*--enable-lora"),
     ],
 )
 def test_a_bad_config_file_is_refused(start, tmp_path, text, words):

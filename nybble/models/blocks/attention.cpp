@@ -1,6 +1,7 @@
 #include "nybble/ops/attention.h"
 
 #include "nybble/models/blocks/blocks.h"
+#include "nybble/models/blocks/cuts.h"
 #include "nybble/program/products.h"
 
 namespace nybble {
@@ -23,27 +24,52 @@ HeadShape heads_of(const AttentionSettings& settings) {
   return heads;
 }
 
-Cache declare_cache(const Scope& module, const AttentionSettings& settings) {
+// The rank's, among all of the layer's.
+struct OwnHeads {
+  HeadShape all;
+  Slice queries;
+  Slice keys;
+};
+
+// With fewer KV heads than ranks, several ranks copy one, and split its query heads.
+OwnHeads own_heads(const Scope& module, const HeadShape& all) {
+  const Shard& shard = module.shard();
+  if (all.kv_heads >= shard.ranks) {
+    const Slice keys = shard.share_of(all.kv_heads);
+    return {all, keys * all.group(), keys};
+  }
+  require(shard.ranks % all.kv_heads == 0 && shard.ranks <= all.query_heads, "tensor_parallel_size ",
+          shard.ranks, " cannot split ", module.name(), ", which has ", all.query_heads, " heads and ",
+          all.kv_heads, " KV heads; use at most ", all.kv_heads, ", or a multiple of that up to ",
+          all.query_heads);
+  const int64_t copies = shard.ranks / all.kv_heads;
+  const int64_t key = shard.rank / copies;
+  return {all, Shard{shard.rank % copies, copies}.share_of(all.group()) + key * all.group(), {key, 1}};
+}
+
+Cache declare_cache(const Scope& module, const AttentionSettings& settings, const OwnHeads& own) {
   const auto rows = [heads = settings.heads, window = settings.window](const Target& target) {
     require_whole_blocks(target.kv_format, heads.dimension);
     return Rows{.row_bytes = KvLayout(target.kv_format, heads).page_bytes() / kPageTokens, .window = window};
   };
   return {module.program().add_state(rows), module.program().add_state(rows),
-          module.source().kv_scales(module.name() + '.', settings.heads.kv_heads)};
+          module.source().kv_scales(module.name() + '.', own.all.kv_heads)};
 }
 
 // [tokens, qkv_width]
-Value project_qkv(const Scope& module, Value input, const AttentionSettings& settings) {
-  const HeadShape heads = heads_of(settings);
-  const Value qkv = module.program().add_value(heads.qkv_width());
+Value project_qkv(const Scope& module, Value input, const AttentionSettings& settings, const OwnHeads& own) {
+  const HeadShape& all = own.all;
+  const Value qkv = module.program().add_value(heads_of(settings).qkv_width());
   int64_t column = 0;
-  for (const auto& [name, rows] : {std::pair{"q_proj", heads.first_key_column()},
-                                   {"k_proj", heads.kv_width()},
-                                   {"v_proj", heads.kv_width()}}) {
+  for (const auto& [name, rows, kept] :
+       {std::tuple{"q_proj", all.first_key_column(), own.queries * all.query_stride()},
+        {"k_proj", all.kv_width(), own.keys * all.dimension},
+        {"v_proj", all.kv_width(), own.keys * all.dimension}}) {
     const WeightId weight = module.projections(WeightKind::kAttention, {name}, rows, input.columns,
                                                MatrixRole::kReadsResidual, settings.biases);
-    module.program().body.push_back(product("qkv", input, weight, qkv.slice(column, rows)));
-    column += rows;
+    module.program().body.push_back(
+        product("qkv", input, keep_rows(module, weight, {kept}), qkv.slice(column, kept.count)));
+    column += kept.count;
   }
   return qkv;
 }
@@ -69,11 +95,13 @@ void rotate(const Scope& module, Value qkv, const Cache& cache, const AttentionS
 
 // A step's one-token runs share no keys, its drafts share them among a few tokens, and its prompts among
 // many. So each kind gets its own kernel.
-Value read_cache(const Scope& module, Value queries, const Cache& cache, const AttentionSettings& settings) {
+Value read_cache(const Scope& module, Value queries, const Cache& cache, const AttentionSettings& settings,
+                 const OwnHeads& own) {
   Program& program = module.program();
   std::optional<VectorId> sinks;
   if (settings.sinks)
-    sinks = program.add_vector((module / "sinks").bias_if(true, {settings.heads.query_heads}));
+    sinks = program.add_vector(
+        keep_values((module / "sinks").bias_if(true, {own.all.query_heads}), {own.queries}));
   const Value output = program.add_value(settings.heads.query_width());
   const auto record = [&](std::string_view role, std::optional<bool> has_drafts) {
     const auto op = [has_drafts, whole = AttentionOp{heads_of(settings), settings.scale, settings.window}](
@@ -98,18 +126,22 @@ Value read_cache(const Scope& module, Value queries, const Cache& cache, const A
 
 }  // namespace
 
-Value attend(const Scope& module, Value input, const AttentionSettings& settings) {
-  const Value qkv = project_qkv(module, input, settings);
-  const Cache cache = declare_cache(module, settings);
+Value attend(const Scope& module, Value input, AttentionSettings settings) {
+  const OwnHeads own = own_heads(module, heads_of(settings));
+  settings.heads.query_heads = static_cast<int>(own.queries.count);
+  settings.heads.kv_heads = static_cast<int>(own.keys.count);
+  const Value qkv = project_qkv(module, input, settings, own);
+  const Cache cache = declare_cache(module, settings, own);
   rotate(module, qkv, cache, settings);
   const Value attended =
-      read_cache(module, qkv.slice(0, heads_of(settings).first_key_column()), cache, settings);
+      read_cache(module, qkv.slice(0, heads_of(settings).first_key_column()), cache, settings, own);
   const int64_t width = settings.output_width.value_or(input.columns);
-  const WeightId weight = module.projections(WeightKind::kAttention, {"o_proj"}, width, attended.columns,
+  const WeightId weight = module.projections(WeightKind::kAttention, {"o_proj"}, width, own.all.query_width(),
                                              MatrixRole::kWritesResidual, settings.biases);
+  keep_columns(module, weight, own.queries * own.all.dimension);
   const Value update = module.program().add_value(width);
   module.program().body.push_back(product("attention_output", attended, weight, update));
-  return update;
+  return sum_of_parts(module, update);
 }
 
 }  // namespace nybble

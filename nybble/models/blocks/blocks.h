@@ -37,14 +37,19 @@ class PlainResidual {
 };
 
 // Grouped-query attention with RoPE, over a KV cache that it declares.
-Value attend(const Scope& module, Value input, const AttentionSettings& settings);
+Value attend(const Scope& module, Value input, AttentionSettings settings);
 
 Value gated_mlp(const Scope& module, Value input, const MlpSettings& settings);
+// The rank's part of one, for the caller to add to the others'. A narrow MLP leaves the last ranks none.
+std::optional<Value> part_of_gated_mlp(const Scope& module, Value input, const MlpSettings& settings);
 
 Value mix_experts(const Scope& module, Value input, const ExpertSettings& settings);
 
 void project_logits(const Scope& module, Value input, const DecoderSettings& decoder);
-void project_logits(Program& program, Value input, WeightId head);
+// `head` has been through keep_own_tokens(), and had `vocabulary` rows before.
+void project_logits(const Scope& scope, Value input, WeightId head, int64_t vocabulary);
+// Leaves an output head the rank's rows, and gives it back.
+WeightId keep_own_tokens(const Scope& module, WeightId head);
 
 // Gives the model its sizes, of which `layers` may be fewer than the config's, and finds the parent of its
 // layers.

@@ -1,5 +1,6 @@
 #include "nybble/models/blocks/compressed_attention.h"
 
+#include "nybble/models/blocks/cuts.h"
 #include "nybble/models/blocks/latent_cache.h"
 #include "nybble/ops/add_norm.h"
 #include "nybble/ops/linear.h"
@@ -11,20 +12,22 @@ namespace {
 struct Projection {
   std::string_view module;
   int64_t rows = 0;
+  Slice kept = {0, rows};  // by this rank
 };
 
 // Projections of one input, with their outputs side by side, so that fusion makes them one product.
 Value project(const Scope& scope, std::string_view role, WeightKind kind, Value input,
               const std::vector<Projection>& projections, Precision precision) {
   int64_t width = 0;
-  for (const Projection& projection : projections) width += projection.rows;
+  for (const Projection& projection : projections) width += projection.kept.count;
   const Value output = scope.program().add_value(width, precision);
   const MatrixRole use = kind == WeightKind::kRouter ? MatrixRole::kRouter : MatrixRole::kReadsResidual;
   int64_t column = 0;
-  for (const auto& [module, rows] : projections) {
+  for (const auto& [module, rows, kept] : projections) {
     const WeightId weight = scope.projections(kind, {module}, rows, input.columns, use);
-    scope.program().body.push_back(product(role, input, weight, output.slice(column, rows)));
-    column += rows;
+    scope.program().body.push_back(
+        product(role, input, keep_rows(scope, weight, {kept}), output.slice(column, kept.count)));
+    column += kept.count;
   }
   return output;
 }
@@ -74,9 +77,10 @@ Value normalize(const Scope& norm, Value input, float epsilon) {
 }
 
 void project_queries(const Scope& module, Value low_rank, const CompressedAttentionSettings& settings,
-                     bool indexed, LatentOperands& operands) {
-  const int64_t width = int64_t{settings.heads} * settings.dimension;
-  std::vector<Projection> projections = {{"wq_b", width}};
+                     Slice heads, bool indexed, LatentOperands& operands) {
+  const int64_t width = heads.count * settings.dimension;
+  std::vector<Projection> projections = {
+      {"wq_b", int64_t{settings.heads} * settings.dimension, heads * settings.dimension}};
   if (indexed)
     projections.push_back({"indexer.wq_b", int64_t{settings.index_heads} * settings.index_dimension});
   const Value normed = normalize(module / "q_norm", low_rank, settings.norm_epsilon);
@@ -87,20 +91,23 @@ void project_queries(const Scope& module, Value low_rank, const CompressedAttent
 }
 
 Value project_output(const Scope& module, Value attended, int64_t hidden,
-                     const CompressedAttentionSettings& settings) {
+                     const CompressedAttentionSettings& settings, Slice groups) {
   Program& program = module.program();
   LinearOp grouped;
-  grouped.groups = settings.output_groups;
-  const Value low_rank = program.add_value(settings.output_groups * settings.output_rank);
-  const WeightId first =
-      module.projections(WeightKind::kAttention, {"wo_a"}, low_rank.columns,
-                         attended.columns / settings.output_groups, MatrixRole::kReadsResidual);
-  program.body.push_back(product("output_groups", attended, first, low_rank, grouped));
-  const WeightId second = module.projections(WeightKind::kAttention, {"wo_b"}, hidden, low_rank.columns,
-                                             MatrixRole::kWritesResidual);
+  grouped.groups = groups.count;
+  const int64_t width = settings.output_groups * settings.output_rank;
+  const Slice own = groups * settings.output_rank;
+  const Value low_rank = program.add_value(own.count);
+  const WeightId first = module.projections(WeightKind::kAttention, {"wo_a"}, width,
+                                            attended.columns / groups.count, MatrixRole::kReadsResidual);
+  program.body.push_back(
+      product("output_groups", attended, keep_rows(module, first, {own}), low_rank, grouped));
+  const WeightId second =
+      module.projections(WeightKind::kAttention, {"wo_b"}, hidden, width, MatrixRole::kWritesResidual);
+  keep_columns(module, second, own);
   const Value update = program.add_value(hidden);
   program.body.push_back(product("attention_output", low_rank, second, update));
-  return update;
+  return sum_of_parts(module, update);
 }
 
 }  // namespace
@@ -113,21 +120,24 @@ Value compressed_attention(const Scope& module, Value input, const CompressedAtt
                           .ratio = ratio,
                           .index_dimension = ratio == kIndexedRatio ? settings.index_dimension : 0,
                           .norm_epsilon = settings.norm_epsilon};
+  // All heads read the same rows, so every rank keeps the whole cache, and runs the indexer.
+  const Slice groups = own_share(module, "groups of heads", settings.output_groups);
+  const Slice heads = groups * (settings.heads / settings.output_groups);
   const Value low_rank =
       project(module, "query_and_row", WeightKind::kAttention, input,
               {{"wq_a", settings.query_rank}, {"wkv", shape.dimension}}, Precision::kFloat32);
-  LatentOperands operands{
-      .latent = low_rank.slice(settings.query_rank, shape.dimension),
-      .frequencies =
-          module.shared_vector(ratio == 0 ? settings.window_frequencies : settings.compressed_frequencies),
-      .norm = (module / "kv_norm").norm(shape.dimension),
-      .sinks = module.program().add_vector((module / "attn_sink").bias_if(true, {settings.heads})),
-      .indexer = {.heads = settings.index_heads, .top_k = settings.index_top_k}};
+  LatentOperands operands{.latent = low_rank.slice(settings.query_rank, shape.dimension),
+                          .frequencies = module.shared_vector(ratio == 0 ? settings.window_frequencies
+                                                                         : settings.compressed_frequencies),
+                          .norm = (module / "kv_norm").norm(shape.dimension),
+                          .sinks = module.program().add_vector(
+                              keep_values((module / "attn_sink").bias_if(true, {settings.heads}), {heads})),
+                          .indexer = {.heads = settings.index_heads, .top_k = settings.index_top_k}};
   if (ratio > 0) project_compressor_inputs(module, input, shape, operands);
-  project_queries(module, low_rank.slice(0, settings.query_rank), settings, shape.indexed(), operands);
+  project_queries(module, low_rank.slice(0, settings.query_rank), settings, heads, shape.indexed(), operands);
   module.model().has_latent_cache = true;
-  return project_output(module, attend_to_latents(module.program(), shape, operands), input.columns,
-                        settings);
+  return project_output(module, attend_to_latents(module.program(), shape, operands), input.columns, settings,
+                        groups);
 }
 
 }  // namespace nybble

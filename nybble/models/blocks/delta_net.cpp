@@ -2,43 +2,73 @@
 
 #include <cmath>
 
+#include "nybble/models/blocks/cuts.h"
 #include "nybble/models/blocks/delta_rule.h"
 #include "nybble/program/products.h"
 
 namespace nybble {
 namespace {
 
+// The rank's key heads, each with its value heads, among all of the layer's.
+struct OwnHeads {
+  DeltaHeads all;
+  Slice keys;
+
+  [[nodiscard]] Slice values() const { return keys * all.group(); }
+  [[nodiscard]] Slice value_columns() const { return values() * all.value_dimension; }
+  // Of a list of `size` that has an equal run for each key head.
+  [[nodiscard]] Slice of(int64_t size) const { return keys * (size / all.key_heads); }
+  // Of the convolution's channels, which are all q, k and then v, with `size` values for each.
+  [[nodiscard]] std::vector<Slice> channels(int64_t size) const {
+    const Slice queries = keys * all.key_dimension;
+    return {queries * size, (queries + all.key_width()) * size,
+            (value_columns() + int64_t{2} * all.key_width()) * size};
+  }
+  [[nodiscard]] DeltaHeads heads() const {
+    DeltaHeads own = all;
+    own.key_heads = static_cast<int>(keys.count);
+    own.value_heads = static_cast<int>(values().count);
+    return own;
+  }
+};
+
 // [tokens, projected_width]
-Value project(const Scope& module, Value input, const DeltaHeads& heads) {
+Value project(const Scope& module, Value input, const OwnHeads& own) {
   Program& program = module.program();
-  const Value projected = program.add_value(heads.projected_width());
+  const DeltaHeads& all = own.all;
+  const Value projected = program.add_value(own.heads().projected_width());
   int64_t column = 0;
-  const auto record = [&](std::string_view name, int rows) {
+  const auto record = [&](std::string_view name, int rows, const std::vector<Slice>& kept) {
     const WeightId weight =
         module.projections(WeightKind::kAttention, {name}, rows, input.columns, MatrixRole::kReadsResidual);
-    program.body.push_back(product("delta_input", input, weight, projected.slice(column, rows)));
-    column += rows;
+    const Value output = projected.slice(column, own.of(rows).count);
+    program.body.push_back(product("delta_input", input, keep_rows(module, weight, kept), output));
+    column += output.columns;
   };
-  if (heads.by_key_head) {
-    record("in_proj_qkvz", heads.channels() + heads.value_width());
+  if (all.by_key_head) {
+    const int rows = all.channels() + all.value_width();
+    record("in_proj_qkvz", rows, {own.of(rows)});
   } else {
-    record("in_proj_qkv", heads.channels());
-    record("in_proj_z", heads.value_width());
+    record("in_proj_qkv", all.channels(), own.channels(1));
+    record("in_proj_z", all.value_width(), {own.value_columns()});
   }
 
   // Like a router, b and a have few rows and much effect, so no option quantises them. They are one weight
   // because a's columns alone need not start on the boundary that a GPU writes to.
   const auto gates_from = [&](std::initializer_list<std::string_view> names, int rows) {
-    return module.projections(WeightKind::kRouter, names, rows, input.columns, MatrixRole::kRouter);
+    return keep_rows(module,
+                     module.projections(WeightKind::kRouter, names, rows, input.columns, MatrixRole::kRouter),
+                     {own.of(rows)});
   };
-  const int gate_columns = 2 * heads.value_heads;
-  const WeightId gates = heads.by_key_head ? gates_from({"in_proj_ba"}, gate_columns)
-                                           : gates_from({"in_proj_b", "in_proj_a"}, heads.value_heads);
-  program.body.push_back(product("delta_gates", input, gates, projected.slice(column, gate_columns)));
+  const WeightId gates = all.by_key_head ? gates_from({"in_proj_ba"}, 2 * all.value_heads)
+                                         : gates_from({"in_proj_b", "in_proj_a"}, all.value_heads);
+  program.body.push_back(
+      product("delta_gates", input, gates, projected.slice(column, 2 * own.values().count)));
   return projected;
 }
 
-DeltaRuleVectors take_vectors(const Scope& module, const DeltaHeads& heads) {
+DeltaRuleVectors take_vectors(const Scope& module, const OwnHeads& own) {
+  const DeltaHeads& heads = own.all;
   const auto take = [&](std::string_view name, const TensorShape& shape, VectorRole role) {
     return module.source().vector((module / name).name(), shape, role);
   };
@@ -48,11 +78,13 @@ DeltaRuleVectors take_vectors(const Scope& module, const DeltaHeads& heads) {
             ", whose exponential is not a finite number");
     rate = std::exp(rate);
   }
-  Program& program = module.program();
-  return {program.add_vector(
-              take("conv1d.weight", {heads.channels(), 1, kConvolutionTaps}, VectorRole::kConvolution)),
-          program.add_vector(std::move(rates)),
-          program.add_vector(take("dt_bias", {heads.value_heads}, VectorRole::kTimeStepBias)),
+  const auto add = [&](const std::vector<float>& values, const std::vector<Slice>& kept) {
+    return module.program().add_vector(keep_values(values, kept));
+  };
+  return {add(take("conv1d.weight", {heads.channels(), 1, kConvolutionTaps}, VectorRole::kConvolution),
+              own.channels(kConvolutionTaps)),
+          add(rates, {own.values()}),
+          add(take("dt_bias", {heads.value_heads}, VectorRole::kTimeStepBias), {own.values()}),
           // Even where the model's other norms multiply by 1 + w.
           (module / "norm").with_norm_offset(0).norm(heads.value_dimension)};
 }
@@ -79,14 +111,16 @@ DeltaNetSettings read_delta_net(const Json& config, const DecoderSettings& decod
 
 Value gated_delta_net(const Scope& module, Value input, const DeltaNetSettings& settings) {
   Program& program = module.program();
-  const Value projected = project(module, input, settings.heads);
-  const Value mixed = apply_delta_rule(program, projected, settings.heads, settings.norm_epsilon,
-                                       take_vectors(module, settings.heads));
+  const OwnHeads own{settings.heads, own_share(module, "key heads", settings.heads.key_heads)};
+  const Value projected = project(module, input, own);
+  const Value mixed =
+      apply_delta_rule(program, projected, own.heads(), settings.norm_epsilon, take_vectors(module, own));
   const WeightId weight = module.projections(WeightKind::kAttention, {"out_proj"}, input.columns,
-                                             mixed.columns, MatrixRole::kWritesResidual);
+                                             own.all.value_width(), MatrixRole::kWritesResidual);
+  keep_columns(module, weight, own.value_columns());
   const Value update = program.add_value(input.columns);
   program.body.push_back(product("delta_output", mixed, weight, update));
-  return update;
+  return sum_of_parts(module, update);
 }
 
 }  // namespace nybble

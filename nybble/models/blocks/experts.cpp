@@ -1,4 +1,7 @@
+#include <numeric>
+
 #include "nybble/models/blocks/blocks.h"
+#include "nybble/models/blocks/cuts.h"
 #include "nybble/program/products.h"
 
 namespace nybble {
@@ -45,6 +48,22 @@ void gate_shared_expert(const Scope& module, Value input, Value logit) {
   module.program().body.push_back(product("router", input, gate, logit));
 }
 
+// Every rank has every token, so no token need travel to its experts.
+void keep_own_experts(const Scope& module, const ExpertTensors& tensors, ExpertOperands& operands) {
+  if (!module.shard().by_expert) {
+    const Slice own = own_share(module, "columns", tensors.width, column_unit(module, operands.down),
+                                ", or enable_expert_parallel");
+    keep_rows(module, operands.gate_up, {own});
+    keep_columns(module, operands.down, own);
+    return;
+  }
+  const Slice own = own_share(module, "experts", tensors.count);
+  for (const WeightId weight : {operands.gate_up, operands.down}) keep_experts(module, weight, own);
+  std::vector<int32_t> map(tensors.count, -1);
+  std::iota(map.begin() + own.first, map.begin() + own.end(), 0);
+  operands.expert_map = add_expert_table(module.program(), map);
+}
+
 }  // namespace
 
 Value mix_experts(const Scope& module, Value input, const ExpertSettings& settings) {
@@ -58,16 +77,13 @@ Value mix_experts(const Scope& module, Value input, const ExpertSettings& settin
                           .output = module.program().add_value(input.columns)};
   route(module, input, settings, operands.router_logits);
   add_selection(module / settings.router, settings, operands);
-  if (gates) {
-    const Value logit = logits.slice(tensors.count, 1);
-    operands.shared_logits = logit;
-    gate_shared_expert(module, input, logit);
-  }
+  if (gates) gate_shared_expert(module, input, logits.slice(tensors.count, 1));
   if (shares) {
-    operands.shared_output = gated_mlp(
+    operands.shared_output = part_of_gated_mlp(
         module / settings.shared_module, input,
         {.width = settings.shared_width, .names = tensors.names, .limit = settings.activation.limit});
   }
+  if (gates && operands.shared_output) operands.shared_logits = logits.slice(tensors.count, 1);
 
   const Scope experts = module / tensors.module;
   ExpertMatrices matrices = module.source().experts(module.name() + '.', tensors, input.columns);
@@ -87,6 +103,7 @@ Value mix_experts(const Scope& module, Value input, const ExpertSettings& settin
                   {.matrices = std::move(matrices.down), .experts = tensors.count, .bias = std::move(bias)},
                   {std::string(tensors.names.down)},
                   experts.name()});
+  keep_own_experts(experts, tensors, operands);
 
   MoeOp op;
   op.top_k = settings.top_k;
@@ -95,7 +112,7 @@ Value mix_experts(const Scope& module, Value input, const ExpertSettings& settin
   op.score = settings.score;
   op.routing_scale = settings.routing_scale;
   module.program().body.push_back(expert_products(op, operands));
-  return operands.output;
+  return sum_of_parts(module, operands.output);
 }
 
 }  // namespace nybble

@@ -19,6 +19,7 @@ class Scope {
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] Model& model() const { return *model_; }
   [[nodiscard]] Program& program() const { return model_->program; }
+  [[nodiscard]] const Shard& shard() const { return model_->shard; }
   [[nodiscard]] WeightSource& source() const { return (*source_)(); }
 
   // This scope, with norms at and below it that multiply by `offset` + w for a stored weight w.

@@ -2,10 +2,17 @@
 #include <algorithm>
 
 #include "nybble/models/blocks/blocks.h"
+#include "nybble/models/blocks/cuts.h"
 #include "nybble/ops/embedding.h"
 #include "nybble/program/products.h"
+#include "nybble/program/sum_over_ranks.h"
 
 namespace nybble {
+namespace {
+
+constexpr int64_t kTokensAtOnce = 16;  // a GPU's strip of rows
+
+}  // namespace
 
 Value embed(const Scope& module, const DecoderSettings& decoder, int copies, Precision precision) {
   WeightSource& source = module.source();
@@ -40,18 +47,28 @@ void project_logits(const Scope& module, Value input, const DecoderSettings& dec
     const WeightMatrix& table = embedding->stack.matrices.front();
     const std::optional<WeightMatrix> stored = module.source().untied_head(table);
     head.stack.matrices = {stored.value_or(table)};
-    if (!stored) head.tied_to = WeightId{static_cast<size_t>(embedding - program.weights.begin())};
+    // Every rank has the whole embedding, and only a part of the head.
+    if (!stored && module.shard().ranks == 1)
+      head.tied_to = WeightId{static_cast<size_t>(embedding - program.weights.begin())};
   } else {
     head.stack.matrices = {
         module.source().matrix(module.name(), decoder.vocabulary, decoder.hidden, MatrixRole::kHead)};
   }
-  project_logits(program, input, module.add(std::move(head)));
+  project_logits(module, input, keep_own_tokens(module, module.add(std::move(head))), decoder.vocabulary);
 }
 
-void project_logits(Program& program, Value input, WeightId head) {
-  const int64_t vocabulary = program[head].stack.matrices.front().rows;
+WeightId keep_own_tokens(const Scope& module, WeightId head) {
+  const int64_t vocabulary = module.program()[head].stack.matrices.front().rows;
+  return keep_rows(module, head, {own_share(module, "tokens", vocabulary, kTokensAtOnce)});
+}
+
+void project_logits(const Scope& scope, Value input, WeightId head, int64_t vocabulary) {
+  Program& program = scope.program();
+  const Shard& shard = scope.shard();
+  const Slice own = shard.share_of(vocabulary, kTokensAtOnce);
   program.logits = program.add_value(vocabulary, Precision::kFloat32, Height::kLogitRows);
-  program.head.push_back(product("head", input, head, program.logits));
+  program.head.push_back(product("head", input, head, program.logits.slice(own.first, own.count)));
+  if (shard.ranks > 1) program.head.push_back(sum_over_ranks(program, program.logits, own, shard.ranks));
 }
 
 }  // namespace nybble

@@ -61,7 +61,8 @@ void record_deepseek_v4_mtp(const Scope& root, const Json& config, const Deepsee
     MhcResidual residual(combine_inputs(block, streams, family.decoder), family.mixing);
     family.record_layer(block, residual);
     drafter.next_state = residual.streams();
-    project_logits(program, residual.finish(block / "hc_head", block / "norm"), borrow_head(program));
+    project_logits(block, residual.finish(block / "hc_head", block / "norm"), borrow_head(program),
+                   family.decoder.vocabulary);
   });
   program.drafter = std::move(drafter);
 }

@@ -90,7 +90,8 @@ WeightId head_of(const Scope& root, const Eagle3Settings& settings, int64_t targ
   const int64_t rows = settings.draft_vocabulary.value_or(decoder.vocabulary);
   if (rows == decoder.vocabulary && decoder.hidden == target_hidden && !root.source().stores("lm_head"))
     return borrow_head(root.program());
-  return root.projections(WeightKind::kHead, {"lm_head"}, rows, decoder.hidden, MatrixRole::kHead);
+  return keep_own_tokens(root / "lm_head", root.projections(WeightKind::kHead, {"lm_head"}, rows,
+                                                            decoder.hidden, MatrixRole::kHead));
 }
 
 // d2t holds how far each of the head's tokens is from its place in the model's vocabulary.
@@ -137,7 +138,8 @@ Value record_pass(const Scope& root, Value state, const Eagle3Settings& settings
   residual.add(attend(layer / "self_attn", both, attention));
   residual.add(gated_mlp(layer / "mlp", residual.read(layer / "post_attention_layernorm"), settings.mlp));
   const Value normed = residual.finish(root / "norm");
-  project_logits(program, normed, head_of(root, settings, target_hidden));
+  project_logits(root, normed, head_of(root, settings, target_hidden),
+                 settings.draft_vocabulary.value_or(decoder.vocabulary));
   return settings.norm_output ? normed : residual.sum();
 }
 

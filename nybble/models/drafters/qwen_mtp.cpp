@@ -43,7 +43,7 @@ void record_qwen_mtp(Trunk trunk, const Json& config, const LayerBlock& feed_for
     residual.add(attend(layer / "self_attn", residual.read(layer / "input_layernorm"), decoder.attention));
     residual.add(feed_forward(layer, 0, residual.read(layer / "post_attention_layernorm")));
     drafter.next_state = residual.finish(mtp / "norm");
-    project_logits(program, drafter.next_state, borrow_head(program));
+    project_logits(mtp, drafter.next_state, borrow_head(program), decoder.vocabulary);
   });
   program.drafter = std::move(drafter);
 }

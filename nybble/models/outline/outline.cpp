@@ -219,6 +219,8 @@ std::optional<Outline> open_outline(const std::string& location, const ModelOpti
   Outline outline{printable(*architecture)};
   require(!options.num_hidden_layers, "num_hidden_layers is for the engine, which cannot run ",
           outline.architecture);
+  require(options.tensor_parallel_size.value_or(1) == 1,
+          "tensor_parallel_size is for the engine, which cannot run ", outline.architecture);
   try {
     const LanguageModel model = find_language_model(files.model);
     const bool tied = files.model["tie_word_embeddings"].boolean_or(false) ||

@@ -55,10 +55,11 @@ def decode(
     if given["load_format"] == "auto" and is_built_in(model):
         given = {**given, "load_format": "dummy"}
     checkpoint = Checkpoint(model, **given)
+    ranks = checkpoint.model.ranks
 
     def measure(fuse: bool, drafts: list[int], mhc_apart: bool = False) -> _reports.DecodeBenchmark:
         engine_options = _options.for_engine({**given, "fuse": fuse})
-        weights = checkpoint.open_weights(engine_options)
+        weights = checkpoint.open_weights(engine_options, one_rank_alone=True)
         with progress_bar("Loading, then timing") as progress:
             return _core.bench_decode(
                 weights,
@@ -82,18 +83,26 @@ def decode(
     output.warn_if_below_floor([(report["step_microseconds"], report["floor_microseconds"])])
     if as_json:
         others = {"unfused": unfused, "mhc_unfused": mhc_unfused}
-        output.write_json({"model": model, **report, **{key: run for key, run in others.items() if run}})
+        output.write_json(
+            {
+                "model": model,
+                "tensor_parallel_size": ranks,
+                **report,
+                **{key: run for key, run in others.items() if run},
+            }
+        )
         return
-    _write_decode(model, report)
+    _write_decode(model, ranks, report)
     if profile:
         write_profile(report, unfused, mhc_unfused)
 
 
-def _write_decode(model: str, report: _reports.DecodeBenchmark) -> None:
+def _write_decode(model: str, ranks: int, report: _reports.DecodeBenchmark) -> None:
     streams = report["streams"]
     facts = {
         "Model": f"{model} ({report['architecture']})",
         "Device": report["device"]["name"],
+        **({"Share": f"the first of {ranks} ranks alone, without the link's time"} if ranks > 1 else {}),
         "Weights": f"{byte_size(report['weight_bytes'])} on the device, "
         f"{byte_size(report['checkpoint_bytes'])} in the checkpoint, "
         f"loaded in {report['load_seconds']:.1f} s",

@@ -85,6 +85,11 @@ def _write_answer(model: str, planner: Planner, report: _reports.Plan) -> None:
             **({} if report["runs"] else {"Run": "not supported"}),
             "Device": output.describe_device(report["device"]),
             **(
+                {"Ranks": f"{len(report['ranks'])}; rates are estimates, for {report['link']}"}
+                if report["link"]
+                else {}
+            ),
+            **(
                 _verdict(report, capacity, planner.options["context"])
                 if capacity
                 else _outline_verdict(report)
@@ -96,6 +101,16 @@ def _write_answer(model: str, planner: Planner, report: _reports.Plan) -> None:
         _write_remedies(planner, report, capacity)
     output.write("\n")
     output.write_facts(_sizes(report))
+    if report["ranks"]:
+        _write_ranks(report["ranks"])
+
+
+def _write_ranks(ranks: list[_reports.RankMemory]) -> None:
+    headings = ["Rank", "Weights", "Activations", "KV cache, a token"]
+    sizes = [(rank["weight_bytes"], rank["activation_bytes"], rank["kv_bytes_per_token"]) for rank in ranks]
+    rows = [[str(index), *(byte_size(size or 0) for size in row)] for index, row in enumerate(sizes)]
+    output.write("\nThose sizes, and the kernels below, are the first rank's.\n\n")
+    output.write_table(headings, rows, numeric=headings)
 
 
 def _outline_verdict(report: _reports.Plan) -> dict[str, str]:

@@ -177,7 +177,7 @@ def _open_checkpoint(model: str, given: _options.Options, line: VllmLine) -> Che
     return checkpoint
 
 
-def engine_options(given: _options.Options) -> _core.EngineOptions:
+def engine_options(given: _options.Options) -> _options.EngineOptions:
     if reason := _core.why_unavailable(_arguments.text("device", given["device"])):
         raise Error(reason)
     return _options.for_engine({**given, **serving_limits(_core.describe_device(given["device"]), given)})
@@ -238,9 +238,9 @@ def open_codec(checkpoint: Checkpoint, tokenizer: str | None, chat_template: str
     return codec
 
 
-def load_engine(checkpoint: Checkpoint, for_engine: _core.EngineOptions) -> tuple[_core.Engine, float]:
+def load_engine(checkpoint: Checkpoint, for_engine: _options.EngineOptions) -> tuple[_core.Engine, float]:
     """The engine, warmed up, and the time at which its last weights had loaded."""
-    model = checkpoint.open_weights(for_engine)
+    ranks = checkpoint.open_weights(for_engine).ranks
     started_at = loaded_at = time.perf_counter()
     with progress_bar("Loading") as show:
 
@@ -249,11 +249,12 @@ def load_engine(checkpoint: Checkpoint, for_engine: _core.EngineOptions) -> tupl
             loaded_at = time.perf_counter()
             show(done, total)
 
-        engine = _core.Engine(model, for_engine, progress)
+        engine = checkpoint.load(for_engine, progress)
     for message in engine.warnings:
         warnings.warn(message, stacklevel=1)
+    share = f", as the first of {ranks} ranks," if ranks > 1 else ""
     note(
-        f"Loaded {byte_size(engine.weight_bytes)} on {engine.device['name']} "
+        f"Loaded {byte_size(engine.weight_bytes)} on {engine.device['name']}{share} "
         f"in {loaded_at - started_at:.1f} s; a request may have {engine.max_model_len} tokens"
     )
     if capacity := engine.plan()["capacity"]:

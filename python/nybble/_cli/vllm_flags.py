@@ -40,7 +40,6 @@ SWITCHES: dict[str, tuple[bool, str] | None] = {
     "--disable-custom-all-reduce": _ANY_WAY,
     "--disable-log-requests": _ANY_WAY,  # It keeps prompts out of vLLM's log.
     "--enable-auto-tool-choice": _ANY_WAY,
-    "--enable-expert-parallel": _ANY_WAY,  # On one GPU it changes nothing.
     "--enable-prompt-tokens-details": _ANY_WAY,
     "--enable-reasoning": _ANY_WAY,
     "--enable-request-id-headers": _ANY_WAY,
@@ -60,7 +59,6 @@ class Valued:
         return bool(re.fullmatch(self.agrees, value))
 
 
-_ONE_GPU = Valued("nybble uses one GPU: choose it with CUDA_VISIBLE_DEVICES", "1")
 _GRAPHS = Valued("kernels are compiled ahead of time and graphs chosen for you: see --enforce-eager")
 _CONFIG = Valued("edit config.json in a copy of the checkpoint")
 _SAMPLING = "sampling defaults come from the checkpoint's generation_config.json, or from each request"
@@ -68,14 +66,15 @@ _TEXT_ONLY = "nybble serves text alone"
 _PROXY = Valued("put a proxy before the server for this")
 VALUED = {
     "--dtype": Valued("a GPU computes in bfloat16: use auto, and see --activations", "auto|bfloat16"),
-    "--tensor-parallel-size": _ONE_GPU,
-    "--pipeline-parallel-size": _ONE_GPU,
-    "--data-parallel-size": _ONE_GPU,
-    "--distributed-executor-backend": Valued(_ONE_GPU.otherwise, "mp|uni"),
+    "--pipeline-parallel-size": Valued("use --tensor-parallel-size", "1"),
+    "--data-parallel-size": Valued("start a server for each replica, behind a router", "1"),
+    "--distributed-executor-backend": Valued("nybble starts its own ranks, on one machine", "mp|uni"),
     "--api-server-count": Valued("one process serves all clients", "1"),
     "--block-size": Valued("a page of the KV cache has 16 tokens", "16"),
     "--swap-space": Valued("a preempted request is computed again, and never swapped", "0"),
-    "--cpu-offload-gb": Valued("weights stay on one device: see --quantize and `nybble plan`", "0"),
+    "--cpu-offload-gb": Valued(
+        "weights stay on the GPUs: see --quantize, --tensor-parallel-size and `nybble plan`", "0"
+    ),
     "--kv-cache-memory-bytes": Valued("use --num-gpu-blocks-override or --gpu-memory-utilization"),
     "--moe-backend": Valued("use --kernel moe=NAME", "auto"),
     "--linear-backend": Valued("use --kernel linear=NAME", "auto"),

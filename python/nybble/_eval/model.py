@@ -84,7 +84,7 @@ class LocalModel:
         finally:
             generator.engine.stop()
 
-    def _options(self, context: int | None, **engine_options: Any) -> _core.EngineOptions:
+    def _options(self, context: int | None, **engine_options: Any) -> _options.EngineOptions:
         return _options.for_engine({**self.settings.options, "max_model_len": context, **engine_options})
 
 

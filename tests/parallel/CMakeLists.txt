@@ -1,0 +1,1 @@
+nybble_test(parallel SOURCES communicator_test.cpp USES parallel)

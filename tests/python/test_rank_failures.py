@@ -1,0 +1,112 @@
+"""However a rank ends, requests fail with the cause, and no process stays behind."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import nybble
+from checkpoints import TOKENS, make_checkpoint
+from command_line import TIMEOUT_SECONDS
+from nybble._ranks import leader
+from ranks import followers_of, is_running, load_ranks, share_a_lone_gpu  # noqa: F401
+from serving import COMPLETIONS, serve, wait_until
+
+LONG = {"max_tokens": 200, "ignore_eos": True}
+
+
+@pytest.fixture(autouse=True)
+def without_earlier_followers():
+    gc.collect()
+    wait_until(lambda: not followers_of())
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [(signal.SIGKILL, r"rank 1 has died \(Killed\)"), (signal.SIGSTOP, "rank 1 has stopped answering")],
+    ids=["killed", "stopped"],
+)
+def test_a_lost_rank_fails_the_open_requests(pristine_chat_model, device, monkeypatch, ending, cause):
+    monkeypatch.setattr(leader, "SILENT_SECONDS", 4)
+    ranks = 2 if device == "cuda" else 4
+    llm = load_ranks(pristine_chat_model, device, ranks, enable_expert_parallel=True, max_model_len=256)
+    followers, engine = followers_of(), llm._generator.engine
+    assert len(followers) == ranks - 1
+
+    def end_one_under_load():
+        wait_until(lambda: engine.statistics()["output_tokens"] > 10)
+        os.kill(followers[0], ending)
+
+    threading.Thread(target=end_one_under_load).start()
+    with pytest.raises(nybble.Error, match=cause):
+        llm.generate([TOKENS[:5]] * 500, **LONG)
+    wait_until(lambda: not any(map(is_running, followers)))
+    with pytest.raises(nybble.Error, match=cause):
+        llm.generate(TOKENS[:5])
+    llm.close()
+
+
+def test_an_idle_server_reports_a_lost_rank(pristine_chat_model):
+    with serve(pristine_chat_model, "--device", "cpu", "-tp", 2, "-ep") as server:
+        [follower] = followers_of(server.process.pid)
+        os.kill(follower, signal.SIGTERM)  # as systemd does to a whole service
+        assert server.json(COMPLETIONS, {"prompt": "Hi", "max_tokens": 3})["usage"]["completion_tokens"] > 0
+        assert server.request("/health").status == 200
+        os.kill(follower, signal.SIGKILL)
+        wait_until(lambda: server.request("/health").status == 503)
+        assert "rank 1 has died" in server.request(COMPLETIONS, {"prompt": "Hi"}).error()["message"]
+
+
+# It has no __main__ guard.
+PROGRAM = """
+import sys, nybble
+llm = nybble.LLM(sys.argv[1], "cpu", tensor_parallel_size=4, enable_expert_parallel=True)
+for _ in range(int(sys.argv[2])):
+    llm.generate([[3, 4]] * 8, max_tokens=20)
+    print("under load", flush=True)
+input()
+"""
+
+
+@pytest.mark.parametrize("is_killed", [True, False], ids=["killed", "exits"])
+def test_followers_end_with_their_leader(pristine_chat_model, is_killed):
+    command = [sys.executable, "-c", PROGRAM, pristine_chat_model, "1000" if is_killed else "1"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        assert process.stdout.readline() == "under load\n"
+        followers = followers_of(process.pid)
+        assert len(followers) == 3
+        if is_killed:
+            os.kill(followers[1], signal.SIGSTOP)
+            process.kill()
+        _, errors = process.communicate("\n", timeout=TIMEOUT_SECONDS)
+    assert (process.returncode, errors) == (-signal.SIGKILL if is_killed else 0, "")
+    wait_until(lambda: not any(map(is_running, followers)))
+
+
+@pytest.mark.parametrize("is_closed", [True, False], ids=["closed", "dropped"])
+def test_followers_end_with_the_llm_and_not_with_its_thread(pristine_chat_model, is_closed):
+    loaded = []
+    thread = threading.Thread(target=lambda: loaded.append(load_ranks(pristine_chat_model, "cpu", 2)))
+    thread.start()
+    thread.join()
+    assert len(loaded[0].generate(TOKENS[:5], max_tokens=3, ignore_eos=True).token_ids) == 3
+    [follower] = followers_of()
+    loaded[0].close() if is_closed else loaded.clear()
+    wait_until(lambda: not os.path.exists(f"/proc/{follower}"))
+
+
+def test_a_fault_in_another_ranks_share_is_named(tmp_path):
+    def spoil_the_last_token(name, weight):
+        if name == "lm_head.weight":
+            weight[-1] = float("nan")
+        return weight
+
+    folder = make_checkpoint("qwen3", edit=spoil_the_last_token).write(tmp_path)
+    with pytest.raises(nybble.Error, match=r"rank 1 failed: lm_head\.weight holds NaN"):
+        load_ranks(folder, "cpu", 2)
+    assert not followers_of()

@@ -133,7 +133,9 @@ def _first_loss(followers: list[_Follower]) -> str:
             selector.register(each.lifeline, selectors.EVENT_READ, each)
         counted_at = time.monotonic()
         while True:
-            losses = [key.data.listen() for key, _ in selector.select(follower.BEAT_SECONDS)]
+            losses: list[str | None] = [
+                key.data.listen() for key, _ in selector.select(follower.BEAT_SECONDS)
+            ]
             if time.monotonic() - counted_at >= follower.BEAT_SECONDS:
                 counted_at = time.monotonic()
                 losses += [each.count_silence() for each in followers]

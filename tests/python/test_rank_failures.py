@@ -16,8 +16,6 @@ from nybble._ranks import leader
 from ranks import followers_of, is_running, load_ranks, share_a_lone_gpu  # noqa: F401
 from serving import COMPLETIONS, serve, wait_until
 
-LONG = {"max_tokens": 200, "ignore_eos": True}
-
 
 @pytest.fixture(autouse=True)
 def without_earlier_followers():
@@ -33,9 +31,10 @@ def without_earlier_followers():
 def test_a_lost_rank_fails_the_open_requests(pristine_chat_model, device, monkeypatch, ending, cause):
     monkeypatch.setattr(leader, "SILENT_SECONDS", 4)
     ranks = 2 if device == "cuda" else 4
-    llm = load_ranks(pristine_chat_model, device, ranks, enable_expert_parallel=True, max_model_len=256)
+    llm = load_ranks(pristine_chat_model, device, ranks, enable_expert_parallel=True, max_num_seqs=4)
     followers, engine = followers_of(), llm._generator.engine
     assert len(followers) == ranks - 1
+    engine.warm_up()  # NCCL's abort waits for the graphs.
 
     def end_one_under_load():
         wait_until(lambda: engine.statistics()["output_tokens"] > 10)
@@ -43,7 +42,7 @@ def test_a_lost_rank_fails_the_open_requests(pristine_chat_model, device, monkey
 
     threading.Thread(target=end_one_under_load).start()
     with pytest.raises(nybble.Error, match=cause):
-        llm.generate([TOKENS[:5]] * 500, **LONG)
+        llm.generate([TOKENS[:20]] * 5000, max_tokens=3)  # Prompts run eagerly, and their replies in graphs.
     wait_until(lambda: not any(map(is_running, followers)))
     with pytest.raises(nybble.Error, match=cause):
         llm.generate(TOKENS[:5])

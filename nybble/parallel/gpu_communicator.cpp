@@ -103,7 +103,8 @@ class NcclCommunicator final : public LoneGpu {
       std::this_thread::sleep_for(kPollInterval);
     }
     // A call that is still there after this long waits for a connection, which only the abort ends.
-    const std::unique_lock lock(in_call_, std::chrono::seconds(1));
+    // The lock is not kept: a later call must fail, and not wait behind an abort that waits for the graphs.
+    if (in_call_.try_lock_for(std::chrono::seconds(1))) in_call_.unlock();
     cudaSetDevice(gpu_);
     nccl_.abort(handle_);
   }

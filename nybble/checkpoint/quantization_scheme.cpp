@@ -148,6 +148,7 @@ void QuantizationScheme::read_fp8(const Json& config) {
   if (std::ranges::count(kE4m3Names, config["fmt"].text_or("e4m3")) == 0)
     config["fmt"].refuse_unsupported("e4m3");
   require_fp8_blocks(config["weight_block_size"]);
+  fp8_blocks_ = static_cast<bool>(config["weight_block_size"]);
   exclude(config["modules_to_not_convert"]);
   exclude(config["ignored_layers"]);
   // Published files leave the head plain without saying so.

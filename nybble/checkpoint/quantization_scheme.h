@@ -22,6 +22,8 @@ class QuantizationScheme {
   bool quantizes_input_of(std::string_view module);
 
   [[nodiscard]] bool asks_for_fp8_kv_cache() const { return fp8_kv_cache_; }
+  // Whether weight_block_size gives FP8 weights a scale for each block.
+  [[nodiscard]] bool declares_fp8_blocks() const { return fp8_blocks_; }
 
  private:
   void read_method(const Json& config);
@@ -38,6 +40,7 @@ class QuantizationScheme {
   ModuleRules inputs_;                        // bf16 for a targeted module whose input stays as it is
   WeightFormat every_input_ = WeightFormat::kBFloat16;
   bool fp8_kv_cache_ = false;
+  bool fp8_blocks_ = false;
 };
 
 }  // namespace nybble

@@ -136,7 +136,12 @@ class GeneratedSource final : public WeightSource {
     float deviation = vocabulary ? 1 : 1 / std::sqrt(static_cast<float>(columns));
     if (role == MatrixRole::kWritesResidual) deviation *= update_deviation_;
     bytes_ += stored_bytes(format, rows * columns);
-    return WeightMatrix::generated(module + ".weight", format, rows, columns, {seed_of(module), deviation});
+    WeightMatrix matrix =
+        WeightMatrix::generated(module + ".weight", format, rows, columns, {seed_of(module), deviation});
+    // So that ranks can cut it only where they could cut the checkpoint's.
+    if (format == WeightFormat::kFp8 && scheme_.declares_fp8_blocks())
+      matrix.fp8_scales.scales_per_row = fp8_blocks(columns);
+    return matrix;
   }
 
   QuantizationScheme scheme_;

@@ -175,6 +175,12 @@ def test_what_cannot_be_split_is_refused_by_name(tmp_path, family, dialect, chan
         load(make_checkpoint(family, dialect, **changes).write(tmp_path), tensor_parallel_size=ranks)
 
 
+def test_a_plan_refuses_blocks_of_fp8_that_loading_would(tmp_path):
+    folder = make_checkpoint("qwen3_5", "block-fp8", **HYBRID | {"intermediate_size": 256}).write(tmp_path)
+    with pytest.raises(nybble.Error, match="256 columns in blocks of 128; use at most 2"):
+        nybble.plan(str(folder), "cpu", tensor_parallel_size=4)
+
+
 def test_more_ranks_than_gpus_are_refused(tmp_path, monkeypatch):
     if (reason := nybble._core.why_unavailable("cuda")) is not None:
         pytest.skip(f"cuda is not available: {reason}")

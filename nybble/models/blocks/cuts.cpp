@@ -32,11 +32,11 @@ Slice own_share(const Scope& module, std::string_view things, int64_t total, int
   return shard.share_of(total, unit);
 }
 
-// A generated matrix does not say whether its checkpoint has blocks of FP8 scales.
+// A generated matrix may not say whether its checkpoint has blocks of FP8 scales.
 int64_t column_unit(const Scope& module, WeightId weight) {
   const WeightMatrix& matrix = module.program()[weight].stack.matrices.front();
-  const bool has_blocks = matrix.recipe ? fp8_blocks(matrix.columns) >= module.shard().ranks
-                                        : matrix.fp8_scales.scales_per_row > 1;
+  const bool has_blocks = matrix.fp8_scales.scales_per_row > 1 ||
+                          (matrix.recipe && fp8_blocks(matrix.columns) >= module.shard().ranks);
   return matrix.format == WeightFormat::kFp8 && has_blocks ? kFp8WeightBlock
                                                            : block_size(WeightFormat::kMxfp4);
 }

@@ -1,17 +1,20 @@
 """However a rank ends, requests fail with the cause, and no process stays behind."""
 
 import gc
+import importlib
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
 import nybble
 from checkpoints import TOKENS, make_checkpoint
 from command_line import TIMEOUT_SECONDS
+from nybble._options import EngineOptions
 from nybble._ranks import leader
 from ranks import followers_of, is_running, load_ranks, share_a_lone_gpu  # noqa: F401
 from serving import COMPLETIONS, serve, wait_until
@@ -108,4 +111,15 @@ def test_a_fault_in_another_ranks_share_is_named(tmp_path):
     folder = make_checkpoint("qwen3", edit=spoil_the_last_token).write(tmp_path)
     with pytest.raises(nybble.Error, match=r"rank 1 failed: lm_head\.weight holds NaN"):
         load_ranks(folder, "cpu", 2)
+    assert not followers_of()
+
+
+def test_an_interrupted_start_does_not_wait_for_the_others_to_load(tmp_path, monkeypatch):
+    (tmp_path / "slow_model.py").write_text("import time\ndef open_model(rank): time.sleep(30)")
+    monkeypatch.syspath_prepend(tmp_path)
+    open_model = importlib.import_module("slow_model").open_model
+    started_at = time.monotonic()
+    with pytest.raises(KeyboardInterrupt), leader.leading(open_model, EngineOptions(), "cpu", 2):
+        raise KeyboardInterrupt
+    assert time.monotonic() - started_at < 20
     assert not followers_of()

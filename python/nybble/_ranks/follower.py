@@ -35,6 +35,9 @@ def _main(leader: int, lifeline: int, search_path: list[str]) -> None:
         pickle.load(sys.stdin.buffer).run()
     except Exception as error:
         os.write(lifeline, str(error).encode(errors="backslashreplace"))
+        # Leaving this block would free the group, which the rank still uses, and whose socket tells the
+        # leader that this process has gone.
+        os._exit(1)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from nybble._ranks.assignment import Assignment
 
 SILENT_SECONDS = 10
 _STARTING_SECONDS = 60  # for an interpreter on a busy machine, before its first beat
+_ABANDONED = "rank 0 could not start"
 # For tests on a machine with one GPU.
 _SHARE_GPU = "NYBBLE_RANKS_SHARE_GPU"
 
@@ -43,15 +44,17 @@ def leading(
         Assignment(rank, ranks, theirs.detach(), gpus[rank], library, open_model, options)
         for rank, (_, theirs) in enumerate(pairs, start=1)
     ]
+    abandoned = threading.Event()
     # The kernel kills a follower when the thread that started it ends, so that must be this one.
     watcher = threading.Thread(
-        target=_watch, args=[group, assignments, threads], name="nybble-ranks", daemon=True
+        target=_watch, args=[group, assignments, threads, abandoned], name="nybble-ranks", daemon=True
     )
     watcher.start()
     try:
         yield group
     except BaseException:
-        group.end("rank 0 could not start")
+        group.end(_ABANDONED)
+        abandoned.set()  # A follower looks at its socket only once it has loaded.
         watcher.join()
         raise
 
@@ -112,7 +115,9 @@ class _Follower:
         os.close(self.lifeline)
 
 
-def _watch(group: _core.Group, assignments: list[Assignment], threads: int) -> None:
+def _watch(
+    group: _core.Group, assignments: list[Assignment], threads: int, abandoned: threading.Event
+) -> None:
     followers: list[_Follower] = []
     try:
         try:
@@ -120,24 +125,23 @@ def _watch(group: _core.Group, assignments: list[Assignment], threads: int) -> N
         finally:
             for assignment in assignments:
                 os.close(assignment.socket)
-        group.end(_first_loss(followers))
+        group.end(_first_loss(followers, abandoned))
     except Exception as error:
         group.end(f"the other ranks could not be started: {error}")
     for each in followers:
         each.kill()
 
 
-def _first_loss(followers: list[_Follower]) -> str:
+def _first_loss(followers: list[_Follower], abandoned: threading.Event) -> str:
     with selectors.DefaultSelector() as selector:
         for each in followers:
             selector.register(each.lifeline, selectors.EVENT_READ, each)
         counted_at = time.monotonic()
-        while True:
-            losses: list[str | None] = [
-                key.data.listen() for key, _ in selector.select(follower.BEAT_SECONDS)
-            ]
+        while not abandoned.is_set():
+            losses = [key.data.listen() for key, _ in selector.select(follower.BEAT_SECONDS)]
             if time.monotonic() - counted_at >= follower.BEAT_SECONDS:
                 counted_at = time.monotonic()
                 losses += [each.count_silence() for each in followers]
             if loss := next(filter(None, losses), None):
                 return loss
+    return _ABANDONED

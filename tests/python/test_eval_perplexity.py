@@ -87,6 +87,12 @@ def test_when_there_is_a_reference(command, chat_model):
     assert "asks for a reference" in refusal(*command, "--no-reference", "--reference", chat_model)
 
 
+def test_a_reference_is_split_as_the_model_is():
+    split = {"tensor_parallel_size": 4, "enable_expert_parallel": True}
+    settings = ModelSettings("model", quantize="nvfp4", **split)
+    assert settings.as_stored().options == settings.as_stored("another").options == split
+
+
 def test_a_quantised_reference_is_pointed_out(command, chat_model, tmp_path):
     succeed("quantize", chat_model, tmp_path / "saved", "--format", "mxfp4")
     assert "has bf16 and fp8 and mxfp4 weights" in succeed(*command, "--reference", tmp_path / "saved").stderr

@@ -24,8 +24,9 @@ class ModelSettings:
         self.options = without_defaults(options)
 
     def as_stored(self, model: str | None = None) -> "ModelSettings":
-        """This model or another, on the same device, with no option that changes the arithmetic."""
-        kept = ["device", "gpu_memory_utilization", *([] if model else ["revision"])]
+        """This model or another, on the same devices, with no option that changes the arithmetic."""
+        kept = ["device", "gpu_memory_utilization", "tensor_parallel_size", "enable_expert_parallel"]
+        kept += [] if model else ["revision"]
         return ModelSettings(model or self.model, **{name: self.options.get(name) for name in kept})
 
 

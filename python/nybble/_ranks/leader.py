@@ -138,7 +138,9 @@ def _first_loss(followers: list[_Follower], abandoned: threading.Event) -> str:
             selector.register(each.lifeline, selectors.EVENT_READ, each)
         counted_at = time.monotonic()
         while not abandoned.is_set():
-            losses = [key.data.listen() for key, _ in selector.select(follower.BEAT_SECONDS)]
+            losses: list[str | None] = [
+                key.data.listen() for key, _ in selector.select(follower.BEAT_SECONDS)
+            ]
             if time.monotonic() - counted_at >= follower.BEAT_SECONDS:
                 counted_at = time.monotonic()
                 losses += [each.count_silence() for each in followers]

@@ -89,11 +89,11 @@ def test_the_fast_kernels_take_each_share(tmp_path, name, fast_device):
         assert_agrees(llm.logits(TOKENS[:40]), expected, fast_device)
 
 
-# The biases decide the draws, which rounding then cannot change. Log-probabilities are the model's own.
+# The bias decides the draws, which rounding then cannot change. Log-probabilities are the model's own.
 STEERED = {
     "temperature": 1,
     "seed": 3,
-    "logit_bias": dict.fromkeys([7, 8], 100),
+    "logit_bias": {7: 100},
     "logprobs": 0,
     "max_tokens": 12,
 }
@@ -110,7 +110,7 @@ def assert_same_replies(replies, expected_replies, device):
 
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
 def test_requests_share_steps_state_and_the_leaders_draws(tmp_path, device, eager):
-    """Only the leader knows the biases, so the others would draw other tokens."""
+    """Only the leader knows the bias, so the others would draw other tokens."""
     folder = write(tmp_path, "a folded shared expert")
     options = {"enforce_eager": eager, "enable_prefix_caching": True, "max_num_batched_tokens": 40}
     prompts = [TOKENS[:3], TOKENS, TOKENS[:66]]

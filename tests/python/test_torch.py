@@ -103,6 +103,15 @@ def test_linear_takes_any_leading_shape(device, format):
 
 
 @on_each_device
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_linear_joins_weights_with_their_own_global_scales(device, format):
+    parts = [(Weights.random(format, 3, rows, HIDDEN, seed=0), index) for index, rows in enumerate([100, 7])]
+    linear = Linear([weights.on(device, index) for weights, index in parts], random(107).to(device))
+    x, joined = random(5, HIDDEN).bfloat16(), torch.cat([weights.values[index] for weights, index in parts])
+    assert_close(linear(x.to(device)), x.float() @ joined.T + random(107))
+
+
+@on_each_device
 @pytest.mark.parametrize(
     "options",
     [

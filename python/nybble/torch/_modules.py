@@ -28,16 +28,23 @@ class Linear(PackedLayer):
     """x · weightᵀ + bias, for a `weight` [N, K] and a `bias` [N].
 
     It packs a copy of the weight on the weight's device, and stays there. `activations` is as MoE's,
-    except that "fp8" needs FP8 weights.
+    except that "fp8" needs FP8 weights. A list of weights, such as q, k and v, is joined along N, and each
+    keeps its own global scale.
     """
 
     def __init__(
-        self, weight: QuantizedWeight, bias: torch.Tensor | None = None, *, activations: str | None = None
+        self,
+        weight: QuantizedWeight | Sequence[QuantizedWeight],
+        bias: torch.Tensor | None = None,
+        *,
+        activations: str | None = None,
     ) -> None:
         super().__init__()
-        self._outputs, inputs = check_weight("weight", weight, "outputs", "inputs").shape
+        parts = _joined_weights(weight)
+        weight = next(iter(parts.values()))
+        self._outputs, inputs = sum(part.shape[0] for part in parts.values()), weight.shape[1]
         host = HostWeights()
-        stack = host.stack({"weight": weight}, {"bias": bias}, {})
+        stack = host.join(parts, bias)
         quantized = _quantized_activations(activations)
         packed = _operators.pack(
             lambda planner: _core.Linear(planner, _launch.MAX_TOKENS, stack, quantized), weight.device, inputs
@@ -152,6 +159,17 @@ class MoE(PackedLayer):
 
     def extra_repr(self) -> str:
         return self._summary
+
+
+def _joined_weights(value: object) -> dict[str, QuantizedWeight]:
+    """By the names that errors use. The core checks that their formats and columns agree."""
+    named = {"weight": value}
+    if isinstance(value, tuple | list) and value:
+        named = {f"weight[{index}]": part for index, part in enumerate(value)}
+    parts = {name: check_weight(name, part, "outputs", "inputs") for name, part in named.items()}
+    for name, part in parts.items():
+        _checks.device(name, part.device, next(iter(parts.values())).device)
+    return parts
 
 
 def _check_projection(name: str, value: object, device: torch.device, **sizes: int) -> None:

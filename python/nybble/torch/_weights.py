@@ -174,6 +174,13 @@ class HostWeights:
         matrices = [matrix for expert in experts for matrix in expert]
         return _core.WeightStack(matrices, first.format, len(experts), len(routed) == 2, bias)
 
+    def join(self, parts: Mapping[str, QuantizedWeight], bias: torch.Tensor | None) -> _core.WeightStack:
+        """A linear layer's weights, by name, in the order of their rows."""
+        (matrices,) = self._by_expert(parts)
+        rows = sum(part.shape[0] for part in parts.values())
+        format = next(iter(parts.values())).format
+        return _core.WeightStack(list(matrices), format, 1, False, _stack_biases({"bias": bias}, (rows,)))
+
     def _by_expert(self, weights: Mapping[str, QuantizedWeight]) -> list[tuple[_core.WeightMatrix, ...]]:
         return list(zip(*(self._matrices(name, weight) for name, weight in weights.items()), strict=True))
 

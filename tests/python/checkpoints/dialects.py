@@ -83,7 +83,7 @@ def _quantize(checkpoint, store, quantizer, within):
         store(name.removesuffix(".weight"), quantizer(checkpoint.weights[name]))
 
 
-def _as_modelopt(checkpoint, within, excluded):
+def as_modelopt(checkpoint, within, excluded):
     _quantize(checkpoint, checkpoint.store_modelopt, nvfp4, within)
     settings = {
         "quant_algo": "NVFP4",
@@ -161,7 +161,7 @@ def make_checkpoint(family, dialect="bf16", gate_to_up=0.8, edit=None, **config_
         within = "self_attn"
         excluded.append(r"re:.*\.(mlp|block_sparse_moe)\.")
     if dialect == "modelopt":
-        _as_modelopt(checkpoint, within, excluded)
+        as_modelopt(checkpoint, within, excluded)
     elif dialect.startswith("compressed-"):
         _as_compressed(checkpoint, dialect.removeprefix("compressed-"), within, excluded)
     elif dialect == "gpt-oss-mxfp4":

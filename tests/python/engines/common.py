@@ -16,7 +16,8 @@ H100 = SimpleNamespace(name="NVIDIA H100", major=9, minor=0, total_memory=80 << 
 os.environ |= dict.fromkeys(
     ["DO_NOT_TRACK", "VLLM_NO_USAGE_STATS", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"], "1"
 )
-os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
+os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 class _Stubs(importlib.abc.MetaPathFinder, importlib.abc.Loader):

@@ -27,7 +27,13 @@ def pretend_to_have_a_gpu():
 
     class Hopper(NonNvmlCudaPlatform):
         device_type = "cpu"
+        dispatch_key = "CPU"
         dist_backend = "gloo"
+        simple_compile_backend = "eager"
+
+        @classmethod
+        def get_device_communicator_cls(cls):
+            return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
 
     torch.cuda.get_device_properties = lambda *device: common.H100
     torch.cuda.Stream = torch.cuda.Event = MagicMock

@@ -1,0 +1,1 @@
+"""`sglang serve --model-path MODEL --moe-runner-backend nybble`."""

@@ -1,0 +1,1 @@
+"""`vllm serve MODEL --quantization nybble`."""

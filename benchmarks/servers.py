@@ -1,0 +1,80 @@
+"""Starts a server that takes vLLM's flags, keeps it on loopback, and stops it with all that it started."""
+
+import contextlib
+import http.client
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+HOST = "127.0.0.1"
+# Without these, vLLM reports its use, opens a socket to find its own address, and looks for NVIDIA's host.
+OFFLINE = {
+    "DO_NOT_TRACK": "1",
+    "FLASHINFER_CUBINS_REPOSITORY": f"http://{HOST}:1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_HOST_IP": HOST,
+    "VLLM_NO_USAGE_STATS": "1",
+}
+_STOP_SECONDS = 60
+_LOG_LINES_SHOWN = 20
+
+
+def version_of(program: Sequence[str]) -> str:
+    try:
+        printed = subprocess.check_output([*program, "--version"], env=os.environ | OFFLINE, text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"{program[0]} does not run: {error}")
+    return printed.split()[-1]  # vLLM logs first
+
+
+def _free_port() -> int:
+    with socket.create_server((HOST, 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _is_healthy(port: int) -> bool:
+    with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=5)) as connection:
+        try:
+            connection.request("GET", "/health")
+            response = connection.getresponse()
+            response.read()  # Closing before that would reset the connection, which servers log.
+            return response.status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+
+
+@contextlib.contextmanager
+def running(command: Sequence[str], log: Path, start_seconds: float) -> Iterator[tuple[str, float]]:
+    """The server's address, and its seconds from launch to ready."""
+    port, start = _free_port(), time.monotonic()
+    with log.open("w") as output:
+        server = subprocess.Popen(
+            [*command, "--host", HOST, "--port", str(port)],
+            env=os.environ | OFFLINE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        while not _is_healthy(port):
+            if server.poll() is not None or time.monotonic() - start > start_seconds:
+                what = f"was not ready in {start_seconds:g} s" if server.poll() is None else "stopped"
+                ending = log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+                sys.exit("\n".join([f"The server {what}. {log} ends:", *ending]))
+            time.sleep(0.2)
+        yield f"http://{HOST}:{port}", time.monotonic() - start
+    finally:
+        server.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(_STOP_SECONDS)
+        with contextlib.suppress(ProcessLookupError):  # A worker that is left would keep the GPU's memory.
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()

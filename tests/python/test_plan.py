@@ -182,7 +182,13 @@ def test_the_answer_comes_first_and_each_remedy_holds():
     assert ("--device l4", "131072") in rows
     for flags, length in rows:
         options = {flag[2:].replace("-", "_"): value for flag, value in re.findall(r"(--\S+) (\S+)", flags)}
-        if "device" not in options:
+        if "tensor_parallel_size" in options:
+            options = {
+                "device": "l4",
+                "memory": 16,
+                "tensor_parallel_size": int(options["tensor_parallel_size"]),
+            }
+        elif "device" not in options:
             options |= {"device": "l4", "memory": 16, "gpu_memory_utilization": 0.97}
         assert nybble.plan("gpt-oss-20b", **options)["capacity"]["max_model_len"] == int(length)
 

@@ -28,7 +28,10 @@ def without_earlier_followers():
 
 @pytest.mark.parametrize(
     ("ending", "cause"),
-    [(signal.SIGKILL, r"rank 1 has died \(Killed\)|NCCL could not reach"), (signal.SIGSTOP, "rank 1 has stopped answering")],
+    [
+        (signal.SIGKILL, r"rank 1 has died \(Killed\)|NCCL could not reach"),
+        (signal.SIGSTOP, "rank 1 has stopped answering"),
+    ],
     ids=["killed", "stopped"],
 )
 def test_a_lost_rank_fails_the_open_requests(pristine_chat_model, device, monkeypatch, ending, cause):

@@ -7,6 +7,7 @@
 #include "nybble/backends/cuda/delta/gates.cuh"
 #include "nybble/backends/cuda/delta/launchers.h"
 #include "nybble/backends/cuda/launch.cuh"
+#include "nybble/backends/cuda/ptx/architecture.cuh"
 #include "nybble/backends/cuda/ptx/async_copy.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 
@@ -110,8 +111,9 @@ class StatePart {
 
 // With the published models' heads, one block computes while a second moves its state. Even so memory would
 // often be idle, so each block asks L2 for the state of the one `runs_ahead` later.
+// Before Hopper, that second block would make registers spill.
 template <int kKeys, int kValues>
-__global__ void __launch_bounds__(kThreads, kKeys == kValues ? 2 : 1)
+__global__ void __launch_bounds__(kThreads, kKeys == kValues && kCompiledCapability >= 90 ? 2 : 1)
     recur(DeltaRuleOp op, DeltaRuleOp::Arguments arguments, int runs_ahead) {
   constexpr int kChannels = 2 * kKeys + kValues;
   constexpr int kHistoryColumns = kChannels + 8;

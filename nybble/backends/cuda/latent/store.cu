@@ -239,9 +239,9 @@ __device__ void store_entry(const LatentShape& shape, const LatentStoreOp::Argum
   end.store(shape, {sums[0].result(), sums[1].result(), sums[2].result(), sums[3].result()});
 }
 
-// An entry's block follows its tokens' closely, and so finds their inputs in L2. Before Hopper, a third block
-// on a multiprocessor would make registers spill.
-__global__ void __launch_bounds__(kMostThreads, kCompiledCapability < 90 ? 2 : 3)
+// An entry's block follows its tokens' closely, and so finds their inputs in L2. Except on Hopper, a third
+// block on a multiprocessor would make registers spill.
+__global__ void __launch_bounds__(kMostThreads, kCompiledCapability == 90 ? 3 : 2)
     store_latent(const __grid_constant__ LatentShape shape,
                  const __grid_constant__ LatentStoreOp::Arguments arguments, Work work) {
   ptx::let_next_kernel_start();

@@ -1,6 +1,5 @@
 """The largest requests, against a real server under a cap on memory, while /health is asked without pause."""
 
-import asyncio
 import contextlib
 import json
 import os
@@ -20,8 +19,6 @@ import pytest
 from command_line import TIMEOUT_SECONDS
 from nybble import _core
 from nybble._server import limits
-from nybble._server.exchange import LocalExchange
-from nybble._server.workers import Workers
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, receive, serve, wait_until
 from text_files import TEMPLATE, write_json, write_sentencepiece_tokenizer
 
@@ -342,19 +339,3 @@ def test_idle_connections_cannot_use_up_the_descriptors(pristine_chat_model):
         connection.sock.settimeout(limits.READ_SECONDS / 2)
         assert receive(connection).status == small.request("/health").status == 200
         assert "cannot accept" not in "".join(small.log)
-
-
-def test_the_rest_of_a_crowd_has_its_prompts_built_on_threads():
-    def is_on_the_loop():
-        time.sleep(0.03)
-        return threading.current_thread() is loop_thread
-
-    async def two_crowds():
-        workers, exchange = Workers(), LocalExchange(b"", b"", None)
-        return [
-            await asyncio.gather(*(workers.run_quick(is_on_the_loop, exchange) for _ in range(3)))
-            for _ in range(2)
-        ]
-
-    loop_thread = threading.current_thread()
-    assert [(first, last) for first, _, last in asyncio.run(two_crowds())] == [(True, False)] * 2

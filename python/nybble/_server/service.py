@@ -30,7 +30,7 @@ _Result = TypeVar("_Result")
 
 # sglang-router writes "unknown" into a request that names no model.
 _MISSING_NAMES = ("", "unknown")
-# Up to these, prompts may be built on the event loop.
+# Up to these, prompts are built on the event loop, which costs less than the trip to a thread.
 _QUICK_SEQUENCES = 4
 _QUICK_BODY_BYTES = 64 << 10
 # Estimates of memory, here and in the engine.
@@ -99,7 +99,7 @@ class Service:
             and exchange.body_bytes <= _QUICK_BODY_BYTES
             and sum([len(prompt) for prompt in prompts if isinstance(prompt, str)]) < LONG_TEXT_CHARACTERS
         ):
-            return await self.workers.run_quick(work, exchange)
+            return work()
         return await self.workers.run(work, exchange)
 
     def encode(

@@ -1,7 +1,6 @@
 """The threads that build prompts and grammars."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -14,8 +13,6 @@ _Result = TypeVar("_Result")
 
 # Tokenising takes about a second, and over 100 MiB, for each MiB of text.
 _LARGE_BODY_BYTES = 512 << 10
-# By then the engine has work for longer than the rest of a crowd takes to reach the threads.
-_QUICK_SECONDS_IN_A_TURN = 0.04
 
 
 class Workers:
@@ -27,7 +24,6 @@ class Workers:
         self._for_grammars = _Pool(8)
         self._waiting: set[asyncio.Task[Any]] = set()
         self._failure: str | None = None
-        self._quick_since: float | None = None  # In this turn of the loop.
 
     @property
     def are_busy(self) -> bool:
@@ -37,19 +33,6 @@ class Workers:
         for_small, for_large = self._for_chats if is_chat else self._for_texts
         pool = for_large if exchange.body_bytes > _LARGE_BODY_BYTES else for_small
         return await self._run_in(pool, work, exchange)
-
-    async def run_quick(self, work: Callable[[], _Result], exchange: Exchange) -> _Result:
-        """On the event loop, which saves the trip to a thread, unless a crowd has come at once."""
-        now = time.monotonic()
-        if self._quick_since is None:
-            self._quick_since = now
-            asyncio.get_running_loop().call_soon(self._end_turn)
-        if now - self._quick_since < _QUICK_SECONDS_IN_A_TURN:
-            return work()
-        return await self.run(work, exchange)
-
-    def _end_turn(self) -> None:
-        self._quick_since = None
 
     async def compile(self, work: Callable[[], _Result], exchange: Exchange) -> _Result:
         return await self._run_in(self._for_grammars, work, exchange)

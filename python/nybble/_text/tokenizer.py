@@ -1,7 +1,6 @@
 """A checkpoint's tokenizer files."""
 
 import re
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -52,7 +51,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         check_text(text)
-        if _may_hold_gil(text):
+        if len(text) < LONG_TEXT_CHARACTERS:
             return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
         return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
@@ -97,14 +96,9 @@ def check_text(text: str) -> None:
 
 def encode_with_offsets(backend: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
     check_text(text)
-    if _may_hold_gil(text):
+    if len(text) < LONG_TEXT_CHARACTERS:
         return backend.encode(text, add_special_tokens=False)
     return backend.encode_batch([text], add_special_tokens=False)[0]
-
-
-def _may_hold_gil(text: str) -> bool:
-    """Work is given to another thread so that the main one can go on."""
-    return len(text) < LONG_TEXT_CHARACTERS and threading.current_thread() is threading.main_thread()
 
 
 def _may_be_markup(token: tokenizers.AddedToken) -> bool:

@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +21,10 @@ if TYPE_CHECKING:
     from nybble._hub import Repository
 
 _CONFIG_FILES = ("config.json", "hf_quant_config.json", "generation_config.json")
+USUAL_RANKS = (2, 4, 8)
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
+_DOES_NOT_FIT = "not enough memory on "  # How the memory budget starts its refusal.
 _HUB_ID = re.compile(r"\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
 
 
@@ -54,8 +57,8 @@ class Configs:
             else {}
         )
 
-    def plan(self, options: _core.EngineOptions) -> _reports.Plan:
-        return _core.plan(self.folder, options, **self._model_options, **self.drafter_options)
+    def plan(self, options: _core.EngineOptions, **changes: Any) -> _reports.Plan:
+        return _core.plan(self.folder, options, **self._model_options | changes, **self.drafter_options)
 
     def fetch_matching(self, patterns: tuple[str, ...]) -> None:
         if self._repository:
@@ -124,11 +127,17 @@ class Checkpoint(Configs):
 
     def load(self, options: _options.EngineOptions, progress: Callable[[int, int], object]) -> _core.Engine:
         """After `open_weights`. It starts any other ranks, which end with the engine."""
-        if self.model.ranks == 1:
-            return _core.Engine(self.model, options, progress)
-        open_model = self._opener(generate_weights=self.is_dummy)
-        with leader.leading(open_model, options, options.device, self.model.ranks) as group:
-            return _core.Engine(self.model, options, progress, group)
+        try:
+            if self.model.ranks == 1:
+                return _core.Engine(self.model, options, progress)
+            open_model = self._opener(generate_weights=self.is_dummy)
+            with leader.leading(open_model, options, options.device, self.model.ranks) as group:
+                return _core.Engine(self.model, options, progress, group)
+        except Error as error:
+            # If it would fit an idle device, the fault is another program's.
+            if str(error).startswith(_DOES_NOT_FIT) and not self.plan(options)["fits"]:
+                raise self._with_enough_gpus(str(error), options) from None
+            raise
 
     def fetch_weights(self) -> None:
         """Downloads the weights if need be, whether or not they would fit in memory."""
@@ -165,7 +174,17 @@ class Checkpoint(Configs):
         """Refuses what can never fit. The engine makes the exact check, against free memory."""
         plan = self.plan(options)
         if not plan["fits"]:
-            raise Error(plan["memory_note"])
+            raise self._with_enough_gpus(str(plan["memory_note"]), options)
+
+    def _with_enough_gpus(self, refusal: str, options: _core.EngineOptions) -> Error:
+        for ranks in (ranks for ranks in USUAL_RANKS if ranks > self.model.ranks):
+            with suppress(Error):  # The model cannot be split so.
+                plan = self.plan(options, tensor_parallel_size=ranks)
+                if plan["fits"] and plan["device"]["backend"] == "cuda":
+                    return Error(
+                        f"{refusal}; it would fit {ranks} such GPUs, with tensor_parallel_size {ranks}"
+                    )
+        return Error(refusal)
 
 
 def _is_hub_id(name: str) -> bool:

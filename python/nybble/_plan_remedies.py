@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nybble import _core
+from nybble._checkpoint import USUAL_RANKS
 from nybble._core import Error
 from nybble._plan import Planner
 from nybble._reports import Plan
@@ -18,7 +19,6 @@ _SAVINGS = {
     "quantize": "nvfp4",
 }
 _MOST_GPUS = 3
-_USUAL_RANKS = (2, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _is_saving(planner: Planner, name: str, value: Any) -> bool:
 
 
 def _more_gpus(planner: Planner, plan: Plan, longest: int, wanted: int) -> Iterator[Remedy]:
-    for ranks in _USUAL_RANKS:
+    for ranks in USUAL_RANKS:
         if ranks > plan["tensor_parallel_size"] and longest < wanted:
             options = {"tensor_parallel_size": ranks}
             if (length := _longest(planner, options)) > longest:

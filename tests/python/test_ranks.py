@@ -12,6 +12,8 @@ from drafters.comparing import record_drafts
 from drafters.deepseek_v4_mtp import make_deepseek_v4_mtp
 from drafters.eagle3 import TARGET_LAYERS, Eagle3
 from drafters.qwen_mtp import make_qwen_mtp
+from nybble import _options
+from nybble._checkpoint import Checkpoint
 from ranks import load_ranks, share_a_lone_gpu  # noqa: F401
 
 EXPERT_PARALLEL = {"enable_expert_parallel": True}
@@ -53,9 +55,9 @@ CASES = {
     "grouped projections": ("qwen3_next", "bf16", HYBRID, EXPERT_PARALLEL, (2, 4, 8)),
     "blocks of FP8": ("qwen3_5", "block-fp8", HYBRID | {"intermediate_size": 608}, {}, (2, 4)),
     "DeepSeek-V4": ("deepseek_v4", "deepseek", V4 | deepseek_v4.SELECTING, {}, (2, 4, 8)),
+    "heads that two ranks attend for": ("deepseek_v4", "bf16", V4 | {"num_attention_heads": 32}, {}, (3, 8)),
     "hashed whole experts": ("deepseek_v4", "nvidia", V4, EXPERT_PARALLEL, (2, 8)),
 }
-# Each rank needs 16 heads.
 V4_ON_GPUS = deepseek_v4.GPU_SIZES | {"num_attention_heads": 32, "o_groups": 2, "moe_intermediate_size": 256}
 
 
@@ -213,6 +215,14 @@ def test_a_plan_names_the_number_of_gpus_that_would_do():
     text = succeed("plan", "deepseek-v4-flash", "--device", "h100", "--tensor-parallel-size", 4).stdout
     assert "yes, with requests of up to 1048576 tokens" in text
     assert "rates are estimates, for NVLink" in text
+
+
+def test_a_model_that_does_not_fit_is_refused_with_the_gpus_that_would_do():
+    """As before a download. On eight, each rank has too few heads to fill a GPU's block."""
+    checkpoint = Checkpoint("deepseek-v4-flash", load_format="dummy")
+    for device, ranks in (("h200", 2), ("rtx-5090", 8)):
+        with pytest.raises(nybble.Error, match=f"^not enough memory on .*it would fit {ranks} such GPUs"):
+            checkpoint._check_memory(_options.for_engine({"device": device}, only_to_plan=True))
 
 
 def test_bench_times_one_share_alone(tmp_path, fast_device):

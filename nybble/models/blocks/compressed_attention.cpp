@@ -90,6 +90,14 @@ void project_queries(const Scope& module, Value low_rank, const CompressedAttent
   operands.indexer.queries = all.slice(width, all.columns - width);
 }
 
+// A GPU attends for 16 heads at a time, so a rank with fewer also computes some of its neighbour's.
+Slice heads_to_attend(Slice own, int64_t all) {
+  constexpr int64_t kHeadsAtOnce = 16;
+  if (all % kHeadsAtOnce != 0) return own;
+  const int64_t first = own.first / kHeadsAtOnce * kHeadsAtOnce;
+  return {first, round_up(own.end(), kHeadsAtOnce) - first};
+}
+
 Value project_output(const Scope& module, Value attended, int64_t hidden,
                      const CompressedAttentionSettings& settings, Slice groups) {
   Program& program = module.program();
@@ -122,7 +130,8 @@ Value compressed_attention(const Scope& module, Value input, const CompressedAtt
                           .norm_epsilon = settings.norm_epsilon};
   // All heads read the same rows, so every rank keeps the whole cache, and runs the indexer.
   const Slice groups = own_share(module, "groups of heads", settings.output_groups);
-  const Slice heads = groups * (settings.heads / settings.output_groups);
+  const Slice own_heads = groups * (settings.heads / settings.output_groups);
+  const Slice heads = heads_to_attend(own_heads, settings.heads);
   const Value low_rank =
       project(module, "query_and_row", WeightKind::kAttention, input,
               {{"wq_a", settings.query_rank}, {"wkv", shape.dimension}}, Precision::kFloat32);
@@ -136,8 +145,9 @@ Value compressed_attention(const Scope& module, Value input, const CompressedAtt
   if (ratio > 0) project_compressor_inputs(module, input, shape, operands);
   project_queries(module, low_rank.slice(0, settings.query_rank), settings, heads, shape.indexed(), operands);
   module.model().has_latent_cache = true;
-  return project_output(module, attend_to_latents(module.program(), shape, operands), input.columns, settings,
-                        groups);
+  const Value attended = attend_to_latents(module.program(), shape, operands);
+  const Slice own = (own_heads + -heads.first) * settings.dimension;
+  return project_output(module, attended.slice(own.first, own.count), input.columns, settings, groups);
 }
 
 }  // namespace nybble

@@ -11,7 +11,8 @@ constexpr int64_t kLargeHead = 60'000'000;
 // A draft is bound by the bytes that it reads. Rounding them can change how often it is right, and nothing
 // else.
 WeightFormat cheaper_format(const Weight& weight) {
-  const WeightMatrix& first = weight.stack.matrices.front();
+  const WeightMatrix& first =
+      (weight.stack.uncut.empty() ? weight.stack.matrices : weight.stack.uncut).front();
   if (weight.kind == WeightKind::kHead) {
     const bool has_blocks = first.columns % block_size(WeightFormat::kNvfp4) == 0;
     return has_blocks && first.rows * first.columns >= kLargeHead ? WeightFormat::kNvfp4 : WeightFormat::kFp8;

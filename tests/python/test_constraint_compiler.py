@@ -155,7 +155,6 @@ REFUSED = {
         "leads only back to itself",
     ),
     "past the stack": (JsonSchema(chain(10_000)), "too deeply"),
-    "past the time": (Regex("((a{1000}){1000}){1000}"), "than the limit of"),
 }
 
 
@@ -171,6 +170,13 @@ def test_a_refusal_is_quick_and_says_why(compiler, name):
     with pytest.raises(ConstraintError, match=f"(?s)^the constraint .*{re.escape(reason)}"):
         compiler.compile(constraint)
     assert seconds() - before < 5
+
+
+def test_time_is_limited(compiler, monkeypatch):
+    """Under the usual limit, a fast machine reaches one of llguidance's own first."""
+    monkeypatch.setattr(limits, "COMPILE_SECONDS", 0.05)
+    with pytest.raises(ConstraintError, match=r"longer to compile than the limit of 0\.05 s"):
+        compiler.compile(Regex("((a{1000}){1000}){1000}"))
 
 
 def test_memory_is_limited(compiler, monkeypatch):

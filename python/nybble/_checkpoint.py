@@ -131,12 +131,12 @@ class Checkpoint(Configs):
             if self.model.ranks == 1:
                 return _core.Engine(self.model, options, progress)
             open_model = self._opener(generate_weights=self.is_dummy)
-            with leader.leading(open_model, options, options.device, self.model.ranks) as group:
+            with leader.leading(open_model, options, self.model.ranks) as group:
                 return _core.Engine(self.model, options, progress, group)
         except Error as error:
             # If it would fit an idle device, the fault is another program's.
-            if str(error).startswith(_DOES_NOT_FIT) and not self.plan(options)["fits"]:
-                raise self._with_enough_gpus(str(error), options) from None
+            if str(error).startswith(_DOES_NOT_FIT) and not (plan := self.plan(options))["fits"]:
+                raise self._with_enough_gpus(str(error), plan, options) from None
             raise
 
     def fetch_weights(self) -> None:
@@ -174,13 +174,14 @@ class Checkpoint(Configs):
         """Refuses what can never fit. The engine makes the exact check, against free memory."""
         plan = self.plan(options)
         if not plan["fits"]:
-            raise self._with_enough_gpus(str(plan["memory_note"]), options)
+            raise self._with_enough_gpus(str(plan["memory_note"]), plan, options)
 
-    def _with_enough_gpus(self, refusal: str, options: _core.EngineOptions) -> Error:
+    def _with_enough_gpus(self, refusal: str, plan: _reports.Plan, options: _core.EngineOptions) -> Error:
+        if plan["device"]["backend"] != "cuda":
+            return Error(refusal)
         for ranks in (ranks for ranks in USUAL_RANKS if ranks > self.model.ranks):
             with suppress(Error):  # The model cannot be split so.
-                plan = self.plan(options, tensor_parallel_size=ranks)
-                if plan["fits"] and plan["device"]["backend"] == "cuda":
+                if self.plan(options, tensor_parallel_size=ranks)["fits"]:
                     return Error(
                         f"{refusal}; it would fit {ranks} such GPUs, with tensor_parallel_size {ranks}"
                     )

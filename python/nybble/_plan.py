@@ -63,7 +63,8 @@ class Planner:
         if report["runs"]:
             report["capacity"] = self.capacity(with_speed=True)
         if (ranks := report["tensor_parallel_size"]) > 1:
-            report["ranks"] = [self._memory_of(rank) for rank in range(ranks)]
+            others = (self.for_engine(rank=rank) for rank in range(1, ranks))
+            report["ranks"] = [_memory_of(share) for share in (report, *others)]
         return report
 
     def capacity(self, *, with_speed: bool = False) -> Capacity | None:
@@ -97,14 +98,6 @@ class Planner:
             **self.configs.drafter_options,
         )
 
-    def _memory_of(self, rank: int) -> RankMemory:
-        report = self.for_engine(rank=rank)
-        return {
-            "weight_bytes": report["weight_bytes"],
-            "activation_bytes": report["activation_bytes"],
-            "kv_bytes_per_token": report["kv_bytes_per_token"],
-        }
-
     def _text(self, name: str) -> str | None:
         return None if self.options.get(name) is None else _arguments.text(name, self.options[name])
 
@@ -115,6 +108,14 @@ class Planner:
         if not 2**-10 <= memory <= _MOST_GIBIBYTES:
             raise Error(f"memory is in GiB, and must be from 0.001 to {_MOST_GIBIBYTES}, not {memory:g}")
         return round(memory * 2**30)
+
+
+def _memory_of(share: Plan) -> RankMemory:
+    return {
+        "weight_bytes": share["weight_bytes"],
+        "activation_bytes": share["activation_bytes"],
+        "kv_bytes_per_token": share["kv_bytes_per_token"],
+    }
 
 
 def _of_table(options: _options.Options) -> dict[str, Any]:

@@ -32,11 +32,3 @@ def followers_of(leader=None):
                 if b"follower.py" in Path(f"/proc/{child}/cmdline").read_bytes():
                     found.append(int(child))
     return found
-
-
-def is_running(process):
-    """An orphan that has ended may never be reaped, in a container."""
-    try:
-        return Path(f"/proc/{process}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False

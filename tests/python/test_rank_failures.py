@@ -16,8 +16,8 @@ from checkpoints import TOKENS, make_checkpoint
 from command_line import TIMEOUT_SECONDS
 from nybble._options import EngineOptions
 from nybble._ranks import leader
-from ranks import followers_of, is_running, load_ranks, share_a_lone_gpu  # noqa: F401
-from serving import COMPLETIONS, serve, wait_until
+from ranks import followers_of, load_ranks, share_a_lone_gpu  # noqa: F401
+from serving import COMPLETIONS, is_running, serve, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -122,7 +122,7 @@ def test_an_interrupted_start_does_not_wait_for_the_others_to_load(tmp_path, mon
     monkeypatch.syspath_prepend(tmp_path)
     open_model = importlib.import_module("slow_model").open_model
     started_at = time.monotonic()
-    with pytest.raises(KeyboardInterrupt), leader.leading(open_model, EngineOptions(), "cpu", 2):
+    with pytest.raises(KeyboardInterrupt), leader.leading(open_model, EngineOptions(device="cpu"), 2):
         raise KeyboardInterrupt
     assert time.monotonic() - started_at < 20
     assert not followers_of()

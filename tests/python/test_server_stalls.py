@@ -19,7 +19,7 @@ import pytest
 from command_line import TIMEOUT_SECONDS
 from nybble import _core
 from nybble._server import limits
-from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, receive, serve, wait_until
+from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, is_running, receive, serve, wait_until
 from text_files import TEMPLATE, write_json, write_sentencepiece_tokenizer
 
 CONTEXT, SLOTS = 8192, 16
@@ -310,22 +310,13 @@ def test_a_template_that_loops_holds_up_neither_health_nor_the_exit(pristine_cha
         wait_until(lambda: not any(map(is_running, [worker, *renderers])))
 
 
-def process_states():
-    """Each process's state and parent."""
-    states = {}
+def children(pid):
+    found = []
     for path in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            state, parent = (path / "stat").read_bytes().rpartition(b")")[2].split()[:2]
-            states[int(path.name)] = state, int(parent)
-    return states
-
-
-def children(pid):
-    return [child for child, (_, parent) in process_states().items() if parent == pid]
-
-
-def is_running(pid):
-    return process_states().get(pid, (b"Z",))[0] != b"Z"
+            if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == pid:
+                found.append(int(path.name))
+    return found
 
 
 def test_idle_connections_cannot_use_up_the_descriptors(pristine_chat_model):

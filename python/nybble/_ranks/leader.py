@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from nybble import _core
+from nybble import _core, _options
 from nybble._ranks import follower
 from nybble._ranks.assignment import Assignment
 
@@ -33,10 +33,10 @@ def choose_gpus(device: str, ranks: int) -> list[int | None]:
 
 @contextmanager
 def leading(
-    open_model: Callable[..., _core.Model], options: _core.EngineOptions, device: str, ranks: int
+    open_model: Callable[..., _core.Model], options: _options.EngineOptions, ranks: int
 ) -> Iterator[_core.Group]:
     """The followers live on after the block, as long as the engine that takes the group."""
-    gpus, library = choose_gpus(device, ranks), _nccl_library()
+    gpus, library = choose_gpus(options.device, ranks), _nccl_library()
     threads = max(1, _core.describe_device("reference")["processors"] // ranks)
     pairs = [socket.socketpair() for _ in range(1, ranks)]
     group = _core.Group(0, ranks, [ours.detach() for ours, _ in pairs], library)
@@ -72,9 +72,8 @@ class _Follower:
         self._patience = _STARTING_SECONDS
         self._last_words = b""
         environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-        if os.environ.get(
-            _SHARE_GPU
-        ):  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+        # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+        if os.environ.get(_SHARE_GPU):
             environment |= {"NCCL_HOSTID": f"nybble-{self.rank}"}
         self.lifeline, theirs = os.pipe()
         try:

@@ -67,8 +67,8 @@ def step_seconds(engine: _core.Engine, prompts: list[list[int]], tokens: int, **
         (prompt, _core.SamplingParameters(max_tokens=tokens, ignore_eos=True, seed=seed, **settings))
         for seed, prompt in enumerate(prompts)
     ]
+    marks = [(time.perf_counter(), engine.statistics()["steps"])]
     unfinished = len(engine.add_requests(requests))
-    marks = []
     while unfinished:
         outputs = engine.take_outputs(60)
         marks.append((time.perf_counter(), engine.statistics()["steps"]))
@@ -76,7 +76,8 @@ def step_seconds(engine: _core.Engine, prompts: list[list[int]], tokens: int, **
             if output.finish_reason not in (None, "length"):
                 raise SystemExit(f"a request ended early: {output.error or output.finish_reason}")
             unfinished -= output.finish_reason is not None
-    (start, first_step), (end, last_step) = marks[0], marks[-1]
+    # A tiny model may be done before its first outputs are taken. That run is timed whole.
+    (start, first_step), (end, last_step) = marks[1 if len(marks) > 2 else 0], marks[-1]
     return (end - start) / max(last_step - first_step, 1)
 
 

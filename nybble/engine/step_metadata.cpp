@@ -201,6 +201,22 @@ void StepMetadata::locate_waves(const int32_t* run_starts, const int32_t* token_
   input.waves = waves_;
 }
 
+// Rows that share a copy are sent as wide as the widest, so a long request among short ones starts another.
+std::pair<std::span<const StepMetadata::Piece>, int64_t> StepMetadata::rows_of_one_copy(
+    std::span<const Piece> pieces, int64_t table) const {
+  // The link moves about this much in the time that it takes to start a copy.
+  constexpr int64_t kMostPaddingBytes = 256 << 10;
+  int64_t rows = 0;
+  int64_t widest = 0;
+  for (int64_t used = 0; rows < std::ssize(pieces); ++rows) {
+    const int64_t width = layout_.pages_for(pieces[rows].reach(), table);
+    used += width;
+    if (((rows + 1) * std::max(widest, width) - used) * kPageEntryBytes > kMostPaddingBytes) break;
+    widest = std::max(widest, width);
+  }
+  return {pieces.first(rows), widest};
+}
+
 // A table is as wide as max_model_len, and only the columns in use are sent.
 void StepMetadata::upload_page_tables(StepView& step) {
   StepInput& input = step.input;
@@ -212,17 +228,20 @@ void StepMetadata::upload_page_tables(StepView& step) {
   auto* row = reinterpret_cast<int32_t*>(page_staging_.next(tables * std::ssize(pieces) * most_row_bytes));
   auto* target = reinterpret_cast<int32_t*>(page_tables_.get());
   for (int64_t table = 0; table < tables; ++table) {
-    const int64_t width = layout_.pages_for(longest, table);
-    const int64_t row_bytes = width * kPageEntryBytes;
-    const int32_t* source = row;
-    for (const Piece& piece : pieces) {
-      // No kernel reads behind a window, but none could then leave the cache either.
-      std::ranges::transform(
-          std::span(piece.run->tables[table]).first(layout_.pages_for(piece.reach(), table)),
-          std::exchange(row, row + width), [](int32_t page) { return std::max(page, 0); });
+    for (int64_t first = 0; first < std::ssize(pieces);) {
+      const auto [together, width] = rows_of_one_copy(pieces.subspan(first), table);
+      const int64_t row_bytes = width * kPageEntryBytes;
+      const int32_t* source = row;
+      for (const Piece& piece : together) {
+        // No kernel reads behind a window, but none could then leave the cache either.
+        std::ranges::transform(
+            std::span(piece.run->tables[table]).first(layout_.pages_for(piece.reach(), table)),
+            std::exchange(row, row + width), [](int32_t page) { return std::max(page, 0); });
+      }
+      device_->queue_copy({target + table * table_entries_ + first * row_entries_, source, row_bytes,
+                           std::ssize(together), row_entries_ * kPageEntryBytes, row_bytes});
+      first += std::ssize(together);
     }
-    device_->queue_copy({target + table * table_entries_, source, row_bytes, std::ssize(pieces),
-                         row_entries_ * kPageEntryBytes, row_bytes});
   }
   step.drafting.pages = static_cast<int32_t>(most_row_bytes / kPageEntryBytes);
   input.batch.page_table = target;

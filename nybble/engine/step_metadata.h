@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "nybble/engine/transfer.h"
@@ -75,6 +76,9 @@ class StepMetadata {
   void gather_drafting(std::span<const SequenceRun> runs, DraftView& view);
   void gather_waves();
   void locate_waves(const int32_t* run_starts, const int32_t* token_sequences, StepInput& input);
+  // The first of `pieces` that go together, and the entries of each one's row.
+  [[nodiscard]] std::pair<std::span<const Piece>, int64_t> rows_of_one_copy(std::span<const Piece> pieces,
+                                                                            int64_t table) const;
   void upload_page_tables(StepView& step);
 
   Device* device_;

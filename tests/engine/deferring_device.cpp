@@ -30,6 +30,8 @@ void DeferringDevice::download(void* target, const void* source, int64_t bytes) 
 }
 
 void DeferringDevice::queue_copy(const RowCopy& copy) {
+  ++copies;
+  copied_bytes += copy.count * copy.bytes;
   queue_launch([this, copy] { inner_->queue_copy(copy); });
 }
 

@@ -39,6 +39,8 @@ class DeferringDevice final : public Device {
 
   int64_t graphs = 0;
   int64_t allocations = 0;
+  int64_t copies = 0;
+  int64_t copied_bytes = 0;
   int64_t idle_waits = 0;  // for a fence that nothing was queued after
 
  private:

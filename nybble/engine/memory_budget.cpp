@@ -92,11 +92,17 @@ class WindowBudget {
   int64_t request_pages_;
 };
 
+int64_t room_for_state(const ProgramPlan& plan, int64_t usable) {
+  return std::max<int64_t>(usable - plan.weight_bytes - plan.activation_bytes, 0);
+}
+
 // Where slots are short, snapshots get a quarter of them. They also use any that no sequence holds.
-StateLoad load_that_fits(const StateLayout& layout, int64_t room, int64_t max_positions,
+StateLoad load_that_fits(const ProgramPlan& plan, int64_t room, int64_t max_positions,
                          const EngineOptions& options, const DeviceDescription& device) {
+  const StateLayout& layout = plan.state;
   const StepLimits limits = step_limits(options, device);
-  StateLoad load{limits.sequences, limits.tokens, options.enable_prefix_caching ? kCachedRequests : 0};
+  StateLoad load{limits.sequences, std::min(limits.tokens, plan.step_tokens),
+                 options.enable_prefix_caching ? kCachedRequests : 0};
   const int64_t request_tokens = std::min(options.max_model_len.value_or(max_positions), kLongestRequest);
   if (layout.is_compressed()) return WindowBudget(layout, room, request_tokens).cut_to_fit(load);
   if (layout.slot_bytes() == 0) return load;
@@ -132,13 +138,27 @@ int64_t usable_bytes(const EngineOptions& options, int64_t free_bytes, const Dev
   return std::min(share, free_bytes - reserved_bytes(device, free_bytes));
 }
 
+int64_t step_that_fits(const Model& model, EngineOptions options, const DeviceDescription& device,
+                       int64_t free_bytes) {
+  const int64_t usable = usable_bytes(options, free_bytes, device);
+  // Only beside compressed rows is a step ever cut, so other models are spared a round of planning.
+  while (model.has_latent_cache) {
+    const ProgramPlan plan = plan_program(model, options, device);
+    const StateLoad load =
+        load_that_fits(plan, room_for_state(plan, usable), model.max_positions, options, device);
+    if (load.step_tokens == plan.step_tokens) break;
+    options.max_num_batched_tokens = plan.step_tokens / 2;
+  }
+  return step_limits(options, device).tokens;
+}
+
 MemoryBudget budget_memory(const ProgramPlan& plan, int64_t max_positions, const EngineOptions& options,
                            const DeviceDescription& device, int64_t free_bytes) {
   const int64_t usable = usable_bytes(options, free_bytes, device);
   const StateLayout& layout = plan.state;
-  const int64_t room = std::max<int64_t>(usable - plan.weight_bytes - plan.activation_bytes, 0);
+  const int64_t room = room_for_state(plan, usable);
   const StepLimits limits = step_limits(options, device);
-  const StateLoad load = load_that_fits(layout, room, max_positions, options, device);
+  const StateLoad load = load_that_fits(plan, room, max_positions, options, device);
   const int64_t most_pages = pages_that_fit(layout, load, room);
   const int64_t tokens_that_fit = most_pages * layout.page_tokens();
 

@@ -26,6 +26,11 @@ inline int64_t free_for_each_rank(int64_t free_bytes, int64_t ranks, const Devic
 // The share of `free_bytes` that the engine may take.
 int64_t usable_bytes(const EngineOptions& options, int64_t free_bytes, const DeviceDescription& device = {});
 
+// The tokens of the longest step that `options` allow and budget_memory() would not cut. Plan for that one:
+// it needs less for activations, which may be most of what the weights leave.
+int64_t step_that_fits(const Model& model, EngineOptions options, const DeviceDescription& device,
+                       int64_t free_bytes);
+
 // Sizes the KV cache to what the weights and activations leave of `free_bytes`. Refuses, with the sizes, if
 // that is too little. It is a pure function, so it runs before any weights are read.
 MemoryBudget budget_memory(const ProgramPlan& plan, int64_t max_positions, const EngineOptions& options,

@@ -135,7 +135,9 @@ PlanReport plan_model(const Model& model, const EngineOptions& options, const Pl
   const int64_t all_free = describe_target(options.device, question, plan_for, report);
   const int64_t free_bytes = free_for_each_rank(all_free, report.ranks, report.device);
   report.free_bytes = free_bytes;
-  const Executor executor(model.program, report.device, executor_options(options, report.device, model));
+  EngineOptions fitted = options;
+  fitted.max_num_batched_tokens = step_that_fits(model, options, report.device, free_bytes);
+  const Executor executor(model.program, report.device, executor_options(fitted, report.device, model));
   report.program = executor.plan();
   if (question.with_speed && report.device.backend == Backend::kCuda)
     report.step_microseconds = model_microseconds(executor, 1);

@@ -6,6 +6,14 @@
 namespace nybble {
 namespace {
 
+Executor agree_on_step(Group& group, Model& model, EngineOptions options, const DeviceDescription& device,
+                       int64_t free_bytes) {
+  options.max_num_batched_tokens = group.least(
+      step_that_fits(model, options, device, free_for_each_rank(free_bytes, group.ranks(), device)));
+  const ExecutorOptions agreed = executor_options(options, device, model);
+  return {std::move(model.program), device, agreed};
+}
+
 // The leader has the largest share, so what it can hold on the fullest device, any rank can on its own.
 MemoryBudget agree_on_budget(Group& group, const Executor& executor, const Model& model,
                              const EngineOptions& options, int64_t free_bytes) {
@@ -42,7 +50,7 @@ Rank::Rank(std::unique_ptr<Device> device, Model&& model, const EngineOptions& o
       description_(checked_device(
           device_->description(),
           [&](const DeviceDescription& candidate) { return plan_program(model, options, candidate); })),
-      executor_(std::move(model.program), description_, executor_options(options, description_, model)),
+      executor_(agree_on_step(group, model, options, description_, device_->free_memory())),
       communicator_(model.shard.ranks > 1 ? connect(*device_, group) : nullptr),
       budget_(agree_on_budget(group, executor_, model, options, device_->free_memory())),
       limits_(within_budget(step_limits(options, description_), budget_)),

@@ -227,7 +227,7 @@ Executor::Executor(Program program, const DeviceDescription& device, const Execu
       options_(options),
       device_(device),
       buffers_(program_, {device.activation_dtype(), options.plan.max_tokens, options.max_logit_rows}),
-      plan_{.kv_format = options.kv_format},
+      plan_{.kv_format = options.kv_format, .step_tokens = options.plan.max_tokens},
       activations_(program_.weights.size(), Activations::kAsGiven) {
   const Target target{program_.weights, device.activation_dtype(), options.kv_format, options.draft_tokens,
                       options.max_context};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,8 +31,9 @@ struct ProgramPlan {
   int64_t bytes_per_decoded_token = 0;  // of weights; of experts, only those that one token picks
   KvFormat kv_format = KvFormat::kBFloat16;
   StateLayout state = StateLayout();
-  int64_t activation_bytes = 0;         // with the kernels' workspace
-  std::string activation_warning = {};  // ActivationChooser's
+  int64_t activation_bytes = 0;                               // with the kernels' workspace
+  int64_t step_tokens = std::numeric_limits<int64_t>::max();  // the most that those serve
+  std::string activation_warning = {};                        // ActivationChooser's
 
   // `why_unquantized` is told of the kernels that lack nothing but quantised activations.
   void add(std::string_view role, const OperationPlan& plan, std::string_view why_unquantized = {},

@@ -185,6 +185,18 @@ TEST(Budget, HeavyWindowsLeaveRoomForTheWholeContextOfCompressedRows) {
   EXPECT_THAT(found.note(), testing::Optional(HasSubstr("of windows")));
 }
 
+TEST(Budget, AStepThatIsCutGivesBackItsActivations) {
+  const EngineOptions serving{
+      .device = "h100", .max_num_batched_tokens = 8192, .max_num_seqs = 1024, .enable_prefix_caching = true};
+  const Model model = open_model("deepseek-v4-flash", {.generate_weights = true, .num_hidden_layers = 20});
+  const PlanReport report = plan_model(model, serving, {});
+  EXPECT_LT(report.program.step_tokens, 8192);
+  EXPECT_THAT(report.memory_note,
+              testing::Optional(HasSubstr(
+                  concat("max_num_batched_tokens is ", report.program.step_tokens, " instead of 8192"))));
+  EXPECT_GE(report.max_model_len, 500'000);
+}
+
 TEST(Budget, TheHybridIsServedWithDefaultOptionsFrom32GiB) {
   constexpr int64_t kFreeBytes = int64_t{32} << 30;
   const EngineOptions serving{

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from nybble import _core
-from nybble._text.reply import Part, ReplyParser, merge, parts_of
+from nybble._text.reply import Part, PlainParser, ReplyParser, merge, parts_of
 from nybble._text.scanner import Scanner
 
 Logprobs: TypeAlias = tuple[float, list[tuple[int, float]]]
@@ -53,6 +53,8 @@ class Choice:
         self.stopped_by: str | int | None = None  # A stop string or a token id.
         self.started_at = self.first_output_at = self.last_output_at = 0.0
         self._stops = Scanner(stop_strings) if stop_strings else None
+        # If no token's text can end the choice, a loop that has fallen behind takes them all at once.
+        self._plain = parser if isinstance(parser, PlainParser) and not stop_strings else None
         self._keeps_stop_string = keeps_stop_string
         self._single_call = single_call
         self._prompt_only = prompt_only
@@ -80,17 +82,21 @@ class Choice:
             self._logprobs += map(_pack, output.logprobs[: len(self.tokens) - len(self._logprobs)])
 
     def feed_tokens(self, tokens: list[int], reason: Literal["stop", "length"] | None) -> None:
-        for token in tokens[:-1] if reason == "stop" else tokens:
-            self.tokens.append(token)
-            self._add(self.parser.push(token))
-            if self.finish_reason:
-                break
+        spoken = tokens[:-1] if reason == "stop" else tokens
+        if self._plain:
+            self.tokens += spoken
+            self._parts += self._plain.push_all(spoken)
         else:
-            if reason == "stop":
-                self.tokens.append(tokens[-1])
-                self.stopped_by = tokens[-1]
-            if reason:
-                self._finish(reason)
+            for token in spoken:
+                self.tokens.append(token)
+                self._add(self.parser.push(token))
+                if self.finish_reason:
+                    return
+        if reason == "stop":
+            self.tokens.append(tokens[-1])
+            self.stopped_by = tokens[-1]
+        if reason:
+            self._finish(reason)
 
     def settle(self) -> int:
         """Joins the parts that wait, and returns the bytes that the output has grown by since last time."""

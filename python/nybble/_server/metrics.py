@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
@@ -23,15 +23,15 @@ class Metrics:
     def __init__(self, engine: _core.Engine, model_name: str) -> None:
         self._registry = CollectorRegistry()
         self._registry.register(_EngineCollector(engine, model_name))
-        gaps = _GapCollector(model_name)
-        self._registry.register(gaps)
-        self.count_gap = gaps.observe
         ProcessCollector(registry=self._registry)
 
-        def histogram(name: str, description: str, buckets: Sequence[float]) -> Histogram:
-            family = Histogram(name, description, ["model_name"], buckets=buckets, registry=self._registry)
-            return family.labels(model_name)
+        def histogram(name: str, description: str, buckets: Sequence[float]) -> _Histogram:
+            made = _Histogram(name, description, buckets, model_name)
+            self._registry.register(made)
+            return made
 
+        gaps = histogram("vllm:inter_token_latency_seconds", "Between a sequence's outputs.", _GAP_SECONDS)
+        self.count_gap = gaps.observe
         self._first_token = histogram("vllm:time_to_first_token_seconds", "From arrival.", _SECONDS)
         self._latency = histogram("vllm:e2e_request_latency_seconds", "To the last token.", _SECONDS)
         self._token_time = histogram(
@@ -83,25 +83,26 @@ class Metrics:
         return generate_latest(self._registry)
 
 
-class _GapCollector(Collector):
-    """The one metric that is touched for each token, so it does without a `Histogram`'s locks and scan."""
+class _Histogram(Collector):
+    """Without the library's locks and scan: only the event loop touches it, but for every token."""
 
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, name: str, description: str, buckets: Sequence[float], model_name: str) -> None:
+        self._name = name
+        self._description = description
+        self._buckets = buckets
         self._model_name = model_name
-        self._counts = [0] * (len(_GAP_SECONDS) + 1)
-        self._seconds = 0.0
+        self._counts = [0] * (len(buckets) + 1)
+        self._sum = 0.0
 
-    def observe(self, seconds: float) -> None:
-        self._counts[bisect_left(_GAP_SECONDS, seconds)] += 1
-        self._seconds += seconds
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._buckets, value)] += 1
+        self._sum += value
 
     def collect(self) -> Iterator[Metric]:
-        family = HistogramMetricFamily(
-            "vllm:inter_token_latency_seconds", "Between a sequence's outputs.", labels=["model_name"]
-        )
-        bounds = [*map(floatToGoString, _GAP_SECONDS), "+Inf"]
+        family = HistogramMetricFamily(self._name, self._description, labels=["model_name"])
+        bounds = [*map(floatToGoString, self._buckets), "+Inf"]
         buckets = list(zip(bounds, accumulate(self._counts), strict=True))
-        family.add_metric([self._model_name], buckets, self._seconds)
+        family.add_metric([self._model_name], buckets, self._sum)
         yield family
 
 

@@ -150,4 +150,7 @@ async def _stream(generation: Generation, writer: Writer, sender: _Sender) -> No
     except Exception:  # The status has been sent, so only an event can tell.
         note_error(bug := internal_error())
         last = [writer.failure(bug)]
-    await response.write_eof(await sender.write_most(last))
+    data = b"".join(last)
+    if deferred_parts or len(data) > _WRITE_BYTES:
+        data = await sender.write_most([data])
+    await response.write_eof(data)

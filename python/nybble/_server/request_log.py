@@ -42,7 +42,9 @@ class RequestLine:
             route = f"{_word(request.method)} {_word(request.path)}"
             seconds = time.monotonic() - self._started_at
             origin = f"client={request.remote} id={_word(self.id)}"
-            request_logger.log(level, f"{route} {status} {seconds:.3f}s {origin}{self.details}")
+            text = f"{route} {status} {seconds:.3f}s {origin}{self.details}"
+            # `log` would search the stack for its caller, which no line shows.
+            request_logger.handle(logging.LogRecord(request_logger.name, level, "", 0, text, None, None))
 
 
 def note_tokens(choices: Sequence[Choice]) -> None:

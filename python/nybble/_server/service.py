@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import TypeVar
 
 from nybble import _core
@@ -140,7 +140,7 @@ class Service:
 
         parameters = [resolve(0)] * fields.n if sampling.seed is None else [*map(resolve, range(fields.n))]
         continuation = partial(self.codec.continuation, skip_special_tokens=fields.skip_special_tokens)
-        starting_bytes = cache(partial(_starting_bytes, n=fields.n, sampling=sampling))
+        bytes_per_choice, bytes_per_token = _starting_bytes(fields.n, sampling)
         return [
             Choice(
                 index,
@@ -151,7 +151,7 @@ class Service:
                 keeps_stop_string=fields.include_stop_str_in_output,
                 single_call=single_call,
                 prompt_only=sampling.max_tokens == 0,
-                starting_bytes=starting_bytes(len(prompt)),
+                starting_bytes=bytes_per_choice + len(prompt) * bytes_per_token,
             )
             for index, (prompt, settings) in enumerate(itertools.product(prompts, parameters))
         ]
@@ -182,14 +182,15 @@ class Service:
             raise ApiError(f"the prompts, times n, have more than the limit of {limits.PROMPT_TOKENS} tokens")
 
 
-def _starting_bytes(prompt_tokens: int, n: int, sampling: Sampling) -> int:
+def _starting_bytes(n: int, sampling: Sampling) -> tuple[int, int]:
+    """What each choice takes, and each token of its prompt."""
     per_token = _BYTES_PER_COPIED_TOKEN + _BYTES_PER_LISTED_TOKEN // n
     if sampling.prompt_logprobs is not None:
         per_token += _BYTES_PER_SCORED_TOKEN + _BYTES_PER_LIKELY_TOKEN * sampling.prompt_logprobs
     settings = len(sampling.stop_token_ids or ()) + len(sampling.logit_bias or ())
     settings += sum(map(len, sampling.bad_words))
     matcher = sampling.grammar.sequence_bytes if sampling.grammar else 0
-    return _BYTES_PER_CHOICE + prompt_tokens * per_token + settings * _BYTES_PER_SETTING + matcher
+    return _BYTES_PER_CHOICE + settings * _BYTES_PER_SETTING + matcher, per_token
 
 
 def _check_count(sequences: int) -> None:

@@ -41,6 +41,9 @@ class PlainParser:
     def push(self, token_id: int) -> list[Part]:
         return parts_of("answer", self._text.push(token_id))
 
+    def push_all(self, token_ids: Iterable[int]) -> list[Part]:
+        return parts_of("answer", "".join(map(self._text.push, token_ids)))
+
     def finish(self, stop_token: int | None = None) -> list[Part]:
         return parts_of("answer", self._text.finish())
 

@@ -29,8 +29,9 @@ _CHATS = [
 ]
 
 
-def read_questions(path: Path) -> list[str]:
-    return [json.loads(line)["question"] for line in path.read_text().splitlines()[: len(_EDITS)]]
+def prompts_by_kind(gsm8k: Path) -> dict[str, list[str]]:
+    questions = [json.loads(line)["question"] for line in gsm8k.read_text().splitlines()[: len(_EDITS)]]
+    return {"Editing": _EDITS, "GSM8K": questions, "Open chat": _CHATS}
 
 
 def table_row(kind: str, llm: nybble.LLM, prompts: list[str], max_tokens: int, temperature: float) -> str:
@@ -63,7 +64,7 @@ def main() -> None:
     parser.add_argument("--speculative-config", type=json.loads, default={"num_speculative_tokens": 4})
     options = parser.parse_args()
 
-    kinds = {"Editing": _EDITS, "GSM8K": read_questions(options.gsm8k), "Open chat": _CHATS}
+    kinds = prompts_by_kind(options.gsm8k)
     llm = nybble.LLM(
         options.model, options.device, options.quantize, speculative_config=options.speculative_config
     )

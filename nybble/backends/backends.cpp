@@ -2,6 +2,7 @@
 
 #include "nybble/backends/cpu/backend.h"
 #include "nybble/backends/cuda/backend.h"
+#include "nybble/backends/cuda/weights/layout.h"
 #include "nybble/backends/reference/backend.h"
 #include "nybble/core/error.h"
 #include "nybble/plan/presets.h"
@@ -54,6 +55,13 @@ DeviceDescription describe_device(std::string_view name) {
 int64_t packed_bytes(Backend backend, const WeightShape& shape) {
   if (backend == Backend::kCuda) return cuda::packed_bytes(shape);
   return backend == Backend::kCpu ? cpu::packed_bytes(shape) : reference::packed_bytes(shape);
+}
+
+std::array<int64_t, 2> packed_expert_bytes(Backend backend, WeightShape shape) {
+  shape.experts = 1;
+  const int64_t bytes = packed_bytes(backend, shape);
+  const int64_t first = backend == Backend::kCuda ? cuda::row_factors_offset(shape) : bytes;
+  return {first, bytes - first};
 }
 
 }  // namespace nybble

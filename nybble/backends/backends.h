@@ -1,6 +1,7 @@
 // The one place that knows all the back ends.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
@@ -25,5 +26,7 @@ DeviceDescription describe_device(std::string_view name);
 
 // Bytes that `shape` takes in a back end's packed layout.
 int64_t packed_bytes(Backend backend, const WeightShape& shape);
+// Those are two arrays, one after the other, with these bytes for each expert. Only a GPU has the second.
+std::array<int64_t, 2> packed_expert_bytes(Backend backend, WeightShape shape);
 
 }  // namespace nybble

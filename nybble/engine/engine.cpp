@@ -121,6 +121,12 @@ void Engine::reset_prefix_cache() {
   loop().between_steps([&] { pools_.forget_prefixes(); });
 }
 
+ExpertTraffic Engine::expert_traffic() {
+  ExpertTraffic traffic;
+  loop().between_steps([&] { traffic = executor().expert_traffic(); });
+  return traffic;
+}
+
 void Engine::observe(StepObservers observers) {
   loop().between_steps([&] { rank_->runner().observe(std::move(observers)); });
 }

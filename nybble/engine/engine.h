@@ -50,6 +50,8 @@ class Engine {
   // Does now what the first steps of each size would otherwise do.
   void warm_up();
   void reset_prefix_cache();
+  // Of the first rank's cache of experts, since the model was loaded.
+  ExpertTraffic expert_traffic();
   void observe(StepObservers observers);
   // Replaces the drafter of an engine with a speculative_config. Null turns drafting off. The drafter is
   // called on the engine's thread.

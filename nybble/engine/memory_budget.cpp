@@ -138,18 +138,26 @@ int64_t usable_bytes(const EngineOptions& options, int64_t free_bytes, const Dev
   return std::min(share, free_bytes - reserved_bytes(device, free_bytes));
 }
 
-int64_t step_that_fits(const Model& model, EngineOptions options, const DeviceDescription& device,
-                       int64_t free_bytes) {
+int64_t step_that_fits(const ProgramPlan& plan, int64_t max_positions, const EngineOptions& options,
+                       const DeviceDescription& device, int64_t free_bytes) {
+  const int64_t room = room_for_state(plan, usable_bytes(options, free_bytes, device));
+  return load_that_fits(plan, room, max_positions, options, device).step_tokens;
+}
+
+int64_t excess_weight_bytes(const ProgramPlan& plan, int64_t max_positions, const EngineOptions& options,
+                            const DeviceDescription& device, int64_t free_bytes) {
+  const auto holds = [&](int64_t room, int64_t tokens) {
+    const StateLoad load = load_that_fits(plan, room, max_positions, options, device);
+    return pages_that_fit(plan.state, load, room) >= plan.state.pages_for(std::min(tokens, kLongestRequest));
+  };
   const int64_t usable = usable_bytes(options, free_bytes, device);
-  // Only beside compressed rows is a step ever cut, so other models are spared a round of planning.
-  while (model.has_latent_cache) {
-    const ProgramPlan plan = plan_program(model, options, device);
-    const StateLoad load =
-        load_that_fits(plan, room_for_state(plan, usable), model.max_positions, options, device);
-    if (load.step_tokens == plan.step_tokens) break;
-    options.max_num_batched_tokens = plan.step_tokens / 2;
-  }
-  return step_limits(options, device).tokens;
+  const int64_t left = usable - plan.weight_bytes - plan.activation_bytes;
+  if (left > 0 && holds(left, options.max_model_len.value_or(max_positions))) return 0;
+  // One increment is to spare, for the cache's own tables and workspace.
+  const int64_t increment = usable / 64 + 1;
+  int64_t room = usable / 8;
+  while (room < usable && !holds(room - increment, options.max_model_len.value_or(1))) room += increment;
+  return room - left;
 }
 
 MemoryBudget budget_memory(const ProgramPlan& plan, int64_t max_positions, const EngineOptions& options,

@@ -26,10 +26,14 @@ inline int64_t free_for_each_rank(int64_t free_bytes, int64_t ranks, const Devic
 // The share of `free_bytes` that the engine may take.
 int64_t usable_bytes(const EngineOptions& options, int64_t free_bytes, const DeviceDescription& device = {});
 
-// The tokens of the longest step that `options` allow and budget_memory() would not cut. Plan for that one:
-// it needs less for activations, which may be most of what the weights leave.
-int64_t step_that_fits(const Model& model, EngineOptions options, const DeviceDescription& device,
-                       int64_t free_bytes);
+// The tokens to which budget_memory() would cut a step.
+int64_t step_that_fits(const ProgramPlan& plan, int64_t max_positions, const EngineOptions& options,
+                       const DeviceDescription& device, int64_t free_bytes);
+
+// How much of the weights must go to leave the state an eighth of the usable memory, or what an explicit
+// max_model_len needs. It is not positive if they leave that, or enough for one whole request.
+int64_t excess_weight_bytes(const ProgramPlan& plan, int64_t max_positions, const EngineOptions& options,
+                            const DeviceDescription& device, int64_t free_bytes);
 
 // Sizes the KV cache to what the weights and activations leave of `free_bytes`. Refuses, with the sizes, if
 // that is too little. It is a pure function, so it runs before any weights are read.

@@ -74,6 +74,7 @@ void check_options(const EngineOptions& options, int64_t max_positions) {
             ", the model's limit, not ", *length);
   }
   check_ranges(options);
+  require(!options.expert_cache_size || options.offload_experts, "expert_cache_size needs offload_experts");
   for (const auto& [operation, kernel] : options.kernels) check_operation_name(operation);
   if (options.speculative_config)
     check_speculation(*options.speculative_config, options.max_num_batched_tokens);
@@ -124,6 +125,7 @@ ExecutorOptions executor_options(const EngineOptions& options, const DeviceDescr
           "kv_cache_dtype ", name_of(result.kv_format), " is not supported for ", model.architecture,
           ", whose cache is fp8_e4m3, as it was trained, or bf16");
   result.max_context = std::min(options.max_model_len.value_or(model.max_positions), kLongestRequest);
+  result.offload.layers = options.offload_experts ? 1 : 0;
   // Such a cache is rounded by default, so this is the only way to ask the reference for none at all.
   if (model.has_latent_cache && result.kv_format == KvFormat::kBFloat16) result.kv_format = plain;
   if (model.kv_scale_fault && has_tensor_scale(result.kv_format)) {

@@ -42,6 +42,8 @@ struct EngineOptions {
   bool enable_prefix_caching = false;
   std::optional<int64_t> num_gpu_blocks_override = {};  // KV pages, in place of as many as fit
   std::optional<SpeculationOptions> speculative_config = {};
+  bool offload_experts = false;                   // keep those that do not fit in host memory
+  std::optional<int64_t> expert_cache_size = {};  // offload all, and cache this many
 };
 
 // Refuses any value that is out of range, naming the option.
@@ -52,7 +54,7 @@ StepLimits step_limits(const EngineOptions& options, const DeviceDescription& de
 std::shared_ptr<Drafter> make_drafter(const EngineOptions& options);
 // Refuses activations that the device does not compute in.
 ExecutorOptions executor_options(const EngineOptions& options, const DeviceDescription& device);
-// The same, with the KV format for `model`.
+// The same, with the KV format for `model`. To offload, it takes one layer, until memory says how many.
 ExecutorOptions executor_options(const EngineOptions& options, const DeviceDescription& device,
                                  const Model& model);
 ProgramPlan plan_program(const Model& model, const EngineOptions& options, const DeviceDescription& device);

@@ -8,6 +8,7 @@
 #include "nybble/engine/checked_device.h"
 #include "nybble/engine/fallbacks.h"
 #include "nybble/engine/memory_budget.h"
+#include "nybble/engine/memory_fit.h"
 #include "nybble/engine/step_cost.h"
 #include "nybble/plan/presets.h"
 
@@ -73,6 +74,8 @@ PlanReport plan_outlined(const Outline& outline, const EngineOptions& options, c
   require(!options.max_model_len, "max_model_len is for the engine, which cannot run ", outline.architecture);
   require(!options.speculative_config, "speculative_config is for the engine, which cannot run ",
           outline.architecture);
+  require(!options.offload_experts, "offload_experts is for the engine, which cannot run ",
+          outline.architecture);
   check_options(options, 0);
   require(options.kv_cache_dtype == "auto", "kv_cache_dtype is for the engine, which cannot run ",
           outline.architecture);
@@ -135,9 +138,11 @@ PlanReport plan_model(const Model& model, const EngineOptions& options, const Pl
   const int64_t all_free = describe_target(options.device, question, plan_for, report);
   const int64_t free_bytes = free_for_each_rank(all_free, report.ranks, report.device);
   report.free_bytes = free_bytes;
-  EngineOptions fitted = options;
-  fitted.max_num_batched_tokens = step_that_fits(model, options, report.device, free_bytes);
-  const Executor executor(model.program, report.device, executor_options(fitted, report.device, model));
+  // A preset's host is not known.
+  const FreeMemory free = report.build ? FreeMemory{free_bytes} : FreeMemory::here(free_bytes, report.ranks);
+  const Executor executor(
+      model.program, report.device,
+      executor_options(options, report.device, model, fit_to_memory(model, options, report.device, free)));
   report.program = executor.plan();
   if (question.with_speed && report.device.backend == Backend::kCuda)
     report.step_microseconds = model_microseconds(executor, 1);

@@ -1,28 +1,33 @@
 #include "nybble/engine/rank.h"
 
 #include "nybble/engine/checked_device.h"
+#include "nybble/engine/memory_fit.h"
 #include "nybble/parallel/message.h"
 
 namespace nybble {
 namespace {
 
-Executor agree_on_step(Group& group, Model& model, EngineOptions options, const DeviceDescription& device,
-                       int64_t free_bytes) {
-  options.max_num_batched_tokens = group.least(
-      step_that_fits(model, options, device, free_for_each_rank(free_bytes, group.ranks(), device)));
-  const ExecutorOptions agreed = executor_options(options, device, model);
+// The leader has the largest share, so what it can hold on the fullest device, any rank can on its own.
+int64_t least_free(Group& group, const Device& device) {
+  return group.least(free_for_each_rank(device.free_memory(), group.ranks(), device.description()));
+}
+
+Executor agree_on_executor(Group& group, Model& model, const EngineOptions& options,
+                           const DeviceDescription& device, int64_t free_bytes) {
+  Message message;
+  if (group.leads())
+    message.put(fit_to_memory(model, options, device, FreeMemory::here(free_bytes, group.ranks())));
+  message.broadcast(group);
+  const ExecutorOptions agreed = executor_options(options, device, model, message.take<MemoryFit>());
   return {std::move(model.program), device, agreed};
 }
 
-// The leader has the largest share, so what it can hold on the fullest device, any rank can on its own.
 MemoryBudget agree_on_budget(Group& group, const Executor& executor, const Model& model,
                              const EngineOptions& options, int64_t free_bytes) {
-  const DeviceDescription& device = executor.device();
-  const int64_t least_free = group.least(free_for_each_rank(free_bytes, group.ranks(), device));
   MemoryBudget budget;
   Message message;
   if (group.leads()) {
-    budget = budget_memory(executor.plan(), model.max_positions, options, device, least_free);
+    budget = budget_memory(executor.plan(), model.max_positions, options, executor.device(), free_bytes);
     for (const int64_t size :
          {budget.max_model_len, budget.sequences, budget.step_tokens, budget.capacity.slots})
       message.put(size);
@@ -50,9 +55,9 @@ Rank::Rank(std::unique_ptr<Device> device, Model&& model, const EngineOptions& o
       description_(checked_device(
           device_->description(),
           [&](const DeviceDescription& candidate) { return plan_program(model, options, candidate); })),
-      executor_(agree_on_step(group, model, options, description_, device_->free_memory())),
+      executor_(agree_on_executor(group, model, options, description_, least_free(group, *device_))),
       communicator_(model.shard.ranks > 1 ? connect(*device_, group) : nullptr),
-      budget_(agree_on_budget(group, executor_, model, options, device_->free_memory())),
+      budget_(agree_on_budget(group, executor_, model, options, least_free(group, *device_))),
       limits_(within_budget(step_limits(options, description_), budget_)),
       runner_(
           *device_, executor_, group,

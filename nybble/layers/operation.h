@@ -12,6 +12,20 @@ class Operation {
   Operation(const Op& op, const DeviceDescription& device, const PlanOptions& options)
       : op_(op), plan_(plan_operation(catalogue().kernels<Op>(), op, device, options)) {}
 
+  // On the kernels of `twin`, whose sums then come in the same order. Its plan says how it is `different`.
+  Operation(const Op& op, const Operation& twin, const DeviceDescription& device, std::string_view different)
+      : op_(op), plan_(twin.plan_) {
+    plan_.problem += concat(", ", different);
+    for (TokenRangePlan& range : plan_.ranges) {
+      Candidate& chosen = range.candidates.front();
+      const Assessment own =
+          assess(catalogue().kernels<Op>()[chosen.catalogue_index], op, range.last_tokens, device);
+      if (!own.reasons.empty())
+        fail(chosen.kernel, " cannot run ", plan_.problem, ": it ", own.reasons.front());
+      chosen.assessment.workspace_bytes = own.workspace_bytes;
+    }
+  }
+
   void run(const typename Op::Arguments& arguments, const LaunchContext& context) const {
     op_.validate(arguments, *context.device);
     if (arguments.tokens() == 0) return;

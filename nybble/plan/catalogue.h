@@ -10,6 +10,7 @@
 #include "nybble/ops/delta_rule.h"
 #include "nybble/ops/drafting.h"
 #include "nybble/ops/embedding.h"
+#include "nybble/ops/fetch_experts.h"
 #include "nybble/ops/join.h"
 #include "nybble/ops/latent.h"
 #include "nybble/ops/linear.h"
@@ -58,8 +59,8 @@ class KernelLists {
 template <class... Others>
 using ProgramKernelLists =
     KernelLists<EmbeddingOp, AddNormOp, LinearOp, RopeOp, AttentionOp, DeltaRuleOp, LatentStoreOp,
-                SelectEntriesOp, LatentAttentionOp, MoeOp, SiluAndMulOp, JoinOp, SampleOp, AcceptOp, GatherOp,
-                MhcPreOp, MhcPostOp, MhcPostPreOp, MhcHeadOp, Others...>;
+                SelectEntriesOp, LatentAttentionOp, MoeOp, FetchExpertsOp, SiluAndMulOp, JoinOp, SampleOp,
+                AcceptOp, GatherOp, MhcPreOp, MhcPostOp, MhcPostPreOp, MhcHeadOp, Others...>;
 
 using Catalogue = ProgramKernelLists<MhcSinkhornOp, QuantizeOp, DequantizeOp>;
 

@@ -128,7 +128,7 @@ class Executor::NodePlanner {
                                 executor_->options_.plan.kernels};
       const size_t before = planned.size();
       ProgramKernelLists<>::for_each_type([&]<class Op>(std::type_identity<Op>) {
-        if (const Call<Op>* call = node.as<Op>()) planned.push_back(plan(node, *call, options));
+        if (const Call<Op>* call = node.as<Op>()) plan(node, *call, options, planned);
       });
       if (const Call<SumOverRanksOp>* sum = node.as<SumOverRanksOp>())
         planned.push_back(plan_sum(node, *sum));
@@ -158,7 +158,8 @@ class Executor::NodePlanner {
   }
 
   template <class Op>
-  PlannedNode plan(const Node& node, const Call<Op>& call, const PlanOptions& options) {
+  void plan(const Node& node, const Call<Op>& call, const PlanOptions& options,
+            std::vector<PlannedNode>& nodes) {
     Op op = call.op(target_);
     ActivationChoice choice;
     if constexpr (requires { with_activations(op, choice.activations); }) {
@@ -170,22 +171,57 @@ class Executor::NodePlanner {
         executor_->activations_[static_cast<size_t>(weight)] = choice.activations;
       }
     }
-    std::shared_ptr<const Operation<Op>> planned = operation(op, options);
-    executor_->plan_.add(role_in_plan(node.role), planned->plan(), choice.why_unquantized,
-                         plans_drafter_ ? 0 : bytes_per_decoded_token(op));
-    const auto launch = [planned, make_arguments = call.arguments](StepFrame& frame,
-                                                                   const LaunchObserver& observer) {
+    if constexpr (std::is_same_v<Op, MoeOp>) {
+      if (executor_->expert_cache_->holds(node.uses.weights.front()))
+        return plan_offloaded(node, op, choice.why_unquantized, options, nodes);
+    }
+    const auto planned = operation(op, options);
+    nodes.push_back(planned_node(node.role, node, planned, planned, call.arguments, choice.why_unquantized));
+  }
+
+  // Its experts are fetched, and it then runs on the cache as it would have on its own weights.
+  void plan_offloaded(const Node& node, const MoeOp& op, std::string_view why_unquantized,
+                      const PlanOptions& options, std::vector<PlannedNode>& nodes) {
+    const WeightId weight = node.uses.weights.front();
+    const ExpertCache* cache = executor_->expert_cache_.get();
+    const auto& of_layer = node.as<MoeOp>()->arguments;
+    const auto fetch = operation(cache->op(weight, op), options);
+    const auto fetch_arguments = [=](const FetchExpertsOp&, Frame& frame) {
+      return cache->arguments(weight, of_layer(op, frame).router);
+    };
+    nodes.push_back(planned_node("expert_fetch", node, fetch, fetch, fetch_arguments));
+
+    const auto resident = operation(op, options);
+    const auto cached = std::make_shared<const Operation<MoeOp>>(fetch->op().cached_layer(), *resident,
+                                                                 *device_, "offloaded");
+    const auto arguments = [=](const MoeOp&, Frame& frame) {
+      MoeOp::Arguments all = of_layer(op, frame);
+      all.router.expert_map = cache->arguments(weight, all.router).expert_map;
+      return all;
+    };
+    nodes.push_back(planned_node(node.role, node, cached, resident, arguments, why_unquantized));
+  }
+
+  // It launches `planned`, and costs what `like` does.
+  template <class Op, class MakeArguments>
+  PlannedNode planned_node(std::string_view role, const Node& node,
+                           const std::shared_ptr<const Operation<Op>>& planned,
+                           const std::shared_ptr<const Operation<Op>>& like,
+                           const MakeArguments& make_arguments, std::string_view why_unquantized = {}) {
+    executor_->plan_.add(role_in_plan(role), planned->plan(), why_unquantized,
+                         plans_drafter_ ? 0 : bytes_per_decoded_token(like->op()));
+    const auto launch = [planned, make_arguments](StepFrame& frame, const LaunchObserver& observer) {
       const typename Op::Arguments arguments = make_arguments(planned->op(), frame);
       if (observer) observer(&planned->op(), &arguments);
       queue_launch(*planned, arguments, frame.memory().weights.device(), frame.memory().context);
     };
-    const auto tokens = [planned, make_arguments = call.arguments](Frame& frame) -> int64_t {
+    const auto tokens = [planned, make_arguments](Frame& frame) -> int64_t {
       return make_arguments(planned->op(), frame).tokens();
     };
-    const auto microseconds = [planned](int64_t count, const DeviceDescription& device) {
-      return microseconds_of(*planned, count, device);
+    const auto microseconds = [like](int64_t count, const DeviceDescription& device) {
+      return microseconds_of(*like, count, device);
     };
-    return {node.role, node.filter, node.uses, planned.get(), launch, tokens, microseconds};
+    return {role, node.filter, node.uses, like.get(), launch, tokens, microseconds};
   }
 
   [[nodiscard]] PlannedNode plan_sum(const Node& node, const Call<SumOverRanksOp>& call) const {
@@ -227,7 +263,10 @@ Executor::Executor(Program program, const DeviceDescription& device, const Execu
       options_(options),
       device_(device),
       buffers_(program_, {device.activation_dtype(), options.plan.max_tokens, options.max_logit_rows}),
-      plan_{.kv_format = options.kv_format, .step_tokens = options.plan.max_tokens},
+      expert_cache_(std::make_unique<ExpertCache>(program_, device.backend, options.offload)),
+      plan_{.kv_format = options.kv_format,
+            .step_tokens = options.plan.max_tokens,
+            .offload = expert_cache_->plan()},
       activations_(program_.weights.size(), Activations::kAsGiven) {
   const Target target{program_.weights, device.activation_dtype(), options.kv_format, options.draft_tokens,
                       options.max_context};
@@ -245,8 +284,11 @@ Executor::Executor(Program program, const DeviceDescription& device, const Execu
   for_model.require_request_met();
   plan_.activation_warning = for_model.warning();
 
-  for (const WeightId weight : program_.used_weights())
-    plan_.weight_bytes += program_[weight].stack.arena_bytes(device.backend);
+  plan_.weight_bytes += expert_cache_->device_bytes();
+  for (const WeightId weight : program_.used_weights()) {
+    if (!expert_cache_->holds(weight))
+      plan_.weight_bytes += program_[weight].stack.arena_bytes(device.backend);
+  }
   for (const std::vector<float>& values : program_.vectors)
     plan_.weight_bytes += Arena::stored_footprint<float>(values);
   plan_.activation_bytes = buffers_.bytes() + Arena::footprint(plan_.workspace_bytes());
@@ -268,9 +310,10 @@ void Executor::plan_drafter(NodePlanner& planner) {
 void Executor::load(Device& device, Communicator* communicator, const StateCapacity& capacity,
                     const PackObserver& release, const Progress& progress) {
   require(!memory_, "a program can be loaded only once");
-  Memory& memory = memory_.emplace(Memory{Arena(device, plan_.weight_bytes, "the weights"),
-                                          Arena(device, plan_.activation_bytes, "activations"),
-                                          StateMemory(device, state_kinds_, capacity), communicator});
+  Memory& memory =
+      memory_.emplace(Memory{Arena(device, plan_.weight_bytes - expert_cache_->device_bytes(), "the weights"),
+                             Arena(device, plan_.activation_bytes, "activations"),
+                             StateMemory(device, state_kinds_, capacity), communicator});
   memory.values = memory.activations.take(buffers_.bytes());
   memory.context = {&device.description(), device.stream(), memory.activations.take(plan_.workspace_bytes()),
                     plan_.workspace_bytes()};
@@ -291,9 +334,13 @@ void Executor::load(Device& device, Communicator* communicator, const StateCapac
     if (progress) progress(done, total);
   };
   memory.packed.resize(program_.weights.size());
+  const auto pack = [&](WeightId weight, Arena& arena) {
+    return program_[weight].stack.pack(arena, note_packed, activations_[static_cast<size_t>(weight)]);
+  };
+  const std::map<WeightId, PackedWeight> cached = expert_cache_->load(device, pack);
   for (const WeightId weight : weights) {
-    const auto index = static_cast<size_t>(weight);
-    memory.packed[index] = program_[weight].stack.pack(memory.weights, note_packed, activations_[index]);
+    memory.packed[static_cast<size_t>(weight)] =
+        cached.contains(weight) ? cached.at(weight) : pack(weight, memory.weights);
   }
   device.synchronize();
   for (Weight& weight : program_.weights)

@@ -6,6 +6,7 @@
 #include "nybble/layers/operation.h"
 #include "nybble/program/activation_choice.h"
 #include "nybble/program/buffers.h"
+#include "nybble/program/expert_cache.h"
 #include "nybble/program/program_plan.h"
 #include "nybble/program/state_memory.h"
 
@@ -28,6 +29,7 @@ struct ExecutorOptions {
   bool fuse = true;
   KvFormat kv_format = KvFormat::kBFloat16;
   int64_t max_context = 1;  // every position is below it
+  ExpertOffload offload = {};
 };
 
 // For measurements.
@@ -65,6 +67,7 @@ class Executor {
   void load(Device& device, Communicator* communicator, const StateCapacity& capacity,
             const PackObserver& release = {}, const Progress& progress = {});
   [[nodiscard]] const StateMemory& state() const { return memory().state; }
+  [[nodiscard]] ExpertTraffic expert_traffic() const { return expert_cache_->traffic(); }
 
   // Every layer, which also writes the step's state.
   void run_body(const StepInput& step, const Probe& probe = {}) const { run(Section::kBody, step, probe); }
@@ -127,6 +130,7 @@ class Executor {
   ExecutorOptions options_;
   DeviceDescription device_;
   Buffers buffers_;
+  std::unique_ptr<ExpertCache> expert_cache_;  // nodes point to it, and an executor may move
   ProgramPlan plan_;
   std::vector<StateKind> state_kinds_;
   std::vector<Activations> activations_;  // that each weight is packed for

@@ -24,6 +24,22 @@ struct RolePlan {
   [[nodiscard]] bool is_drafters() const { return role.starts_with(kDrafterRole); }
 };
 
+// How many MoE layers keep their experts in host memory, and how many of those experts the device caches.
+struct ExpertOffload {
+  int64_t layers = 0;
+  int64_t cached_experts = 0;
+};
+
+// All zero if nothing is offloaded.
+struct OffloadPlan : ExpertOffload {
+  int64_t possible_layers = 0;
+  int64_t experts_per_layer = 0;  // without a shared one
+  int64_t expert_bytes = 0;
+
+  [[nodiscard]] int64_t layer_bytes() const { return experts_per_layer * expert_bytes; }
+  [[nodiscard]] int64_t host_bytes() const { return layers * layer_bytes(); }
+};
+
 // What a program will launch and how much memory it will hold and read, known before any weights are.
 struct ProgramPlan {
   std::vector<RolePlan> operations;     // in the order of first use
@@ -34,6 +50,7 @@ struct ProgramPlan {
   int64_t activation_bytes = 0;                               // with the kernels' workspace
   int64_t step_tokens = std::numeric_limits<int64_t>::max();  // the most that those serve
   std::string activation_warning = {};                        // ActivationChooser's
+  OffloadPlan offload = {};
 
   // `why_unquantized` is told of the kernels that lack nothing but quantised activations.
   void add(std::string_view role, const OperationPlan& plan, std::string_view why_unquantized = {},

@@ -126,6 +126,13 @@ std::vector<Problem<MoeOp>> problems() {
 }
 
 template <>
+std::vector<Problem<FetchExpertsOp>> problems() {
+  MoeOp hashed = moe(kMxfp4);
+  hashed.shared_expert = hashed.routes_by_token = true;
+  return {{{moe(kNvfp4), 11}}, {{hashed, 7}}};
+}
+
+template <>
 std::vector<Problem<SiluAndMulOp>> problems() {
   return {{{776, DType::kBFloat16}}, {{776, DType::kFloat16, 1.5F}}, {{776, DType::kFloat32}}};
 }

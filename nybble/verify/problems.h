@@ -42,6 +42,8 @@ std::vector<Problem<LatentAttentionOp>> problems();
 template <>
 std::vector<Problem<MoeOp>> problems();
 template <>
+std::vector<Problem<FetchExpertsOp>> problems();
+template <>
 std::vector<Problem<SiluAndMulOp>> problems();
 template <>
 std::vector<Problem<SampleOp>> problems();

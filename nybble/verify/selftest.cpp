@@ -21,7 +21,8 @@ constexpr bool kIsOneOf = (std::is_same_v<Op, Others> || ...);
 // Token ids and quantised bytes are compared as numbers.
 template <class Op>
 double tolerance_of(const Op& op, const Assessment& assessment) {
-  if constexpr (kIsOneOf<Op, SampleOp, AcceptOp, GatherOp, EmbeddingOp, SelectEntriesOp>) return 0;
+  if constexpr (kIsOneOf<Op, SampleOp, AcceptOp, GatherOp, FetchExpertsOp, EmbeddingOp, SelectEntriesOp>)
+    return 0;
   // Back ends' exponentials differ in their last bits, which moves a rare value into the next code.
   if constexpr (kIsOneOf<Op, QuantizeOp>) return op.silu_and_mul ? 0.01 : 0;
   if constexpr (kIsOneOf<Op, MhcPreOp, MhcPostOp, MhcPostPreOp, MhcHeadOp, MhcSinkhornOp>) return 0.004;

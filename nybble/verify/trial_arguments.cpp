@@ -20,6 +20,29 @@ const int32_t* indices(Trial& trial, int64_t count, int64_t bound) {
   return trial.store(values);
 }
 
+// Every token chooses expert 1, by a margin that leaves its other choices their weight, and none chooses 2.
+MatrixView crowded_logits(Trial& trial, int64_t experts) {
+  std::vector<float> logits(trial.tokens() * experts);
+  for (int64_t index = 0; index < std::ssize(logits); ++index) {
+    const int64_t expert = index % experts;
+    logits[index] = 2 * random_unit(0, index) + (expert == 1 ? 2.0F : expert == 2 ? -2.0F : 0.0F);
+  }
+  return MatrixView::dense(trial.store(logits), kFloat32, trial.tokens(), experts);
+}
+
+RouterInput router_input(const MoeOp& op, Trial& trial) {
+  RouterInput router{trial.tokens() >= kCrowdedTokens
+                         ? crowded_logits(trial, op.router_experts())
+                         : trial.random(kFloat32, trial.tokens(), op.router_experts())};
+  if (op.gates_shared) router.shared_logits = trial.random(kFloat32, trial.tokens(), 1);
+  if (op.routes_by_token) {
+    constexpr int64_t kVocabulary = 50;
+    router.by_token = {indices(trial, kVocabulary * op.top_k, op.router_experts()),
+                       indices(trial, trial.tokens(), kVocabulary)};
+  }
+  return router;
+}
+
 int32_t pages(const Trial& trial) {
   return static_cast<int32_t>(ceil_div(kEarlierTokens + trial.tokens(), kPageTokens));
 }
@@ -183,17 +206,33 @@ MoeOp::Arguments arguments(const MoeOp& op, Trial& trial) {
   // rounded, an activation could tip to the next E4M3 value and fail a sound kernel.
   const bool coarse = op.gate_up.format == WeightFormat::kMxfp4 || op.gate_up.format == WeightFormat::kFp8;
   MoeOp::Arguments all{coarse ? trial.coarse_activations(op.hidden()) : trial.activations(op.hidden()),
-                       {trial.random(kFloat32, trial.tokens(), op.router_experts())},
-                       trial.weight(op.gate_up, true),
-                       trial.weight(op.down, true),
+                       router_input(op, trial), trial.weight(op.gate_up, true), trial.weight(op.down, true),
                        trial.output(trial.activation_dtype(), op.hidden())};
-  if (op.gates_shared) all.router.shared_logits = trial.random(kFloat32, trial.tokens(), 1);
-  if (op.routes_by_token) {
-    constexpr int64_t kVocabulary = 50;
-    all.router.by_token = {indices(trial, kVocabulary * op.top_k, op.router_experts()),
-                           indices(trial, trial.tokens(), kVocabulary)};
-  }
   if (op.adds_shared_output) all.shared_output = trial.activations(op.hidden());
+  return all;
+}
+
+// The cache starts full, of this layer's experts and another's, some of which were used at the same time.
+FetchExpertsOp::Arguments arguments(const FetchExpertsOp& op, Trial& trial) {
+  constexpr int64_t kFirstName = 100;
+  std::vector<CachedExpert> contents(op.places);
+  for (int64_t place = 0; place < op.places; ++place)
+    contents[place] = {kFirstName - 3 + 2 * place, 2 + place * 5 % 4};
+  FetchExpertsOp::Arguments all{.router = router_input(op.layer, trial),
+                                .first_name = kFirstName,
+                                .share = op.layer.top_k,
+                                .contents = trial.store(contents),
+                                .traffic = trial.store(std::vector{ExpertTraffic{.calls = 9}}),
+                                .expert_map = trial.output_integers<int32_t>(op.layer.router_experts())};
+  for (size_t part = 0; const int64_t bytes : {5008, 64, 0, 2512, 0, 48}) {
+    uint8_t* places = trial.output_integers<uint8_t>(op.cached_layer().experts() * bytes + 1);
+    all.parts[part++] = {reinterpret_cast<std::byte*>(places), bytes};
+  }
+  std::vector<std::byte> records(op.layer.experts() * all.record_bytes());
+  for (size_t index = 0; index < records.size(); ++index)
+    records[index] = static_cast<std::byte>(random_bits(0, index));
+  all.records = trial.store(records);
+  all.shared_record = all.records + op.layer.routed_experts() * all.record_bytes();
   return all;
 }
 

@@ -6,6 +6,10 @@
 
 namespace nybble::verify {
 
+// From this many tokens on, one expert of an MoE layer gets them all, and the next none. That is more than a
+// tile of any kernel, and past the 128 rows to which block scales are padded.
+constexpr int64_t kCrowdedTokens = 141;
+
 EmbeddingOp::Arguments arguments(const EmbeddingOp& op, Trial& trial);
 AddNormOp::Arguments arguments(const AddNormOp& op, Trial& trial);
 JoinOp::Arguments arguments(const JoinOp& op, Trial& trial);
@@ -17,6 +21,7 @@ LatentStoreOp::Arguments arguments(const LatentStoreOp& op, Trial& trial);
 SelectEntriesOp::Arguments arguments(const SelectEntriesOp& op, Trial& trial);
 LatentAttentionOp::Arguments arguments(const LatentAttentionOp& op, Trial& trial);
 MoeOp::Arguments arguments(const MoeOp& op, Trial& trial);
+FetchExpertsOp::Arguments arguments(const FetchExpertsOp& op, Trial& trial);
 SiluAndMulOp::Arguments arguments(const SiluAndMulOp& op, Trial& trial);
 SampleOp::Arguments arguments(const SampleOp& op, Trial& trial);
 AcceptOp::Arguments arguments(const AcceptOp& op, Trial& trial);

@@ -160,6 +160,14 @@ void bind_engine(nb::module_& module) {
           "fileno", [](const Engine& engine) { return engine.loop().descriptor(); },
           "A descriptor that is readable while there are outputs to take. Do not read or close it.")
       .def("statistics", statistics, "As of the last step, with the requests added since counted as waiting.")
+      .def(
+          "expert_traffic",
+          [](Engine& engine) {
+            const ExpertTraffic traffic = engine.expert_traffic();
+            return std::pair(traffic.uses, traffic.misses);
+          },
+          WithoutGil(),
+          "How often steps have used an offloaded expert, and how often it was not in the cache.")
       .def("reset_prefix_cache", &Engine::reset_prefix_cache, WithoutGil())
       .def("stop", &Engine::stop, WithoutGil(), "Ends the engine's thread, as a failure would.")
       .def("plan", [](const Engine& engine) { return to_dict(engine.plan()); })

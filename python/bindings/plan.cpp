@@ -89,6 +89,15 @@ Typed<"str | None"> why_not(const std::string& device) {
   return to_optional_text(without_gil([&] { return why_unavailable(device); }));
 }
 
+nb::dict offload(const OffloadPlan& plan) {
+  nb::dict result;
+  result["layers"] = plan.layers;
+  result["experts"] = plan.layers * plan.experts_per_layer;
+  result["cached_experts"] = plan.cached_experts;
+  result["host_bytes"] = plan.host_bytes();
+  return result;
+}
+
 }  // namespace
 
 Typed<"nybble._reports.Plan"> to_dict(const PlanReport& report) {
@@ -113,6 +122,8 @@ Typed<"nybble._reports.Plan"> to_dict(const PlanReport& report) {
   result["weight_bytes"] = report.program.weight_bytes;
   result["checkpoint_bytes"] = if_it_runs(report.checkpoint_bytes);
   result["activation_bytes"] = if_it_runs(report.program.activation_bytes);
+  result["offload"] =
+      report.program.offload.layers > 0 ? nb::object(offload(report.program.offload)) : nb::none();
   result["kv_cache_dtype"] = report.runs ? std::optional(name_of(report.program.kv_format)) : std::nullopt;
   result["kv_bytes_per_token"] = if_it_runs(report.program.state.bytes_per_token());
   result["kv_bytes_per_sequence"] = if_it_runs(report.program.state.bytes_per_sequence());

@@ -240,6 +240,11 @@ class Engine:
     def statistics(self) -> nybble._reports.EngineStatistics:
         """As of the last step, with the requests added since counted as waiting."""
 
+    def expert_traffic(self) -> tuple[int, int]:
+        """
+        How often steps have used an offloaded expert, and how often it was not in the cache.
+        """
+
     def reset_prefix_cache(self) -> None: ...
 
     def stop(self) -> None:

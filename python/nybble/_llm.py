@@ -54,6 +54,8 @@ class LLM:
         tensor_parallel_size: How many GPUs to split the model among. Each but the first gets a process,
             which ends with the `LLM`.
         enable_expert_parallel: Give each of them whole experts, instead of a part of every one.
+        offload_experts: Keep the experts that do not fit in host memory. No GPU has a kernel for this yet.
+        expert_cache_size: Offload every layer, and cache this many experts instead of as many as fit.
         max_model_len: The most tokens of a prompt and its output together.
         max_num_batched_tokens: The most tokens in one step.
         max_num_seqs: The most prompts that run at once. Others wait.
@@ -82,6 +84,8 @@ class LLM:
         load_format: str = "auto",
         tensor_parallel_size: int | None = None,
         enable_expert_parallel: bool = False,
+        offload_experts: bool = False,
+        expert_cache_size: int | None = None,
         max_model_len: int | None = None,
         max_num_batched_tokens: int | None = None,
         max_num_seqs: int | None = None,

@@ -97,6 +97,13 @@ class RankMemory(TypedDict):
     kv_bytes_per_token: int | None
 
 
+class Offload(TypedDict):
+    layers: int
+    experts: int  # of those layers, which are all in host memory
+    cached_experts: int
+    host_bytes: int
+
+
 class Plan(TypedDict):
     """If `runs` is false, the byte counts are lower bounds, and what only the engine could tell is None.
 
@@ -115,6 +122,7 @@ class Plan(TypedDict):
     weight_bytes: int  # on the device
     checkpoint_bytes: int | None
     activation_bytes: int | None
+    offload: Offload | None  # if any layer's experts are in host memory
     kv_cache_dtype: str | None  # never "auto"
     kv_bytes_per_token: int | None  # of the layers without a window
     kv_bytes_per_sequence: (

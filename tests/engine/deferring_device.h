@@ -13,7 +13,7 @@ class DeferringDevice final : public Device {
  public:
   [[nodiscard]] const DeviceDescription& description() const override { return inner_->description(); }
   [[nodiscard]] void* stream() const override { return nullptr; }
-  [[nodiscard]] int64_t free_memory() const override { return inner_->free_memory(); }
+  [[nodiscard]] int64_t free_memory() const override { return free_bytes.value_or(inner_->free_memory()); }
 
   Buffer allocate(int64_t bytes, std::string_view purpose) override;
   void upload(void* target, const void* source, int64_t bytes) override;
@@ -38,6 +38,7 @@ class DeferringDevice final : public Device {
   MeasuredLimits measure_limits() override { return inner_->measure_limits(); }
 
   int64_t graphs = 0;
+  std::optional<int64_t> free_bytes;  // in place of the host's
   int64_t allocations = 0;
   int64_t copies = 0;
   int64_t copied_bytes = 0;

@@ -6,6 +6,7 @@
 #include "nybble/backends/cpu/vector_routines.h"
 #include "nybble/backends/cpu/weights.h"
 #include "nybble/backends/host/drafting.h"
+#include "nybble/backends/host/fetch_experts.h"
 #include "nybble/backends/host/host_device.h"
 #include "nybble/core/parallel_for.h"
 
@@ -56,6 +57,9 @@ void add_kernels(Catalogue& catalogue) {
   catalogue.add(select_entries_kernel());
   catalogue.add(latent_attention_kernel());
   catalogue.add(moe_kernel());
+  add_streaming_kernel<FetchExpertsOp>(
+      catalogue, "avx2_fetch_experts",
+      [](const auto& op, const auto& arguments, const auto&) { host::fetch_experts(op, arguments); });
   add_streaming_kernel<JoinOp>(catalogue, "avx2_join", launch_join);
   catalogue.add(sample_kernel());
   add_streaming_kernel<AcceptOp>(

@@ -55,7 +55,8 @@ void route(const MoeOp& op, const RouterInput& router, int64_t first, int64_t to
 }
 
 // A counting sort, which gives a slot to every choice of an expert that the weights hold.
-std::span<const Panel> sort_by_expert(const MoeOp& op, int64_t tokens, const Workspace& workspace) {
+std::span<const Panel> sort_by_expert(const MoeOp& op, std::span<const int32_t> experts, int64_t tokens,
+                                      const Workspace& workspace) {
   const std::span choices(workspace.choices, tokens * op.slots());
   std::fill_n(workspace.cursors, op.experts(), 0);
   for (const host::ExpertChoice& choice : choices) {
@@ -63,7 +64,7 @@ std::span<const Panel> sort_by_expert(const MoeOp& op, int64_t tokens, const Wor
   }
   Panel* end = workspace.panels;
   int32_t first_slot = 0;
-  for (int64_t expert = 0; expert < op.experts(); ++expert) {
+  for (const int32_t expert : experts) {
     const int32_t slots = std::exchange(workspace.cursors[expert], first_slot);
     end = cut_into_panels(expert, first_slot, slots, end);
     first_slot += slots;
@@ -99,11 +100,12 @@ void add_shared_output(const MoeOp& op, const MoeOp::Arguments& arguments) {
 }
 
 void launch(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context) {
+  const std::vector<int32_t> experts = host::experts_in_router_order(op, arguments.router.expert_map);
   for (int64_t first = 0; first < arguments.tokens(); first += kTokensPerPass) {
     const int64_t tokens = std::min(kTokensPerPass, arguments.tokens() - first);
     const Workspace workspace(op, tokens, context.workspace);
     route(op, arguments.router, first, tokens, workspace.choices);
-    const std::span<const Panel> panels = sort_by_expert(op, tokens, workspace);
+    const std::span<const Panel> panels = sort_by_expert(op, experts, tokens, workspace);
     if (panels.empty()) {
       for (int64_t row = first; row < first + tokens; ++row)
         std::fill_n(arguments.output.row<float>(row), op.hidden(), 0);

@@ -30,12 +30,6 @@ void choose_experts(const MoeOp& op, const float* logits, const float* bias, Exp
   }
 }
 
-int32_t held_expert(const MoeOp& op, const int32_t* expert_map, int32_t expert) {
-  if (expert < 0 || expert >= op.router_experts()) return kNoExpert;
-  if (expert_map != nullptr) expert = expert_map[expert];
-  return expert >= 0 && expert < op.routed_experts() ? expert : kNoExpert;
-}
-
 void weigh_choices(const MoeOp& op, const float* logits, ExpertChoice* choices) {
   const double largest = logits[choices[0].expert];
   const auto score = [&](int64_t expert) { return score_of(op.score, logits[expert], largest); };
@@ -59,6 +53,25 @@ void weigh_choices(const MoeOp& op, const float* logits, ExpertChoice* choices) 
 void route_token(const MoeOp& op, const float* logits, ExpertChoice* choices, const float* selection_bias) {
   choose_experts(op, logits, selection_bias, choices);
   weigh_choices(op, logits, choices);
+}
+
+int32_t held_expert(const MoeOp& op, const int32_t* expert_map, int32_t expert) {
+  if (expert < 0 || expert >= op.router_experts()) return kNoExpert;
+  if (expert_map != nullptr) expert = expert_map[expert];
+  return expert >= 0 && expert < op.routed_experts() ? expert : kNoExpert;
+}
+
+std::vector<int32_t> experts_in_router_order(const MoeOp& op, const int32_t* expert_map) {
+  std::vector<int32_t> experts;
+  std::vector<bool> listed(op.routed_experts());
+  for (int32_t expert = 0; expert < op.router_experts(); ++expert) {
+    const int32_t held = held_expert(op, expert_map, expert);
+    if (held == kNoExpert || listed[held]) continue;
+    listed[held] = true;
+    experts.push_back(held);
+  }
+  if (op.shared_expert) experts.push_back(static_cast<int32_t>(op.routed_experts()));
+  return experts;
 }
 
 float shared_weight(const MoeOp& op, const RouterInput& router, int64_t token) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "nybble/ops/moe.h"
 
@@ -17,6 +18,13 @@ struct ExpertChoice {
 // of the router's whatever the logits hold.
 void route_token(const MoeOp& op, const float* logits, ExpertChoice* choices,
                  const float* selection_bias = nullptr);
+
+// The index in the weights of one of the router's experts, or kNoExpert.
+int32_t held_expert(const MoeOp& op, const int32_t* expert_map, int32_t expert);
+
+// The indices in the weights of all that the router can reach, once each, and then of a shared expert. Sums
+// in this order do not depend on where an expert map puts the experts.
+std::vector<int32_t> experts_in_router_order(const MoeOp& op, const int32_t* expert_map);
 
 // What multiplies the output of a token's shared expert, whether or not that is in the weights.
 float shared_weight(const MoeOp& op, const RouterInput& router, int64_t token);

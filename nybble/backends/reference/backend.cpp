@@ -77,6 +77,7 @@ void add_kernels(Catalogue& catalogue) {
   add<SelectEntriesOp>(catalogue, "reference_select_entries");
   add<LatentAttentionOp>(catalogue, "reference_latent_attention");
   add<MoeOp>(catalogue, "reference_moe");
+  add<FetchExpertsOp>(catalogue, "reference_fetch_experts");
   add<SampleOp>(catalogue, "reference_sample");
   add<AcceptOp>(catalogue, "reference_accept");
   add<GatherOp>(catalogue, "reference_gather");

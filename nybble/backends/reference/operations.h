@@ -20,6 +20,7 @@ void run(const LatentStoreOp& op, const LatentStoreOp::Arguments& arguments);
 void run(const SelectEntriesOp& op, const SelectEntriesOp::Arguments& arguments);
 void run(const LatentAttentionOp& op, const LatentAttentionOp::Arguments& arguments);
 void run(const MoeOp& op, const MoeOp::Arguments& arguments);
+void run(const FetchExpertsOp& op, const FetchExpertsOp::Arguments& arguments);
 void run(const SampleOp& op, const SampleOp::Arguments& arguments);
 void run(const AcceptOp& op, const AcceptOp::Arguments& arguments);
 void run(const GatherOp& op, const GatherOp::Arguments& arguments);

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "nybble/backends/host/fetch_experts.h"
 #include "nybble/backends/host/routing.h"
 #include "nybble/backends/reference/operations.h"
 #include "nybble/backends/reference/weights.h"
@@ -153,7 +154,7 @@ void run(const LinearOp& op, const LinearOp::Arguments& arguments) {
 void run(const MoeOp& op, const MoeOp::Arguments& arguments) {
   const auto visits = route(op, arguments.router);
   Rows sums(arguments.tokens(), Row(op.hidden()));
-  for (int64_t expert = 0; expert < op.experts(); ++expert) {
+  for (const int32_t expert : host::experts_in_router_order(op, arguments.router.expert_map)) {
     if (visits[expert].empty()) continue;
     Rows inputs;
     for (const Visit& visit : visits[expert]) inputs.push_back(read_row(arguments.input, visit.token));
@@ -175,6 +176,10 @@ void run(const MoeOp& op, const MoeOp::Arguments& arguments) {
       sums[token][column] += weight * arguments.shared_output.row<float>(token)[column];
   }
   write_rows(sums, arguments.output);
+}
+
+void run(const FetchExpertsOp& op, const FetchExpertsOp::Arguments& arguments) {
+  host::fetch_experts(op, arguments);
 }
 
 }  // namespace nybble::reference

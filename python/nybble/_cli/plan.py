@@ -191,6 +191,11 @@ def _sizes(report: _reports.Plan) -> dict[str, str]:
             "Activations": byte_size(report["activation_bytes"] or 0),
             "KV cache": f"{report['kv_cache_dtype']}, {token} a token{windows}",
         }
+    if offload := report["offload"]:
+        sizes["Offloaded"] = (
+            f"{byte_size(offload['host_bytes'])} in host memory: the {offload['experts']} experts of "
+            f"{offload['layers']} layers, with {offload['cached_experts']} cached among the weights"
+        )
     if recurrent_bytes:
         sizes["State"] = f"{byte_size(recurrent_bytes)} a sequence, in recurrent layers"
     moved = "the weights and the recurrent state move" if recurrent_bytes else "the weights are read"

@@ -26,7 +26,7 @@ class ModelSettings:
     def as_stored(self, model: str | None = None) -> "ModelSettings":
         """This model or another, on the same devices, with no option that changes the arithmetic."""
         kept = ["device", "gpu_memory_utilization", "tensor_parallel_size", "enable_expert_parallel"]
-        kept += [] if model else ["revision"]
+        kept += ["offload_experts"] if model else ["offload_experts", "expert_cache_size", "revision"]
         return ModelSettings(model or self.model, **{name: self.options.get(name) for name in kept})
 
 

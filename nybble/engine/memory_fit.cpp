@@ -1,0 +1,75 @@
+#include "nybble/engine/memory_fit.h"
+
+#include <algorithm>
+
+#include "nybble/backends/host/available_memory.h"
+#include "nybble/core/byte_size.h"
+#include "nybble/engine/memory_budget.h"
+
+namespace nybble {
+namespace {
+
+ExpertOffload choose_offload(const Model& model, const EngineOptions& options,
+                             const DeviceDescription& device, FreeMemory free) {
+  if (!options.offload_experts) return {};
+  const ProgramPlan plan = plan_program(model, options, device);
+  const OffloadPlan& experts = plan.offload;
+  if (const std::optional<int64_t> size = options.expert_cache_size) {
+    require(*size >= experts.experts_per_layer, "expert_cache_size must be at least ",
+            experts.experts_per_layer, ", the experts of one layer, not ", *size);
+    const int64_t needed = experts.possible_layers * experts.layer_bytes();
+    require(needed <= free.host_bytes,
+            "not enough host memory for expert_cache_size, which offloads every layer: ", "the experts need ",
+            describe_bytes(needed), ", but only ", describe_bytes(free.host_bytes), " may be used");
+    return {experts.possible_layers, *size};
+  }
+  const int64_t usable = usable_bytes(options, free.device_bytes, device);
+  const int64_t excess_bytes =
+      excess_weight_bytes(plan, model.max_positions, options, device, free.device_bytes);
+  const bool shares_memory = device.backend != Backend::kCuda || device.integrated;
+  return place_experts(experts, excess_bytes, free.host_bytes - (shares_memory ? usable : 0));
+}
+
+}  // namespace
+
+// Pinned memory cannot be swapped out, so the rest of the machine keeps a tenth.
+FreeMemory FreeMemory::here(int64_t device_bytes, int64_t ranks) {
+  return {device_bytes, host::available_memory() / 10 * 9 / ranks};
+}
+
+ExpertOffload place_experts(const OffloadPlan& experts, int64_t excess_bytes, int64_t host_bytes) {
+  if (excess_bytes <= 0) return {};
+  const int64_t uncached = ceil_div(excess_bytes, experts.expert_bytes);
+  // The cache holds at least one layer.
+  const int64_t fewest = std::min(ceil_div(uncached, experts.experts_per_layer) + 1, experts.possible_layers);
+  const int64_t most = std::min(host_bytes / experts.layer_bytes(), experts.possible_layers);
+  require(fewest <= most, "not enough host memory for offload_experts: the experts of ", fewest,
+          " layers need ", describe_bytes(fewest * experts.layer_bytes()), ", but only ",
+          describe_bytes(std::max<int64_t>(host_bytes, 0)), " may be used");
+  const int64_t layers = std::clamp(ceil_div(2 * uncached, experts.experts_per_layer), fewest, most);
+  return {layers, std::max(layers * experts.experts_per_layer - uncached, experts.experts_per_layer)};
+}
+
+MemoryFit fit_to_memory(const Model& model, const EngineOptions& options, const DeviceDescription& device,
+                        FreeMemory free) {
+  MemoryFit fit{step_limits(options, device).tokens, choose_offload(model, options, device, free)};
+  // Only beside compressed rows is a step ever cut, so other models are spared a round of planning.
+  for (; model.has_latent_cache; fit.step_tokens /= 2) {
+    const Executor executor(model.program, device, executor_options(options, device, model, fit));
+    if (step_that_fits(executor.plan(), model.max_positions, options, device, free.device_bytes) ==
+        fit.step_tokens) {
+      break;
+    }
+  }
+  return fit;
+}
+
+ExecutorOptions executor_options(EngineOptions options, const DeviceDescription& device, const Model& model,
+                                 const MemoryFit& fit) {
+  options.max_num_batched_tokens = fit.step_tokens;
+  ExecutorOptions fitted = executor_options(options, device, model);
+  fitted.offload = fit.offload;
+  return fitted;
+}
+
+}  // namespace nybble

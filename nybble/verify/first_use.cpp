@@ -3,12 +3,14 @@
 #include <algorithm>
 
 #include "nybble/verify/selftest.h"
+#include "nybble/verify/trial_arguments.h"
 
 namespace nybble {
 
 bool FirstUseCheck::passes(const OperationPlan& plan) {
   if (device_.run_on_hardware) return true;
   verify::SelftestOptions quick{.token_counts = {1, 37}};
+  if (plan.operation == MoeOp::kName) quick.token_counts.push_back(verify::kCrowdedTokens);
   for (const TokenRangePlan& range : plan.ranges) {
     if (!checked_.contains(range.chosen().kernel)) quick.kernels.insert(range.chosen().kernel);
   }

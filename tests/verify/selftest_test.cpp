@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "nybble/backends/host/routing.h"
 #include "nybble/engine/checked_device.h"
 #include "nybble/engine/fallbacks.h"
 #include "nybble/verify/first_use.h"
@@ -193,6 +194,29 @@ TEST(FirstUse, AFailedKernelIsRejectedWithTheReason) {
       testing::ThrowsMessage<Error>(HasSubstr("failed its check")));
   EXPECT_THAT(fallback_warnings({.device = "reference"}, check.device(), {}),
               testing::Contains(HasSubstr("quick is not used")));
+}
+
+// As if its tiles held 128 rows, or it took an expert's place from the one before.
+TEST(FirstUse, GivesOneExpertManyRowsBesideAnEmptyOne) {
+  static const Kernel<MoeOp> kReference = catalogue().kernels<MoeOp>().front();
+  Kernel<MoeOp> kernel = kReference;
+  kernel.launch = [](const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context) {
+    std::vector<int64_t> rows(op.experts());
+    std::vector<host::ExpertChoice> slots(op.slots());
+    for (int64_t token = 0; token < arguments.tokens(); ++token) {
+      host::fill_slots(op, arguments.router, token, slots.data());
+      for (const host::ExpertChoice& slot : slots) ++rows[slot.expert];
+    }
+    const auto is_crowded = [](int64_t first, int64_t next) { return first > 128 && next == 0; };
+    require(std::ranges::adjacent_find(rows, is_crowded) == rows.end(), "crowded");
+    kReference.launch(op, arguments, context);
+  };
+  Catalogue kernels;
+  kernels.add(kernel);
+  FirstUseCheck check(untested("reference"), kernels);
+  const MoeOp layer = verify::problems<MoeOp>().front().op;
+  EXPECT_FALSE(check.passes(plan_operation(kernels.kernels<MoeOp>(), layer, check.device(), {})));
+  EXPECT_THAT(check.device().failed_kernels.at(std::string(kernel.name)), HasSubstr("crowded"));
 }
 
 TEST(FirstUse, RunsOnceAndOnlyOnUntestedDevices) {

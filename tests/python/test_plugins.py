@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import nybble
 from engines.launching import entry_points
@@ -18,7 +19,7 @@ from nybble._plugins import dialects
 from nybble._plugins.audit import audit
 from nybble._plugins.engines import SGLANG, VLLM
 from nybble._plugins.experts import Activation, ExpertsMethod
-from nybble._plugins.linear import LinearMethod
+from nybble._plugins.linear import HeadMethod, LinearMethod
 from torch_layers import EXPERTS, HIDDEN, TOP_K, WIDTH, Experts, Weights, assert_close, inputs, random, route
 
 
@@ -123,6 +124,10 @@ class PlainLinearMethod(LinearMethod):
     )
 
 
+class PlainHeadMethod(HeadMethod, PlainLinearMethod):
+    pass
+
+
 class PlainExpertsMethod(ExpertsMethod):
     engine = SGLANG
     bias = "bias"
@@ -160,6 +165,41 @@ def test_joined_projections_keep_their_own_global_scales():
     for reload in (method.process_weights_after_loading, layer.weight.weight_loader):
         with pytest.raises(nybble.Error, match=r"qkv: .* cannot be reloaded"):
             reload(layer)
+
+
+def make_head(seed=None):
+    """Its method, the layer, and the weight's values. Without a seed, nothing is loaded."""
+    method, layer = PlainHeadMethod(dialects.MODELOPT, None, "lm_head"), torch.nn.Module()
+    method.create_weights(layer, HIDDEN, [40], weight_loader=None)
+    weights = Weights.random("nvfp4", 1, 40, HIDDEN, seed=seed or 0)
+    if seed:
+        layer.weight.copy_(weights.codes[0])
+        layer.weight_scale.view(torch.uint8).copy_(weights.scales[0])
+        layer.weight_scale_2.copy_(weights.global_scales)
+    method.process_weights_after_loading(layer)
+    return method, layer, weights.values[0]
+
+
+def test_different_heads_have_different_weights():
+    assert not torch.equal(make_head(1)[1].weight, make_head(2)[1].weight)
+
+
+def test_a_head_that_was_never_loaded_runs_only_with_anothers_weight():
+    (method, draft, _), (_, target, values), (x, _) = make_head(), make_head(1), inputs(5, "cpu")
+    with pytest.raises(nybble.Error, match="lm_head: vLLM loaded no codes"):
+        method.apply(draft, x)
+    compiled = torch.compile(lambda x: method.apply(draft, x), backend="eager", fullgraph=True)
+    for draft.weight in (target.weight, plain_parameter(values.to(x.dtype))):
+        assert_close(method.apply(draft, x), x.float() @ values.T)
+        assert_close(compiled(x), x.float() @ values.T)
+
+
+def test_a_head_cannot_be_cut():
+    """As SGLang would for a draft with a smaller vocabulary."""
+    method, layer, _ = make_head(1)
+    layer.weight = plain_parameter(layer.weight[:10])
+    with pytest.raises(nybble.Error, match="packed weights cannot be cut"):
+        method.apply(layer, inputs(5, "cpu")[0])
 
 
 def empty_experts(dialect, activation, expert_map=None, held=EXPERTS, width=WIDTH):
@@ -215,6 +255,18 @@ def test_weights_that_were_never_loaded_are_refused():
     method, layer = empty_experts(dialects.MODELOPT, Activation(None))
     with pytest.raises(nybble.Error, match="loaded no codes or block scales or global scale for gate"):
         method.process_weights_after_loading(layer)
+
+
+def test_the_engines_copy_leaves_torchs_cache_even_if_the_model_keeps_its_parameters(monkeypatch):
+    method, layer = empty_experts(dialects.MODELOPT, Activation(None))
+    load_experts(layer, Experts())
+    kept, alive = list(layer.parameters()), []
+    storages = [StorageWeakRef(parameter.untyped_storage()) for parameter in kept]
+    monkeypatch.setattr(
+        torch.cuda, "empty_cache", lambda: alive.append(sum(not each.expired() for each in storages))
+    )
+    method.process_weights_after_loading(layer)
+    assert alive == [0]
 
 
 def test_the_cores_refusal_names_the_layer():

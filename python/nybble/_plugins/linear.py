@@ -1,4 +1,4 @@
-"""The method for linear layers and output heads, whose interface is the same in both engines."""
+"""The methods for linear layers and output heads, whose interface is the same in both engines."""
 
 from collections.abc import Iterator
 from types import ModuleType
@@ -53,9 +53,9 @@ class LinearMethod(PackingMethod):
     def _build(self, layer: Any, weights: list[QuantizedWeight]) -> Linear:
         return Linear(weights)
 
-    def process_weights_after_loading(self, layer: Any) -> None:
+    def _free_parameters(self, layer: Any) -> None:
         device = next(layer.parameters()).device
-        super().process_weights_after_loading(layer)
+        super()._free_parameters(layer)
         # Models ask a layer's weight for its device, and take uint8 to mean that only `apply` can use it.
         layer.weight = torch.nn.Parameter(
             torch.empty(0, dtype=torch.uint8, device=device), requires_grad=False
@@ -65,4 +65,28 @@ class LinearMethod(PackingMethod):
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         """x [..., inputs] → [..., outputs]. The bias is not packed: the engine may add it elsewhere."""
         output: torch.Tensor = layer.nybble(x.contiguous())
+        return output if bias is None else output + bias
+
+
+class HeadMethod(LinearMethod):
+    """A draft model often loads no head, and is then given its target's, or only that head's `weight`."""
+
+    _why_unusable = "its weight was replaced with part of another head's, and packed weights cannot be cut"
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self._parameters and (reason := self._why_not_loaded(layer)):
+            self._why_unusable = reason
+            self._free_parameters(layer)
+            return
+        super().process_weights_after_loading(layer)
+        # The weight stands for the whole head. vLLM takes two heads to be the same if their weights are.
+        (layer.weight.data,) = layer.nybble.buffers()
+        layer.weight.nybble = layer.nybble
+
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if layer.weight.is_floating_point():
+            return torch.nn.functional.linear(x, layer.weight, bias)
+        if not hasattr(layer.weight, "nybble"):
+            self._refuse(self._why_unusable)
+        output: torch.Tensor = layer.weight.nybble(x.contiguous())
         return output if bias is None else output + bias

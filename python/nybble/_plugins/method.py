@@ -41,7 +41,7 @@ class PackingMethod(ABC):
         self.dialect = dialect
         self.quant_config = quant_config  # The engines' models look at it.
         self.name = name
-        self._parameters: list[str] = []
+        self._parameters: dict[str, torch.nn.Parameter] = {}
 
     @abstractmethod
     def _projections(self, layer: Any) -> Iterable[Projection]: ...
@@ -68,7 +68,7 @@ class PackingMethod(ABC):
     def _register(self, layer: Any, parameters: dict[str, torch.nn.Parameter]) -> None:
         for name, parameter in parameters.items():
             layer.register_parameter(name, parameter)
-        self._parameters = list(parameters)
+        self._parameters = parameters
         # Neither engine checks that a quantised model was loaded in full, so leave marks to be overwritten.
         for projection in self._projections(layer):
             projection.first_scales.fill_(_NAN_SCALE)
@@ -78,27 +78,41 @@ class PackingMethod(ABC):
     def process_weights_after_loading(self, layer: Any) -> None:
         if not self._parameters:
             self._refuse(CANNOT_RELOAD)
-        weights = [self._loaded_weight(projection) for projection in self._projections(layer)]
+        if reason := self._why_not_loaded(layer):
+            self._refuse(reason)
         try:
-            layer.nybble = self._build(layer, weights)
-        except Error as reason:
-            self._refuse(str(reason))
-        while self._parameters:
-            delattr(layer, self._parameters.pop())
+            layer.nybble = self._build(layer, list(map(self._loaded_weight, self._projections(layer))))
+        except Error as error:
+            self._refuse(str(error))
+        self._free_parameters(layer)
         self.engine.announce(layer.nybble)
+
+    def _free_parameters(self, layer: Any) -> None:
+        while self._parameters:
+            name, parameter = self._parameters.popitem()
+            delattr(layer, name)
+            parameter.data = parameter.data.new_empty(0)  # Some models keep a table of their parameters.
+        # A packed layer is larger than any block that it frees, so torch's cache would grow to a second copy
+        # of the model. The core could then not allocate the buffer that it packs through.
+        torch.cuda.empty_cache()
+
+    def _why_not_loaded(self, layer: Any) -> str | None:
+        for projection in self._projections(layer):
+            global_scale = projection.global_scale
+            absent = {
+                "codes": not projection.codes.any(),
+                "block scales": (projection.first_scales == _NAN_SCALE).any(),
+                "global scale": global_scale is not None and global_scale.isnan().any(),
+            }
+            if missing := [part for part, is_absent in absent.items() if is_absent]:
+                return (
+                    f"{self.engine.name} loaded no {' or '.join(missing)} for {projection.name}, "
+                    f"which the config says is {self.dialect.name}"
+                )
+        return None
 
     def _loaded_weight(self, projection: Projection) -> QuantizedWeight:
         global_scale = projection.global_scale
-        absent = {
-            "codes": not projection.codes.any(),
-            "block scales": (projection.first_scales == _NAN_SCALE).any(),
-            "global scale": global_scale is not None and global_scale.isnan().any(),
-        }
-        if missing := [part for part, is_absent in absent.items() if is_absent]:
-            self._refuse(
-                f"{self.engine.name} loaded no {' or '.join(missing)} for {projection.name}, "
-                f"which the config says is {self.dialect.name}"
-            )
         if global_scale is not None and self.dialect.global_scale_divides:
             global_scale = 1 / global_scale
         return QuantizedWeight(self.dialect.format, projection.codes, projection.scales, global_scale)

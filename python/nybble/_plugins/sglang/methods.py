@@ -11,7 +11,7 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase, Linea
 from nybble._plugins.dialects import GPT_OSS
 from nybble._plugins.engines import SGLANG
 from nybble._plugins.experts import Activation, ExpertsMethod
-from nybble._plugins.linear import LinearMethod
+from nybble._plugins.linear import HeadMethod, LinearMethod
 from nybble_plugins import NAME
 
 
@@ -23,6 +23,10 @@ class NybbleLinearMethod(LinearMethod, LinearMethodBase):
         self, layer: Any, x: torch.Tensor, output: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         return output.copy_(self.apply(layer, x, bias))
+
+
+class NybbleHeadMethod(HeadMethod, NybbleLinearMethod):
+    pass
 
 
 class NybbleExpertsMethod(ExpertsMethod, FusedMoEMethodBase):

@@ -18,7 +18,7 @@ from vllm.model_executor.model_loader import base_loader
 from nybble._plugins import dialects
 from nybble._plugins.audit import audit
 from nybble._plugins.engines import VLLM
-from nybble._plugins.vllm.methods import NybbleExpertsMethod, NybbleLinearMethod
+from nybble._plugins.vllm.methods import NybbleExpertsMethod, NybbleHeadMethod, NybbleLinearMethod
 from nybble._plugins.vllm.settings import check_settings
 from nybble_plugins import NAME
 
@@ -56,7 +56,9 @@ class _OnNybble:
         vars(layer).pop("scheme", None)
         if isinstance(layer, RoutedExperts):
             return NybbleExpertsMethod(dialect, self, prefix, layer.moe_config)
-        return NybbleLinearMethod(dialect, self, prefix)
+        return (NybbleLinearMethod if isinstance(layer, LinearBase) else NybbleHeadMethod)(
+            dialect, self, prefix
+        )
 
 
 @functools.cache
@@ -108,6 +110,11 @@ def from_checkpoint(settings: dict[str, Any]) -> Any:
         if algorithm in ("NVFP4", "W4A16_NVFP4"):
             return ModelOptConfig.from_config(settings)
         layers = details.get("quantized_layers", {}).values()
+        if algorithm == "MIXED_PRECISION" and not layers:  # vLLM opens that file only for its own method.
+            VLLM.refuse(
+                "the checkpoint lists its layers only in hf_quant_config.json; "
+                "copy quantized_layers from there into config.json's quantization_config"
+            )
         if algorithm == "MIXED_PRECISION" and any("NVFP4" in layer["quant_algo"].upper() for layer in layers):
             return MixedModelOptConfig.from_config(settings)
         method = f"ModelOpt's {algorithm}"

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_
 from nybble._plugins.dialects import GPT_OSS, Dialect
 from nybble._plugins.engines import VLLM
 from nybble._plugins.experts import GPT_OSS_ALPHA, Activation, ExpertsMethod
-from nybble._plugins.linear import LinearMethod
+from nybble._plugins.linear import HeadMethod, LinearMethod
 
 _GPT_OSS_LIMIT = 7.0
 
@@ -19,6 +19,10 @@ _GPT_OSS_LIMIT = 7.0
 class NybbleLinearMethod(LinearMethod, LinearMethodBase):
     engine = VLLM
     parameter_classes = parameter
+
+
+class NybbleHeadMethod(HeadMethod, NybbleLinearMethod):
+    pass
 
 
 class NybbleExpertsMethod(ExpertsMethod, FusedMoEMethodBase):
@@ -39,6 +43,8 @@ class NybbleExpertsMethod(ExpertsMethod, FusedMoEMethodBase):
             f"the {name} activation": name not in known,
             "routing weights on the experts' input": layer.apply_router_weight_on_input,
             f"biases on {self.dialect.name} experts": self.moe.has_bias and self.dialect is not GPT_OSS,
+            # Not with the other flags, since a draft's plain experts may have a back end of their own.
+            f"--moe-backend {self.moe.moe_backend}": self.moe.moe_backend != "auto",
             "shared experts among the routed ones": layer.expert_map_manager.num_fused_shared_experts,
             "all-to-all kernels (expert parallelism with data or sequence parallelism)": (
                 self.moe.moe_parallel_config.use_all2all_kernels

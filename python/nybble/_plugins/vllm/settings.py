@@ -10,8 +10,7 @@ from nybble._plugins.engines import VLLM
 
 def check_settings(config: Any) -> None:
     """`config` is the VllmConfig."""
-    kernels, offload = config.kernel_config, config.offload_config
-    load_format = config.load_config.load_format
+    offload, load_format = config.offload_config, config.load_config.load_format
     VLLM.refuse_any(
         {
             f"vLLM's build for {current_platform.device_name}": not current_platform.is_cuda(),
@@ -22,7 +21,6 @@ def check_settings(config: Any) -> None:
             "weight updates (--weight-transfer-config)": config.weight_transfer_config is not None,
             "quantising again (--quantization-config)": config.model_config.quantization_config is not None,
             f"--load-format {load_format}": load_format in ("dummy", "sharded_state"),
-            f"--moe-backend {kernels.moe_backend}": kernels.moe_backend != "auto",
             # The planner picks kernels by the number of tokens, and they sum in different orders.
             "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         }

@@ -25,6 +25,18 @@ SPLITS = {
     },
 }
 
+# A draft's plain experts may have a back end of their own.
+DRAFTING = {
+    "vLLM": '--speculative-config {"method":"mtp","num_speculative_tokens":1,"moe_backend":"triton"}',
+    "SGLang": "",
+}
+FOR_A_HYBRID = {"vLLM": "--language-model-only", "SGLang": "--disable-radix-cache"}
+WITH_MTP = ["mtp with a bf16 head", "mtp with an nvfp4 head"]
+WITH_FP8_EXPERTS = {
+    "modelopt with fp8 experts": "Fp8MoEMethod",
+    "compressed with fp8 experts": "CompressedTensorsW8A8Fp8MoE",
+}
+
 # The calls of nybble's MoE and linear layers that one layer and the head make.
 CALLS = {
     "modelopt": (1, 2),
@@ -58,6 +70,8 @@ REFUSALS = [
     Refusal("the checkpoint is not quantised", "plain"),
     Refusal("the checkpoint is fp8", "fp8"),
     Refusal("with no layer for nybble", "all excluded"),
+    Refusal("lists its layers only in hf_quant_config.json", "layers listed elsewhere", engine="vLLM"),
+    Refusal("kv_b_proj: SGLang's latent attention", action="make kv_b_proj", engine="SGLang"),
     Refusal("SGLang insists on", "plain", "--quantization mxfp8", engine="SGLang"),
     Refusal("NVFP4 in blocks of 32", "blocks of 32"),
     Refusal("loaded no block scales for up", "no expert scales"),
@@ -109,6 +123,10 @@ def on_one_rank(engine, written):
     ]  # First, while nothing has been imported.
     jobs += [job(name, written(name)[1], asking) for name in CALLS]
     jobs += [job("with fp8", written("granite with fp8 attention")[1], asking, "construct")]
+    jobs += [job("hybrid", written("hybrid")[1], f"{asking} {FOR_A_HYBRID[engine]}", "run a hybrid")]
+    jobs += [job(name, written(name)[1], f"{asking} {DRAFTING[engine]}", "draft") for name in WITH_MTP]
+    if engine == "SGLang":
+        jobs += [job(name, written(name)[1], asking, "construct") for name in WITH_FP8_EXPERTS]
     jobs += [
         job(case.reason, written(case.checkpoint)[1], f"{asking} {case.flags}", case.action)
         for case in REFUSALS
@@ -137,6 +155,11 @@ def succeeded(result):
     return result
 
 
+def assert_close(actual, expected, name):
+    """The CPU's activations are int8, and a router's near-tie in bf16 may flip a few tokens."""
+    assert np.quantile(position_errors(actual.float().numpy(), expected.numpy()), 0.9) < 0.025, name
+
+
 @torch.no_grad()
 def assert_matches_the_oracle(result, checkpoint, calls):
     oracle = build_oracle(checkpoint.config, checkpoint.weights)
@@ -155,8 +178,7 @@ def assert_matches_the_oracle(result, checkpoint, calls):
         actual = result["outputs"][name].float()
         if name in ("k", "v", "head"):  # The first rank has the first rows, and the head may be padded.
             actual, values = actual[:, : values.shape[1]], values[:, : actual.shape[1]]
-        # The CPU's activations are int8, and a router's near-tie in bf16 may flip a few tokens.
-        assert np.quantile(position_errors(actual.numpy(), values.numpy()), 0.9) < 0.025, name
+        assert_close(actual, values, name)
     assert (result["calls"].get("Moe", 0), result["calls"].get("Linear", 0)) == calls
     assert result["bytes left"] == 0
     if "logits" in result:
@@ -183,6 +205,36 @@ def test_layers_in_other_formats_stay_the_engines(on_one_rank):
     assert "NybbleLinearMethod" not in methods
 
 
+@pytest.mark.parametrize("name", WITH_FP8_EXPERTS)
+def test_sglangs_fp8_experts_get_a_runner(on_one_rank, engine, name):
+    if engine != "SGLang":
+        pytest.skip("in vLLM, the flag does not name a back end for experts")
+    result = succeeded(on_one_rank[name])
+    assert "NybbleExpertsMethod" in result["methods"]
+    assert WITH_FP8_EXPERTS[name] in result["with a runner"]
+
+
+@torch.no_grad()
+def test_a_hybrids_joined_projections_and_gated_shared_expert(on_one_rank, written):
+    checkpoint, result = written("hybrid")[0], succeeded(on_one_rank["hybrid"])
+    layer = build_oracle(checkpoint.config, checkpoint.weights).model.layers[0]
+    x, net = inputs(checkpoint)[1].float(), layer.linear_attn
+    expected = {
+        "qkvz": torch.cat([net.in_proj_qkv(x), net.in_proj_z(x)], -1),
+        "ba": torch.cat([net.in_proj_b(x), net.in_proj_a(x)], -1),
+        "feed forward": layer.mlp(x[None])[0],
+    }
+    for name, values in expected.items():
+        assert_close(result[name], values, name)
+
+
+@pytest.mark.parametrize("name", WITH_MTP)
+def test_a_draft_takes_its_targets_head(on_one_rank, written, name):
+    checkpoint = written(name)[0]
+    expected = inputs(checkpoint)[1].float() @ checkpoint.weights["lm_head.weight"].T
+    assert_close(succeeded(on_one_rank[name])["head"][:, : expected.shape[1]], expected, name)
+
+
 def test_the_log_says_what_nybble_runs(on_one_rank):
     log = on_one_rank["log"]
     assert log.count("nybble runs MoE(nvfp4, experts=8, hidden=128, width=128, top_k=3)") == 1
@@ -199,6 +251,29 @@ def test_vllm_compiles_a_model_and_saves_the_result(written):
     assert "saved AOT compiled function" in results["log"]
     for name in ("cold", "warm"):
         assert_matches_the_oracle(succeeded(results[name]), checkpoint, CALLS["modelopt"])
+
+
+def test_a_whole_vllm_generates(written):
+    if not launching.version_of("vLLM").startswith("0.26."):
+        pytest.skip("later versions prepare a step's inputs in compiled kernels")
+    # Each has a process of its own, so the second finds the first's compiled graph on disk.
+    names = {"cold": "modelopt head", "warm": "modelopt head", "gpt-oss": "gpt-oss", "glm": "glm"}
+    linear_calls = {"modelopt head": 5, "gpt-oss": 0, "glm": 8}  # in a step, of two layers and the head
+    jobs = [job(run, written(name)[1], "--enforce-eager" * (run == name)) for run, name in names.items()]
+    results = launching.run_jobs("vLLM", jobs, script="generate")
+    assert results["log"].count("Directly load AOT compilation") == 1
+    for run, name in names.items():
+        checkpoint, calls, errors = written(name)[0], results[run]["calls"], []
+        oracle = build_oracle(checkpoint.config, checkpoint.weights)
+        for prompt, tokens, logprobs in results[run]["replies"]:
+            logits = torch.as_tensor(run_oracle(oracle, tokens=prompt + tokens[:-1]))[-len(tokens) :]
+            expected = logits.log_softmax(-1)[range(len(tokens)), tokens]
+            errors += (expected - torch.tensor(logprobs)).abs().tolist()
+        assert len(errors) == 36
+        assert np.quantile(errors, 0.9) < 0.05, run
+        steps = calls["Moe"] / 2
+        assert steps >= 12, run
+        assert calls.get("Linear", 0) == steps * linear_calls[name], run
 
 
 def test_nothing_happens_unless_asked(on_one_rank, engine):

@@ -28,6 +28,11 @@ def python_of(engine):
     return os.environ[variable]
 
 
+def version_of(engine):
+    program = f"from importlib import metadata; print(metadata.version('{engine.lower()}'))"
+    return subprocess.check_output([python_of(engine), "-c", program], text=True).strip()
+
+
 def _install(folder):
     """An editable install keeps the extension module apart from the sources, so link each."""
     (folder / "nybble").mkdir()
@@ -42,9 +47,9 @@ def _install(folder):
     (record / "entry_points.txt").write_text("".join(groups))
 
 
-def run_jobs(engine, jobs, ranks=1):
+def run_jobs(engine, jobs, ranks=1, script="run"):
     """The results by name, as running.py describes them, and as "log" all that the engine printed."""
-    runner = Path(__file__).parent / f"run_in_{engine.lower()}.py"
+    runner = Path(__file__).parent / f"{script}_in_{engine.lower()}.py"
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         _install(folder)

@@ -8,7 +8,7 @@ from pathlib import Path
 import common
 import torch
 
-MODELS = {"glm4_moe", "gpt_oss", "granitemoe", "llama"}
+MODELS = {"glm4_moe", "glm4_moe_nextn", "gpt_oss", "granitemoe", "llama"}
 MODELS |= {"qwen3", "qwen3_5", "qwen3_5_text", "qwen3_moe", "qwen3_next"}
 
 

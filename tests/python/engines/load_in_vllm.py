@@ -32,6 +32,10 @@ def pretend_to_have_a_gpu():
         simple_compile_backend = "eager"
 
         @classmethod
+        def is_pin_memory_available(cls):
+            return False
+
+        @classmethod
         def get_device_communicator_cls(cls):
             return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
 
@@ -40,6 +44,10 @@ def pretend_to_have_a_gpu():
     vllm.platforms.current_platform = Hopper()
 
     from vllm.triton_utils import triton
+    from vllm.utils import platform_utils, torch_utils
+
+    platform_utils.is_pin_memory_available.cache_clear()
+    torch_utils.PIN_MEMORY = False  # Both were settled before the platform was replaced.
 
     triton.Config = MagicMock()  # The hybrids' kernels read theirs as they are imported.
 

@@ -88,6 +88,61 @@ def _glm():
     return checkpoint
 
 
+def _glm_with_mtp(head):
+    """Its MTP layer is plain, and has no head of its own. The target's `head` is bf16 or nvfp4."""
+    checkpoint = _glm()
+    checkpoint.config["num_nextn_predict_layers"] = 1
+    weights = Weights(
+        (name.replace("layers.1.", "layers.2."), weight)
+        for name, weight in checkpoint.weights.items()
+        if "layers.1." in name
+    )
+    weights.linear("model.layers.2.eh_proj", 128, 256, 1.0)
+    for norm in ("enorm", "hnorm", "shared_head.norm"):
+        weights.norm(f"model.layers.2.{norm}", 128)
+    checkpoint.tensors |= {name: weight.bfloat16() for name, weight in weights.items()}
+    excluded = ["*.mlp.gate", "model.layers.2.self_attn*", "model.layers.2.mlp*", "model.layers.2.eh_proj"]
+    if head == "nvfp4":
+        checkpoint.store_modelopt("lm_head", quantizers.nvfp4(checkpoint.weights["lm_head.weight"]))
+    else:
+        excluded += ["lm_head", "model.layers.2.head"]  # vLLM 0.26 would load the first into the second.
+    return _with_modelopt_settings(checkpoint, exclude_modules=excluded)
+
+
+def _hybrid():
+    """Qwen3.5, whose files join q, k and v of Gated DeltaNet, and whose engines join z to them."""
+    checkpoint = make_checkpoint("qwen3_5_moe", "all-nvfp4")
+    settings = _qwen("compressed-nvfp4").config["quantization_config"]
+    checkpoint.config["quantization_config"]["config_groups"] = settings["config_groups"]
+    checkpoint.config["quantization_config"]["ignore"] += ["re:.*visual.*"]
+    return checkpoint
+
+
+def _with_fp8_experts(dialect):
+    """In the second layer. It is only constructed, so the tensors do not matter."""
+    checkpoint = _mixed() if dialect == "modelopt" else _qwen("compressed-nvfp4")
+    settings = checkpoint.config["quantization_config"]
+    if dialect == "modelopt":
+        settings["quantized_layers"]["model.layers.1.mlp.experts"] = {"quant_algo": "FP8_PB_WO"}
+        return checkpoint
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+    settings["config_groups"]["group_0"]["format"] = settings["format"]
+    settings["config_groups"]["group_0"]["targets"] = [r"re:.*layers\.0\..*", r"re:.*self_attn.*"]
+    settings["config_groups"]["group_1"] = {
+        "targets": [r"re:.*layers\.1\.mlp\.experts.*"],
+        "format": "float-quantized",
+        "weights": fp8 | {"strategy": "channel"},
+        "input_activations": fp8 | {"strategy": "token", "dynamic": True},
+    }
+    return checkpoint
+
+
+def _layers_listed_elsewhere():
+    checkpoint = _mixed()
+    del checkpoint.config["quantization_config"]["quantized_layers"]
+    return checkpoint
+
+
 def _without(suffix):
     checkpoint = _qwen("modelopt")
     del checkpoint.tensors[f"model.layers.1.{suffix}"]
@@ -122,6 +177,12 @@ MAKERS = {
     "granite": partial(_granite, "nvfp4"),
     "granite with fp8 attention": partial(_granite, "fp8"),
     "glm": _glm,
+    "hybrid": _hybrid,
+    "mtp with a bf16 head": partial(_glm_with_mtp, "bf16"),
+    "mtp with an nvfp4 head": partial(_glm_with_mtp, "nvfp4"),
+    "modelopt with fp8 experts": partial(_with_fp8_experts, "modelopt"),
+    "compressed with fp8 experts": partial(_with_fp8_experts, "compressed"),
+    "layers listed elsewhere": _layers_listed_elsewhere,
     "plain": _qwen,
     "fp8": _fp8,
     "all excluded": _all_excluded,
@@ -135,5 +196,5 @@ MAKERS = {
 def inputs(checkpoint):
     """Token ids, and hidden states [tokens, hidden]."""
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(70, checkpoint.config["hidden_size"], generator=generator)
+    x = torch.randn(70, checkpoint.weights["model.norm.weight"].numel(), generator=generator)
     return torch.randint(VOCABULARY, (len(x),), generator=generator), x.bfloat16()

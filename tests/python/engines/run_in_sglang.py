@@ -4,10 +4,16 @@ import argparse
 import contextlib
 import functools
 import logging
+from unittest import mock
 
 import load_in_sglang
 import running
 import torch
+
+
+def add_gated(x, gate, shared_output, output, **named):
+    """In place of a Triton kernel."""
+    output += (x @ gate).sigmoid()[:, None] * shared_output
 
 
 class Sglang:
@@ -16,11 +22,12 @@ class Sglang:
         from sglang.srt.distributed import parallel_state
         from sglang.srt.layers.moe.token_dispatcher import standard
         from sglang.srt.model_loader import loader, post_load
-        from sglang.srt.models import glm4_moe
+        from sglang.srt.models import glm4_moe, qwen2_moe
         from sglang.srt.plugins import load_plugins
 
         # Only on a GPU does GLM leave its routing scale, and its shared expert, to the experts' method.
         glm4_moe._is_cuda, glm4_moe.get_stream = True, lambda name: None
+        qwen2_moe.fused_gate_sigmoid_mul_add = add_gated
         parallel_state.init_model_parallel_group = functools.partial(
             parallel_state.init_model_parallel_group, use_pynccl=False, use_custom_allreduce=False
         )
@@ -69,6 +76,19 @@ class Sglang:
         loader, configs = self.configure(checkpoint, flags)
         return loader.load_model(**configs)
 
+    def load_draft(self, target, checkpoint):
+        from sglang.srt.configs.device_config import DeviceConfig
+        from sglang.srt.configs.load_config import LoadConfig
+        from sglang.srt.configs.model_config import ModelConfig
+        from sglang.srt.model_loader.loader import DefaultModelLoader
+
+        draft = DefaultModelLoader(LoadConfig()).load_model(
+            model_config=ModelConfig(checkpoint, is_draft_model=True), device_config=DeviceConfig("cpu")
+        )
+        with mock.patch.object(torch.cuda, "synchronize"):
+            draft.set_embed_and_head(*target.get_embed_and_head())
+        return functools.partial(self.head, draft)
+
     def reload(self, model):
         from sglang.srt.model_executor.model_runner_components import weight_updater
 
@@ -79,6 +99,11 @@ class Sglang:
         from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 
         FusedMoE(**options, layer_id=0, quant_config=model.quant_config)
+
+    def make_linear(self, model, *sizes, prefix):
+        from sglang.srt.layers.linear import ColumnParallelLinear
+
+        ColumnParallelLinear(*sizes, prefix=prefix, quant_config=model.quant_config)
 
     def feed_forward(self, block, x):
         output = block(x)

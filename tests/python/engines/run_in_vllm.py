@@ -32,24 +32,29 @@ def topk_softmax(weights, ids, unused, logits, renormalize=False, *others, **nam
     ids.copy_(chosen)
 
 
+def replace_compiled_kernels():
+    os.environ |= {"VLLM_CACHE_ROOT": str(running.FOLDER), "VLLM_USE_FUSED_MOE_GROUPED_TOPK": "0"}
+    os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
+    load_in_vllm.pretend_to_have_a_gpu()
+    common.stub("vllm.model_executor.layers.fused_moe.router.bf16x3_router_gemm_sm90")
+    from vllm import __version__, _custom_ops
+    from vllm.model_executor.layers.fused_moe import GateLinear
+    from vllm.model_executor.layers.linear import ReplicatedLinear
+    from vllm.model_executor.models import registry
+
+    print(f"vLLM {__version__}")
+    registry._run_in_subprocess = lambda inspect: inspect()  # A new process would not have the stubs.
+    _custom_ops.topk_softmax = topk_softmax
+    GateLinear.forward = lambda gate, x: ReplicatedLinear.forward(gate, x.to(gate.weight.dtype))
+
+
 class Vllm:
     def __init__(self):
-        os.environ |= {"VLLM_CACHE_ROOT": str(running.FOLDER), "VLLM_USE_FUSED_MOE_GROUPED_TOPK": "0"}
-        os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
-        load_in_vllm.pretend_to_have_a_gpu()
-        common.stub("vllm.model_executor.layers.fused_moe.router.bf16x3_router_gemm_sm90")
-        from vllm import __version__, _custom_ops
+        replace_compiled_kernels()
         from vllm.distributed import parallel_state
         from vllm.model_executor.layers.attention import Attention
-        from vllm.model_executor.layers.fused_moe import GateLinear
-        from vllm.model_executor.layers.linear import ReplicatedLinear
-        from vllm.model_executor.models import registry
 
-        print(f"vLLM {__version__}")
-        registry._run_in_subprocess = lambda inspect: inspect()  # A new process would not have the stubs.
-        _custom_ops.topk_softmax = topk_softmax
         Attention.forward = causal_attention
-        GateLinear.forward = lambda gate, x: ReplicatedLinear.forward(gate, x.to(gate.weight.dtype))
         self.parallel_state = parallel_state
         parallel_state.init_distributed_environment(running.RANKS, running.RANK, running.STORE, 0, "gloo")
         self.contexts = contextlib.ExitStack()
@@ -89,6 +94,12 @@ class Vllm:
 
         self.configure(checkpoint, flags)
         return get_model(vllm_config=self.config)
+
+    def load_draft(self, target, checkpoint):
+        from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
+
+        (layer,) = load_eagle_model(target, self.config).model.layers.values()
+        return lambda x: layer.shared_head.head.quant_method.apply(layer.shared_head.head, x)
 
     def reload(self, model):
         from vllm.model_executor.model_loader import get_model_loader, reload

@@ -47,11 +47,29 @@ def _run(engine, job):
         outputs = _first_layer(model, x, engine.feed_forward) | {"head": engine.head(model, x)}
     calls = Counter(type(call.args[0]).__name__ for call in launch.call_args_list)
     result = {"outputs": outputs, "calls": dict(calls)}
-    result["bytes left"] = sum(held.numel() for held in model.parameters() if held.element_size() == 1)
+    packed = {held.data_ptr() for held in model.buffers()}
+    left = [held for held in model.parameters() if held.element_size() == 1 and held.data_ptr() not in packed]
+    result["bytes left"] = sum(held.numel() for held in left)
     if hasattr(engine, "logits"):
         with torch.no_grad():
             result["logits"] = engine.logits(model, tokens)
     return result
+
+
+@torch.no_grad()
+def _draft(engine, job):
+    """The logits of the draft's head, once the engine has given it the target's."""
+    head = engine.load_draft(engine.load(job["checkpoint"], job["flags"]), job["checkpoint"])
+    return {"head": head(torch.load(f"{job['checkpoint']}/inputs.pt")[1])}
+
+
+@torch.no_grad()
+def _run_hybrid(engine, job):
+    model = engine.load(job["checkpoint"], job["flags"])
+    layer = next(module for module in model.modules() if hasattr(module, "linear_attn"))
+    _, x = torch.load(f"{job['checkpoint']}/inputs.pt")
+    outputs = {name: _project(getattr(layer.linear_attn, f"in_proj_{name}"), x) for name in ("qkvz", "ba")}
+    return outputs | {"feed forward": engine.feed_forward(layer.mlp, x.clone())}
 
 
 def _construct(engine, job):
@@ -59,11 +77,18 @@ def _construct(engine, job):
     if job["action"] == "make GELU experts":
         sizes = {"num_experts": 8, "top_k": 2, "hidden_size": 128, "intermediate_size": 128}
         engine.make_experts(model, **sizes, activation="gelu", prefix="model.layers.9.mlp.experts")
+    if job["action"] == "make kv_b_proj":
+        engine.make_linear(model, 128, 128, prefix="model.layers.9.self_attn.kv_b_proj")
     methods = [module.quant_method for module in model.modules() if hasattr(module, "quant_method")]
+    schemes = methods + [module.scheme for module in model.modules() if hasattr(module, "scheme")]
     return {
         "methods": sorted({type(method).__name__ for method in methods}),
+        "with a runner": [type(method).__name__ for method in schemes if getattr(method, "runner", None)],
         "modules": [name for name in sys.modules if name.startswith("nybble")],
     }
+
+
+_ACTIONS = {"run": _run, "reload": _run, "draft": _draft, "run a hybrid": _run_hybrid}
 
 
 def run_jobs(engine):
@@ -73,7 +98,7 @@ def run_jobs(engine):
                 with mock.patch.object(metadata, "version", return_value="0.5.0"):
                     result = _construct(engine, job)
             else:
-                result = (_run if job["action"] in ("run", "reload") else _construct)(engine, job)
+                result = _ACTIONS.get(job["action"], _construct)(engine, job)
         except Exception:
             if RANKS > 1:  # The others would wait for this one.
                 raise

@@ -151,6 +151,8 @@ void StepRunner::warm_up() {
   for (const RolePlan& operation : executor_->plan().operations) {
     for (const TokenRangePlan& range : operation.plan.ranges) range_starts.insert(range.first_tokens);
   }
+  // Memory that went after planning, as NCCL's does, may have cut the step below the plan's.
+  range_starts.erase(range_starts.upper_bound(limits.tokens), range_starts.end());
   const auto sizes_up_to = [&](int64_t most) {
     std::set<int64_t> sizes(range_starts.begin(), range_starts.upper_bound(most));
     for (int64_t size = 1; size <= std::min(kLargestGraph, most); ++size)

@@ -11,7 +11,9 @@ namespace nybble::test {
 // that is reused too soon, or a graph that depends on the host gives a wrong answer here too.
 class DeferringDevice final : public Device {
  public:
-  [[nodiscard]] const DeviceDescription& description() const override { return inner_->description(); }
+  [[nodiscard]] const DeviceDescription& description() const override {
+    return stand_in ? *stand_in : inner_->description();
+  }
   [[nodiscard]] void* stream() const override { return nullptr; }
   [[nodiscard]] int64_t free_memory() const override { return free_bytes.value_or(inner_->free_memory()); }
 
@@ -23,11 +25,13 @@ class DeferringDevice final : public Device {
   Buffer allocate_staging(int64_t bytes) override { return allocate(bytes, "staging"); }
   void queue_copy(const RowCopy& copy) override;
   Fence queue_fence() override;
-  void queue_launch(const std::function<void()>& launch) override { queue_.push_back(launch); }
+  void queue_launch(const std::function<void()>& launch) override {
+    if (!stand_in) queue_.push_back(launch);
+  }
 
   void pack(const WeightMatrix& source, const PackedWeight& target, int64_t expert,
             int64_t first_row) override {
-    inner_->pack(source, target, expert, first_row);
+    if (!stand_in) inner_->pack(source, target, expert, first_row);
   }
 
   Graph capture(std::function<void()> work) override;
@@ -37,6 +41,7 @@ class DeferringDevice final : public Device {
   double time_microseconds(const std::function<void()>& work) override;
   MeasuredLimits measure_limits() override { return inner_->measure_limits(); }
 
+  std::optional<DeviceDescription> stand_in;  // that it claims to be, and then does none of the work
   int64_t graphs = 0;
   std::optional<int64_t> free_bytes;  // in place of the host's
   int64_t allocations = 0;

@@ -83,5 +83,23 @@ INSTANTIATE_TEST_SUITE_P(, Ordering,
                            return concat(std::get<0>(test.param), std::get<1>(test.param) ? "_hybrid" : "");
                          });
 
+TEST(WarmingUp, KeepsToAStepThatWasCutAfterPlanning) {
+  DeferringDevice device;
+  device.stand_in = describe_device("h100");
+  const Model model = tiny_model();
+  const StepLimits cut{.tokens = 20, .sequences = 4};
+  Executor executor(model.program, device.description(), executor_options({}, device.description(), model));
+  executor.load(device, nullptr, executor.plan().state.capacity(32, {cut.sequences, cut.tokens}));
+  Group group;
+  StepRunner runner(device, executor, group, {.limits = cut, .max_model_len = 512});
+  int64_t longest = 0;
+  runner.observe({.launch = [&](const std::any& /*op*/, const std::any& arguments) {
+    if (const auto* moe = std::any_cast<const MoeOp::Arguments*>(&arguments))
+      longest = std::max(longest, (*moe)->tokens());
+  }});
+  runner.warm_up();
+  EXPECT_THAT(longest, testing::AllOf(testing::Ge(cut.sequences), testing::Le(cut.tokens)));
+}
+
 }  // namespace
 }  // namespace nybble::test

@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 #include <thread>
+#include <utility>
 
 #include "nybble/backends/host/routing.h"
 #include "nybble/core/random.h"
@@ -108,12 +109,17 @@ std::optional<RoutingHealth> measure_routing(Engine& engine, const Streams& stre
   if (std::ranges::count(engine.executor().plan().operations, "experts", &RolePlan::role) == 0)
     return std::nullopt;
   RoutingHistory history;
+  // An offloaded layer's own launch describes the cache, and the fetch before it the layer.
+  std::optional<RoutingHistory::key_type> fetched;
   const auto record = [&](const std::any& any_op, const std::any& any_arguments) {
+    if (const auto* fetch = std::any_cast<const FetchExpertsOp*>(&any_op))
+      fetched = {&(*fetch)->layer, std::any_cast<const FetchExpertsOp::Arguments*>(any_arguments)->records};
     if (any_op.type() != typeid(const MoeOp*)) return;
     const auto* op = std::any_cast<const MoeOp*>(any_op);
     const auto* arguments = std::any_cast<const MoeOp::Arguments*>(any_arguments);
+    const auto layer = std::exchange(fetched, {}).value_or(std::pair{op, arguments->down.data});
     if (arguments->tokens() != streams.count) return;
-    auto& steps = history[{op, arguments->down.data}];
+    auto& steps = history[layer];
     steps.push_back(download_choices(engine.device(), *op, arguments->router));
     if (std::ssize(steps) > std::min(streams.decode_steps, kMostRoutingSteps)) steps.erase(steps.begin());
   };

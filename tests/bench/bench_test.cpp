@@ -183,5 +183,16 @@ TEST_P(BenchTest, RoutingIsCountedOverAllTheStreamsOfAStep) {
 
 NYBBLE_ON_EVERY_BACKEND(BenchTest);
 
+TEST(Routing, IsOfAnOffloadedLayerAndNotOfItsCache) {
+  Engine resident(tiny_model({.layers = 5}), {.device = "reference"});
+  Engine offloaded(tiny_model({.layers = 5}),
+                   {.device = "reference", .offload_experts = true, .expert_cache_size = 20});
+  const RoutingHealth expected = measure_routing(resident, {1, 10, 16}).value();
+  const RoutingHealth health = measure_routing(offloaded, {1, 10, 16}).value();
+  EXPECT_DOUBLE_EQ(health.experts_per_window, expected.experts_per_window);
+  EXPECT_DOUBLE_EQ(health.uniform_experts_per_step, expected.uniform_experts_per_step);
+  EXPECT_DOUBLE_EQ(health.expert_bytes_per_step, expected.expert_bytes_per_step);
+}
+
 }  // namespace
 }  // namespace nybble::test

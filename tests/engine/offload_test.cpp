@@ -105,7 +105,7 @@ TEST(OffloadedExperts, AreRefusedByName) {
   EXPECT_THAT(plan({.device = "reference", .offload_experts = true}, {.has_experts = false}),
               refuses_with("needs a model with experts"));
   EXPECT_THAT(plan({.device = "h100", .offload_experts = true}),
-              refuses_with("fetch_experts on NVIDIA H100 80GB HBM3: the cuda back end does not have"));
+              refuses_with("offload_experts is not supported on NVIDIA H100 80GB HBM3: the cuda back end"));
 }
 
 // Ten layers of 100 experts, of one byte each.

@@ -55,4 +55,6 @@ def test_the_commands_take_the_options(tmp_path):
     folder = write(tmp_path, "qwen3_moe", "modelopt")
     plan = succeed("plan", folder, "--device", "cpu", "--offload-experts", "--expert-cache-size", "9").stdout
     assert "with 9 cached" in " ".join(plan.split())
-    assert "does not have this operation" in refusal("plan", folder, "--device", "h100", "--offload-experts")
+    assert "offload_experts is not supported" in refusal(
+        "plan", folder, "--device", "h100", "--offload-experts"
+    )

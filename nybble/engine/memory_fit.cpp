@@ -9,6 +9,23 @@
 namespace nybble {
 namespace {
 
+ProgramPlan plan_with(const MemoryFit& fit, const Model& model, const EngineOptions& options,
+                      const DeviceDescription& device) {
+  return Executor(model.program, device, executor_options(options, device, model, fit)).plan();
+}
+
+MemoryFit fit_step(const Model& model, const EngineOptions& options, const DeviceDescription& device,
+                   FreeMemory free, ExpertOffload offload) {
+  MemoryFit fit{step_limits(options, device).tokens, offload};
+  // Only beside compressed rows is a step ever cut, so other models are spared a round of planning.
+  for (; model.has_latent_cache; fit.step_tokens /= 2) {
+    const ProgramPlan plan = plan_with(fit, model, options, device);
+    if (step_that_fits(plan, model.max_positions, options, device, free.device_bytes) == fit.step_tokens)
+      break;
+  }
+  return fit;
+}
+
 ExpertOffload choose_offload(const Model& model, const EngineOptions& options,
                              const DeviceDescription& device, FreeMemory free) {
   if (!options.offload_experts) return {};
@@ -23,6 +40,8 @@ ExpertOffload choose_offload(const Model& model, const EngineOptions& options,
             describe_bytes(needed), ", but only ", describe_bytes(free.host_bytes), " may be used");
     return {experts.possible_layers, *size};
   }
+  const ProgramPlan resident = plan_with(fit_step(model, options, device, free, {}), model, options, device);
+  if (excess_weight_bytes(resident, model.max_positions, options, device, free.device_bytes) <= 0) return {};
   const int64_t usable = usable_bytes(options, free.device_bytes, device);
   const int64_t excess_bytes =
       excess_weight_bytes(plan, model.max_positions, options, device, free.device_bytes);
@@ -52,16 +71,7 @@ ExpertOffload place_experts(const OffloadPlan& experts, int64_t excess_bytes, in
 
 MemoryFit fit_to_memory(const Model& model, const EngineOptions& options, const DeviceDescription& device,
                         FreeMemory free) {
-  MemoryFit fit{step_limits(options, device).tokens, choose_offload(model, options, device, free)};
-  // Only beside compressed rows is a step ever cut, so other models are spared a round of planning.
-  for (; model.has_latent_cache; fit.step_tokens /= 2) {
-    const Executor executor(model.program, device, executor_options(options, device, model, fit));
-    if (step_that_fits(executor.plan(), model.max_positions, options, device, free.device_bytes) ==
-        fit.step_tokens) {
-      break;
-    }
-  }
-  return fit;
+  return fit_step(model, options, device, free, choose_offload(model, options, device, free));
 }
 
 ExecutorOptions executor_options(EngineOptions options, const DeviceDescription& device, const Model& model,

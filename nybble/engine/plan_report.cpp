@@ -138,8 +138,9 @@ PlanReport plan_model(const Model& model, const EngineOptions& options, const Pl
   const int64_t all_free = describe_target(options.device, question, plan_for, report);
   const int64_t free_bytes = free_for_each_rank(all_free, report.ranks, report.device);
   report.free_bytes = free_bytes;
-  // A preset's host is not known.
-  const FreeMemory free = report.build ? FreeMemory{free_bytes} : FreeMemory::here(free_bytes, report.ranks);
+  // The host of a preset, or of a device with other memory, is not known.
+  const FreeMemory free = report.build || question.memory_bytes ? FreeMemory{free_bytes}
+                                                                : FreeMemory::here(free_bytes, report.ranks);
   const Executor executor(
       model.program, report.device,
       executor_options(options, report.device, model, fit_to_memory(model, options, report.device, free)));

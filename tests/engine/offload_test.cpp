@@ -95,6 +95,24 @@ TEST(OffloadedExperts, AreOnlyThoseThatDoNotFit) {
   EXPECT_EQ(cramped.logits(random_prompt(40, 1)), roomy.logits(random_prompt(40, 1)));
 }
 
+TEST(OffloadedExperts, ArePlannedForAGivenMemoryWhateverThisHostHas) {
+  const Model model = open_model("deepseek-v4-flash", {.generate_weights = true});
+  const PlanReport report =
+      plan_model(model, {.device = "reference", .offload_experts = true}, {.memory_bytes = 80 * kGibibyte});
+  EXPECT_TRUE(report.fits);
+  EXPECT_GT(report.program.offload.host_bytes(), 100 * kGibibyte);
+}
+
+TEST(OffloadedExperts, AreNoneIfAShorterStepMakesRoom) {
+  const Model model = open_model("deepseek-v4-flash", {.generate_weights = true, .num_hidden_layers = 4});
+  EngineOptions options{.device = "reference", .max_model_len = 4096, .max_num_batched_tokens = 8192};
+  const ProgramPlan uncut = plan_program(model, options, describe_device("reference"));
+  const PlanQuestion question{.memory_bytes = (uncut.weight_bytes + uncut.activation_bytes) * 10 / 9};
+  ASSERT_TRUE(plan_model(model, options, question).fits);
+  options.offload_experts = true;
+  EXPECT_EQ(plan_model(model, options, question).program.offload.layers, 0);
+}
+
 TEST(OffloadedExperts, AreRefusedByName) {
   const auto plan = [](const EngineOptions& options, TinyShape shape = {}) {
     return [=] { plan_model(tiny_model(shape), options, {}); };

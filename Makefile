@@ -28,10 +28,12 @@ run: install
 	@"$(BIN)/nybble" run "$(MODEL)" $(if $(QUANTIZE),--quantize $(QUANTIZE)) --max-tokens 256 -p "$$NYBBLE_PROMPT"
 
 # ctest counts a program whose cases skip as passed, so the skips are listed from its log.
-# One pytest worker runs a whole file, whose tests share servers and models.
+# One pytest worker runs a whole file, whose tests share servers and models. Hundreds of them start `nybble`, which
+# takes twice as long without bytecode, and many containers set PYTHONDONTWRITEBYTECODE.
 test: install
 	"$(BIN)/ctest" --test-dir build/dev --output-on-failure --no-tests=error --parallel $(JOBS)
 	@sed -n '/: Skipped$$/{n; p;}' build/dev/Testing/Temporary/LastTest.log | sort | uniq -c | sed 's/^ */SKIPPED C++ cases: /'
+	@"$(BIN)/python" -m compileall -q python
 	"$(BIN)/python" -m pytest $(if $(filter 1,$(JOBS)),,--numprocesses $(JOBS) --dist loadfile)
 
 check: .venv/.extras

@@ -1,10 +1,7 @@
 """Measures how often a trained model finds its experts in a cache that holds some of them."""
 
-import argparse
-from pathlib import Path
-
 import nybble
-from benchmarks.speculation import prompts_by_kind
+from benchmarks.speculation import prompts_by_kind, prompts_parser
 
 
 def hit_rate(llm: nybble.LLM, prompts: list[str], max_tokens: int) -> float:
@@ -18,12 +15,7 @@ def hit_rate(llm: nybble.LLM, prompts: list[str], max_tokens: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--quantize", default="nvfp4")
-    parser.add_argument("--max-tokens", type=int, default=160)
+    parser = prompts_parser(__doc__)
     parser.add_argument("--cache-sizes", type=int, nargs="+", default=[96, 192, 288, 384, 576])
     options = parser.parse_args()
 

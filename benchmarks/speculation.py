@@ -29,6 +29,17 @@ _CHATS = [
 ]
 
 
+def prompts_parser(description: str) -> argparse.ArgumentParser:
+    """With the options of any benchmark that has a trained model answer these prompts."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--quantize", default="nvfp4")
+    parser.add_argument("--max-tokens", type=int, default=160)
+    return parser
+
+
 def prompts_by_kind(gsm8k: Path) -> dict[str, list[str]]:
     questions = [json.loads(line)["question"] for line in gsm8k.read_text().splitlines()[: len(_EDITS)]]
     return {"Editing": _EDITS, "GSM8K": questions, "Open chat": _CHATS}
@@ -54,12 +65,7 @@ def table_row(kind: str, llm: nybble.LLM, prompts: list[str], max_tokens: int, t
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--quantize", default="nvfp4")
-    parser.add_argument("--max-tokens", type=int, default=160)
+    parser = prompts_parser(__doc__)
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--speculative-config", type=json.loads, default={"num_speculative_tokens": 4})
     options = parser.parse_args()

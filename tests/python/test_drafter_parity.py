@@ -137,6 +137,36 @@ def test_eagle3(eagle3, device, name):
     record_drafts(folder, device, config, oracle).assert_agree(device)
 
 
+@pytest.mark.parametrize("wrong", range(4))
+def test_deepseek_v4_rolls_back_an_mtp_draft_with_an_error_at_any_index(deepseek_v4, wrong):
+    """The first draft is of positions 125 to 128. Position 127 completes an entry of each compressor.
+
+    The noise alone decides so hot a reply, so the head errs only at a token that is banned: it sees no bans.
+    """
+    folder, prompt, longest = deepseek_v4("deepseek", "cpu")[0], (TOKENS * 2)[:124], 4
+    config = MTP | {"num_speculative_tokens": longest, "adaptive": False}
+    plain, drafting = (
+        load(folder, "cpu", max_model_len=256, speculative_config=each) for each in (None, config)
+    )
+    sampling = {"temperature": 1e5, "seed": 1, "max_tokens": 12, "ignore_eos": True, "logprobs": 0}
+    banned = plain.generate(prompt, **sampling).token_ids[1 + wrong]
+    bans = {"stop_token_ids": [banned], "min_tokens": sampling["max_tokens"]}
+    engine = drafting._generator.engine
+    engine.record_drafts(True)
+    actual, expected = (llm.generate(prompt, **sampling, **bans) for llm in (drafting, plain))
+    assert actual.token_ids == expected.token_ids
+    np.testing.assert_allclose(
+        *([token.logprob for token in reply.logprobs] for reply in (actual, expected)), atol=1e-4
+    )
+
+    # The head's next draft starts after the corrected token, as if the rejected ones had never run.
+    second = engine.take_drafts()[longest : 2 * longest]
+    assert second[0]["position"] == len(prompt) + wrong + 2
+    drafting.generate(prompt + actual.token_ids[: 1 + wrong], **sampling, **bans)
+    for record, cold in zip(second, engine.take_drafts()[:longest], strict=True):
+        np.testing.assert_allclose(record["logits"], cold["logits"], atol=1e-3)
+
+
 def _first_draft(llm, prompt):
     """Its logits, and how much of the prompt was cached."""
     engine = llm._generator.engine

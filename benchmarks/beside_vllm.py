@@ -1,26 +1,25 @@
-"""Serves one checkpoint with nybble and with an installed vLLM in turn, and times both with one client."""
+"""Serves one checkpoint with an installed vLLM and with nybble in turn, and compares speed and results."""
 
 import argparse
+import contextlib
 import json
 import os
 import shlex
 import shutil
-import statistics
 import subprocess
 import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import servers
+import nybble
+from benchmarks import agreement, kernel_trace, servers, throughput
 from benchmarks.serving import Load, parse_load
-from nybble._load.benchmark import Settings, run_benchmark
-from nybble._load.client import Client
 
-_BASELINE = "vLLM"
 _WITH_PLUGIN = "vLLM with the plug-in"
 _SHARED_FLAGS = ["--no-enable-prefix-caching", "--kv-cache-dtype", "bfloat16"]
-
-Rounds = list[dict[str, Any]]  # the client's reports
+_ANNOUNCEMENT = "nybble runs"
 
 
 class Contender(NamedTuple):
@@ -29,114 +28,114 @@ class Contender(NamedTuple):
     flags: list[str]
 
 
+@dataclass
+class Results:
+    """By the server's name."""
+
+    rounds: dict[str, dict[Load, throughput.Rounds]] = field(default_factory=dict)
+    scores: dict[str, agreement.Scores] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def noting_failure(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except servers.NoFigureError as error:
+            self.failures.append(f"{subject}: {error}")
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", type=Path, help="a folder that both can load")
-    parser.add_argument("loads", type=parse_load, nargs="+", metavar="AT_ONCE:INPUT:OUTPUT")
+    parser.add_argument("checkpoint", type=Path, help="a folder that every server can load")
+    parser.add_argument("loads", type=parse_load, nargs="*", metavar="AT_ONCE:INPUT:OUTPUT")
     parser.add_argument("--vllm", default="vllm", metavar="PROGRAM", help="it may be another environment's")
-    parser.add_argument("--plugin", action="store_true", help="also time vLLM with --quantization nybble")
+    parser.add_argument("--plugin", action="store_true", help="also run vLLM with --quantization nybble")
+    parser.add_argument("--trace", action="store_true", help="count nybble's kernels in a profile of that")
+    parser.add_argument("--no-engine", action="store_true", help="leave out nybble's own server")
+    parser.add_argument("--data", type=Path, metavar="FILE", help="text to compare log-probabilities on")
+    parser.add_argument("--num-passages", type=int, default=32)
+    parser.add_argument("--passage-tokens", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=3, help="timed, after one that is not")
     parser.add_argument("--waves", type=int, default=2, help="a round has this many times AT_ONCE requests")
     parser.add_argument("--nybble-flags", type=shlex.split, default=[], metavar="FLAGS")
     parser.add_argument("--vllm-flags", type=shlex.split, default=[], metavar="FLAGS")
     parser.add_argument("--start-seconds", type=float, default=1800, help="the longest wait for a server")
     parser.add_argument(
-        "--output", type=Path, default=Path("build/beside-vllm"), help="for logs, and every round's figures"
+        "--output", type=Path, default=Path("build/beside-vllm"), help="for logs, and the raw figures"
     )
-    arguments = parser.parse_args()
-    if min(arguments.rounds, arguments.waves) < 1:
-        parser.error("--rounds and --waves must be at least 1")
+    arguments = parser.parse_intermixed_args()
+    if min(arguments.rounds, arguments.waves, arguments.num_passages) < 1:
+        parser.error("--rounds, --waves and --num-passages must be at least 1")
+    if arguments.passage_tokens < 2:
+        parser.error("--passage-tokens must be at least 2")
+    if arguments.trace and not arguments.plugin:
+        parser.error("--trace needs --plugin")
+    if not (arguments.loads or arguments.data or arguments.trace):
+        parser.error("there is nothing to measure without a load, --data or --trace")
     if not (arguments.checkpoint / "config.json").is_file():
         parser.error(f"{arguments.checkpoint} is not a folder with a config.json")
     return arguments
 
 
-def time_rounds(url: str, load: Load, arguments: argparse.Namespace) -> Rounds:
-    """Every server gets the same prompts."""
+def list_contenders(arguments: argparse.Namespace) -> list[Contender]:
+    """vLLM is first: it is the baseline, and the likelier not to start."""
+    contenders = [Contender("vLLM", [arguments.vllm], arguments.vllm_flags)]
+    if arguments.plugin:
+        profiling = kernel_trace.flags(arguments.output) if arguments.trace else []
+        flags = [*arguments.vllm_flags, "--quantization", "nybble", *profiling]
+        contenders.append(Contender(_WITH_PLUGIN, [arguments.vllm], flags))
+    if not arguments.no_engine:
+        contenders.append(Contender("nybble", [sys.executable, "-m", "nybble"], arguments.nybble_flags))
+    return contenders
+
+
+def print_plugin_layers(log: Path) -> None:
+    lines = log.read_text(errors="replace").splitlines()
+    layers = [line[line.index(_ANNOUNCEMENT) :] for line in lines if _ANNOUNCEMENT in line]
+    if not layers:
+        sys.exit(f"{log} does not say that nybble runs any layer")
+    for layer in dict.fromkeys(layers):
+        print(f"  - {layer}", flush=True)
+
+
+def measure(
+    contender: Contender, arguments: argparse.Namespace, passages: agreement.Passages, results: Results
+) -> None:
+    name, serve = contender.name, ["serve", str(arguments.checkpoint), *_SHARED_FLAGS, *contender.flags]
+    version, log = servers.version_of(contender.program), arguments.output / f"{name}.log"
     config = json.loads((arguments.checkpoint / "config.json").read_text())
-    reports = []
-    for seed in range(1 + arguments.rounds):
-        settings = Settings(
-            endpoint="/v1/completions",
-            input_len=load.input_length,
-            output_len=load.output_length,
-            num_prompts=load.prompts * arguments.waves,
-            request_rate=float("inf"),
-            max_concurrency=load.prompts,
-            tokenizer=None,
-            vocab_size=config.get("text_config", config)["vocab_size"],
-            temperature=0,
-            seed=seed,
-        )
-        reports.append(run_benchmark(Client(url, None), None, settings, lambda done, total: None))
-    return reports[1:]  # The first may have compiled or tuned something.
+    vocabulary = config.get("text_config", config)["vocab_size"]
 
+    def save(file: str, records: Iterable[dict[str, Any]]) -> None:
+        identity = {"server": name, "version": version, "flags": serve}
+        with (arguments.output / file).open("a") as lines:
+            lines.writelines(json.dumps(identity | record) + "\n" for record in records)
 
-def problems(rounds: Rounds) -> list[str]:
-    """Why these rounds do not count: a server that did less work would look faster."""
-    found = [f"failed: {cause}" for report in rounds for cause in report["failures"]]
-    if not found and any(
-        report["total_output_tokens"] != report["num_prompts"] * report["output_len"] for report in rounds
-    ):
-        found.append("the replies were not of the length asked for")
-    if any(report["cached_input_tokens"] for report in rounds):
-        found.append("prompts were read from a prefix cache")
-    return list(dict.fromkeys(found))
-
-
-def measure(contender: Contender, arguments: argparse.Namespace) -> dict[Load, Rounds]:
-    serve = ["serve", str(arguments.checkpoint), *_SHARED_FLAGS, *contender.flags]
-    version, log = servers.version_of(contender.program), arguments.output / f"{contender.name}.log"
-    print(f"- {contender.name}, {version}: `{shlex.join(serve)}`", end="", flush=True)
+    print(f"- {name}, {version}: `{shlex.join(serve)}`", end="", flush=True)
     with servers.running([*contender.program, *serve], log, arguments.start_seconds) as (url, seconds):
         print(f", ready in {seconds:.0f} s", flush=True)
-        if contender.name == _WITH_PLUGIN and "nybble runs" not in log.read_text(errors="replace"):
-            sys.exit(f"{log} does not say that nybble runs any layer")
-        results = {load: time_rounds(url, load, arguments) for load in dict.fromkeys(arguments.loads)}
-    identity = {"server": contender.name, "version": version, "flags": serve}
-    with (arguments.output / "rounds.jsonl").open("a") as records:
-        records.writelines(json.dumps(identity | one) + "\n" for rounds in results.values() for one in rounds)
-    return results
-
-
-def median(rounds: Rounds, figure: str) -> float:
-    return float(statistics.median(report[figure] for report in rounds))
-
-
-def cells(rounds: Rounds, baseline: Rounds) -> list[str]:
-    if found := problems(rounds):
-        return ["; ".join(found), "", "", "", ""]
-    rate, rates = median(rounds, "output_throughput"), [report["output_throughput"] for report in rounds]
-    ratio = "" if problems(baseline) else f"{rate / median(baseline, 'output_throughput'):.2f}"
-    latencies = [f"{median(rounds, f'median_{name}_ms'):.2f}" for name in ("ttft", "tpot")]
-    return [f"{rate:.0f}", f"{min(rates):.0f} to {max(rates):.0f}", ratio, *latencies]
-
-
-def print_table(results: dict[str, dict[Load, Rounds]]) -> None:
-    headings = [
-        "At once",
-        "In",
-        "Out",
-        "Server",
-        "Output tokens/s",
-        "Range",
-        "Over vLLM",
-        "TTFT ms",
-        "TPOT ms",
-    ]
-    print(f"\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
-    notes = []
-    for load, baseline in results[_BASELINE].items():
-        for name, by_load in results.items():
-            print(f"| {' | '.join([*map(str, load), name, *cells(by_load[load], baseline)])} |")
-            doubts = (doubt for report in by_load[load] for doubt in report["warnings"])
-            notes += [f"{name}, {load.prompts} at once: {doubt}" for doubt in doubts]
-    for note in dict.fromkeys(notes):
-        print(f"\n{note}")
+        if name == _WITH_PLUGIN:
+            print_plugin_layers(log)
+        by_load = {}
+        for load in dict.fromkeys(arguments.loads):
+            rounds = by_load[load] = throughput.time_rounds(
+                url, load, vocabulary, arguments.rounds, arguments.waves
+            )
+            results.failures += [
+                f"{name}, {load.prompts} at once: {why}" for why in throughput.problems(rounds)
+            ]
+            save("rounds.jsonl", rounds)
+        results.rounds[name] = by_load
+        if passages:
+            with results.noting_failure(f"{name}, log-probabilities"):
+                results.scores[name] = agreement.score(url, passages)
+                save("logprobs.jsonl", [results.scores[name]._asdict()])
+        if name == _WITH_PLUGIN and arguments.trace:  # Last, since a profiler slows later launches.
+            with results.noting_failure(f"{name}, trace"):
+                print(f"  - {kernel_trace.describe(url, arguments.output)}", flush=True)
 
 
 def print_setting(arguments: argparse.Namespace) -> None:
-    print(f"Medians of {arguments.rounds} rounds, each of {arguments.waves} waves of greedy requests.\n")
     if shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
         print("- GPU and driver:", "; ".join(subprocess.check_output(query, text=True).splitlines()))
@@ -148,18 +147,30 @@ def print_setting(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     arguments = parse_arguments()
+    try:
+        sizes = arguments.num_passages, arguments.passage_tokens
+        passages = (
+            agreement.read_passages(arguments.data, arguments.checkpoint, *sizes) if arguments.data else []
+        )
+    except nybble.Error as error:
+        sys.exit(str(error))
     arguments.output.mkdir(parents=True, exist_ok=True)
-    # vLLM first: it is the likelier not to start.
-    contenders = [Contender(_BASELINE, [arguments.vllm], arguments.vllm_flags)]
-    if arguments.plugin:
-        flags = [*arguments.vllm_flags, "--quantization", "nybble"]
-        contenders.append(Contender(_WITH_PLUGIN, [arguments.vllm], flags))
-    contenders.append(Contender("nybble", [sys.executable, "-m", "nybble"], arguments.nybble_flags))
     print_setting(arguments)
-    results = {contender.name: measure(contender, arguments) for contender in contenders}
-    print_table(results)
-    if any(problems(rounds) for by_load in results.values() for rounds in by_load.values()):
-        sys.exit("Some cells have no figure.")
+    results = Results()
+    try:
+        for contender in list_contenders(arguments):
+            measure(contender, arguments, passages, results)
+    finally:  # A server that does not start leaves the figures of those before it.
+        if any(results.rounds.values()):
+            print(
+                f"\nMedians of {arguments.rounds} rounds, each of {arguments.waves} waves of greedy requests."
+            )
+            throughput.print_table(results.rounds)
+        if results.scores:
+            print(f"\n{len(passages)} passages of {len(passages[0])} tokens, from {arguments.data}.")
+            agreement.print_tables(results.scores)
+    if results.failures:
+        sys.exit("\n".join(["Some figures are missing:", *results.failures]))
 
 
 if __name__ == "__main__":

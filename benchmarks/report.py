@@ -108,7 +108,7 @@ def _times(panels: Sequence[Panel]) -> str:
             errors = [record["error"] for record in row.values() if record["status"] == "ok"]
             error = f"{max(errors):.4f}" if errors else ""
             rows.append([name, *(_entry(row.get(count)) for count in tokens), error])
-    return _table(["Tokens", *map(str, tokens), "Error"], rows)
+    return markdown_table(["Tokens", *map(str, tokens), "Error"], rows)
 
 
 def _comparison(panels: Sequence[Panel], contender: str, peers: Sequence[str]) -> list[str]:
@@ -126,7 +126,7 @@ def _comparison(panels: Sequence[Panel], contender: str, peers: Sequence[str]) -
         f"The speed of {contender} over the fastest of {', '.join(present)}. It is ahead in "
         f"{sum(speedup > 1 for speedup in speedups)} of {len(speedups)} cells, and the geometric mean is "
         f"{statistics.geometric_mean(speedups):.2f}.",
-        _table(["Tokens", *map(str, tokens)], rows),
+        markdown_table(["Tokens", *map(str, tokens)], rows),
     ]
 
 
@@ -138,7 +138,7 @@ def _products(panels: Sequence[Panel]) -> str:
             times = [_number(row.get(count, {}).get("products_microseconds")) for count in tokens]
             if any(times):
                 rows.append([f"{panel.shape}, {name}", *times])
-    return _table(["Tokens", *map(str, tokens)], rows)
+    return markdown_table(["Tokens", *map(str, tokens)], rows)
 
 
 def _failures(records: Sequence[Record]) -> str:
@@ -212,7 +212,7 @@ def _entry(record: Record | None) -> str:
     return _number(record["microseconds"]) if record["status"] == "ok" else str(record["status"])
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def markdown_table(header: list[str], rows: list[list[str]]) -> str:
     lines = ["| " + " | ".join(row) + " |" for row in [header, *rows]]
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 

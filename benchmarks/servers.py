@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import json
 import os
 import signal
 import socket
@@ -10,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 HOST = "127.0.0.1"
 # Without these, vLLM reports its use, opens a socket to find its own address, and looks for NVIDIA's host.
@@ -24,7 +26,13 @@ OFFLINE = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 _STOP_SECONDS = 60
+_REPLY_SECONDS = 300
 _LOG_LINES_SHOWN = 20
+_ERROR_CHARACTERS_SHOWN = 300
+
+
+class NoFigureError(Exception):
+    """One measurement failed. The others go on, since a server takes minutes to start."""
 
 
 def version_of(program: Sequence[str]) -> str:
@@ -33,6 +41,22 @@ def version_of(program: Sequence[str]) -> str:
     except (OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"{program[0]} does not run: {error}")
     return printed.split()[-1]  # vLLM logs first
+
+
+def post(url: str, path: str, body: dict[str, Any] | None = None) -> bytes:
+    """`url` is one that `running` gave."""
+    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=_REPLY_SECONDS)
+    with contextlib.closing(connection):
+        try:
+            connection.request("POST", path, json.dumps(body or {}), {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            reply = response.read()
+        except (OSError, http.client.HTTPException) as error:
+            raise NoFigureError(f"{path} failed: {error}") from error
+    if response.status != 200:
+        reason = reply.decode(errors="replace")[:_ERROR_CHARACTERS_SHOWN]
+        raise NoFigureError(f"{path} answered HTTP {response.status}: {reason}")
+    return reply
 
 
 def _free_port() -> int:

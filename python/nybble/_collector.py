@@ -39,7 +39,8 @@ class Collector:
     def __init__(self, engine: _core.Engine) -> None:
         self._engine: _core.Engine | None = engine
         self._open: dict[int, _Open] = {}
-        self._thread: threading.Thread | None = None
+        self._thread: threading.Thread | None = None  # The latest, which holds the engine until it ends.
+        self._is_reading = False
         self._lock = threading.Lock()  # Or an output could be looked up before its request is listed.
 
     @property
@@ -60,10 +61,10 @@ class Collector:
                     _find_refused(engine, jobs)
                 raise
             self._open.update(zip(requests, entries, strict=True))
-            if self._thread is None:
+            if not self._is_reading:
                 thread = threading.Thread(target=self._run, args=[engine], name="nybble-outputs", daemon=True)
                 thread.start()
-                self._thread = thread
+                self._thread, self._is_reading = thread, True
         return requests
 
     def cancel(self, requests: Sequence[int]) -> None:
@@ -91,7 +92,7 @@ class Collector:
             with self._lock:
                 if not self._open:
                     del engine  # An error's traceback keeps this frame, which must not keep the model.
-                    self._thread = None
+                    self._is_reading = False
                     return
 
     def _hand_out(self, output: _core.RequestOutput, entry: _Open) -> None:

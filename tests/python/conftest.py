@@ -1,15 +1,18 @@
 import contextlib
 import functools
+import gc
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
-from checkpoints import VOCABULARY, make_checkpoint
+from checkpoints import make_byte_checkpoint
 from nybble import _core
 from nybble._text.codec import TextCodec
 from published_templates import write_published
@@ -18,8 +21,13 @@ from scripted_server import scripted_server
 from serving import serve
 from text_files import TEMPLATE, TOOLS_TEMPLATE, write_byte_tokenizer, write_json
 
-settings.register_profile("nybble", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "nybble", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 settings.load_profile("nybble")
+# Hypothesis also draws the constants of the project's modules that have been imported, so its examples would
+# depend on the tests that ran earlier. It has no setting for that.
+providers.is_local_module_file = lambda path: False
 
 # torch's threads spin until all have finished, so each worker keeps to its share of the cores, and so do
 # the programs that it starts. nybble's threads cope with a busy machine, and stay under test.
@@ -27,6 +35,25 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     threads = max(1, len(os.sched_getaffinity(0)) // int(workers))
     torch.set_num_threads(threads)
     os.environ["MKL_NUM_THREADS"] = str(threads)
+
+
+@pytest.fixture(autouse=True)
+def _seed_torch():
+    torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forget_compiled_graphs():
+    """torch limits how often it compiles a function, and would count across files."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
+@pytest.fixture
+def without_gc():
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def _skip_unless_available(device):
@@ -46,16 +73,9 @@ def fast_device(request):
     return _skip_unless_available(request.param)
 
 
-def _double_vocabulary(name, weight):
-    """Makes room for a token for every byte."""
-    has_token_rows = name in ("model.embed_tokens.weight", "lm_head.weight")
-    return torch.cat([weight, weight.flip(1)]) if has_token_rows else weight
-
-
 @pytest.fixture(scope="session")
 def pristine_chat_model(tmp_path_factory):
-    checkpoint = make_checkpoint("qwen3_moe", edit=_double_vocabulary, vocab_size=2 * VOCABULARY)
-    folder = checkpoint.write(tmp_path_factory.mktemp("model"))
+    folder = make_byte_checkpoint("qwen3_moe").write(tmp_path_factory.mktemp("model"))
     return write_byte_tokenizer(folder, chat_template=TEMPLATE)
 
 
@@ -103,7 +123,7 @@ def codec_of(published_folder):
     return functools.cache(lambda model: TextCodec(published_folder(model), 100_000))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def noisy_server(pristine_chat_model, tmp_path_factory):
     """The real engine, with random weights and Hermes's tags. It thinks only when asked to."""
     folder = shutil.copytree(pristine_chat_model, tmp_path_factory.mktemp("noisy") / "model")
@@ -111,7 +131,7 @@ def noisy_server(pristine_chat_model, tmp_path_factory):
     config = json.loads((folder / "config.json").read_text())
     write_json(folder / "config.json", config | {"max_position_embeddings": 2048})
     flags = ["--served-model-name", "noisy", "--default-chat-template-kwargs", '{"enable_thinking": false}']
-    with serve(folder, "--device", "cpu", *flags, OMP_NUM_THREADS="1") as server:
+    with serve(folder, "--device", "cpu", "--seed", 0, *flags, OMP_NUM_THREADS="1") as server:
         yield server
 
 

@@ -16,11 +16,12 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import nybble
 import real_models
+from checkpoints import make_byte_checkpoint
 from command_line import refusal, succeed
 from nybble._eval import intervals
 from nybble._eval.model import LocalModel, ModelSettings
 from nybble._eval.perplexity import evaluate, score
-from text_files import write_sentencepiece_tokenizer
+from text_files import write_byte_tokenizer, write_sentencepiece_tokenizer
 
 TEXT = "The quick brown fox jumps over the lazy dog, and then it runs 12 miles home. " * 50
 
@@ -91,6 +92,14 @@ def test_a_reference_is_split_as_the_model_is():
     split = {"tensor_parallel_size": 4, "enable_expert_parallel": True}
     settings = ModelSettings("model", quantize="nvfp4", **split)
     assert settings.as_stored().options == settings.as_stored("another").options == split
+
+
+def test_a_reference_offloads_only_if_it_has_experts(command, chat_model, tmp_path):
+    model = LocalModel(ModelSettings(str(chat_model), device="cpu", offload_experts=True))
+    assert model.open_reference(str(chat_model)).describe(8)["offload_experts"]
+    dense = write_byte_tokenizer(make_byte_checkpoint("qwen3").write(tmp_path / "dense"))
+    report = report_of(*command, "--offload-experts", "--reference", dense)
+    assert (report["offload_experts"], report["reference"]["offload_experts"]) == (True, False)
 
 
 def test_a_quantised_reference_is_pointed_out(command, chat_model, tmp_path):

@@ -51,12 +51,13 @@ def perplexity(
     compares = not no_reference and (reference or reference_logits or settings != settings.as_stored())
     text = read_corpus(find_data(data, takes_text=True), fields or [])
     unwind_on_signals()
+    measured = LocalModel(settings)
     report = evaluate(
-        LocalModel(settings),
+        measured,
         text,
         count=num_passages,
         length=passage_tokens,
-        reference=LocalModel(settings.as_stored(reference)) if compares else None,
+        reference=measured.open_reference(reference) if compares else None,
         reference_file=reference_logits,
     )
     (output.write_json if as_json else _write)({"data": data, **report})

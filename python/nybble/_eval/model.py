@@ -48,6 +48,13 @@ class LocalModel:
         if not self.codec.has_tokenizer:
             raise Error(f"{settings.model} has no tokenizer.json, which is needed to read text")
 
+    def open_reference(self, model: str | None) -> "LocalModel":
+        """This model or another, as it is stored."""
+        reference = LocalModel(self.settings.as_stored(model))
+        if model and "offload_experts" in reference.settings.options and not reference._has_experts():
+            del reference.settings.options["offload_experts"]
+        return reference
+
     def describe(self, context: int | None) -> dict[str, Any]:
         """How sequences of `context` tokens would be run, or of as many as fit. Raises if they cannot be."""
         if context and context > (limit := self._checkpoint.model.max_positions):
@@ -84,6 +91,10 @@ class LocalModel:
             yield generator.engine
         finally:
             generator.engine.stop()
+
+    def _has_experts(self) -> bool:
+        plan = self._checkpoint.plan(self._options(None, offload_experts=False))
+        return any(operation["op"] == "moe" for operation in plan["operations"])
 
     def _options(self, context: int | None, **engine_options: Any) -> _options.EngineOptions:
         return _options.for_engine({**self.settings.options, "max_model_len": context, **engine_options})

@@ -182,6 +182,9 @@ def scripted_server(
         thread.join()
         loop.close()
         engine.close()
+        # aiohttp's cache of handlers keeps the codec, and with it the template's processes.
+        for name in ("template", "format"):
+            vars(codec).pop(name, None)
 
 
 def showing_server(folder, reply_format="hermes", **options):

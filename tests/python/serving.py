@@ -112,6 +112,15 @@ def is_running(process):
         return False
 
 
+def children(pid=None):
+    found = []
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == (pid or os.getpid()):
+                found.append(int(path.name))
+    return found
+
+
 @contextlib.contextmanager
 def serve(model, *arguments, open_files=None, **environment):
     """Gives a `RunningServer`. On leaving it is stopped, and must not have printed a traceback."""

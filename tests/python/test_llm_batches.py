@@ -199,15 +199,21 @@ def test_tasks_get_what_calls_do(llm):
 
 
 def test_cancelled_tasks_end_their_requests(endless):
+    earlier = set(threading.enumerate())
+
+    async def wait_for_requests(count):
+        while (now := endless._generator.engine.statistics())["running"] + now["waiting"] != count:
+            await asyncio.sleep(0.01)
+
     async def work():
         async with nybble.AsyncLLM(endless) as llm:
             tasks = [asyncio.create_task(llm.generate("a", max_tokens=40_000, **LETTERS)) for _ in range(100)]
-            while endless._generator.engine.statistics()["waiting"] < 98:
-                await asyncio.sleep(0.01)
-            assert threading.active_count() < 50
+            await asyncio.wait_for(wait_for_requests(100), 60)
+            assert len(set(threading.enumerate()) - earlier) <= 32 + 1  # asyncio's most, and the collector.
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+            await asyncio.wait_for(wait_for_requests(0), 60)  # A thread may still hold a submission.
             async with contextlib.aclosing(llm.stream("a", max_tokens=40_000, **LETTERS)) as stream:
                 await anext(stream)
             assert is_idle(endless)

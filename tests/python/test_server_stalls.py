@@ -19,7 +19,7 @@ import pytest
 from command_line import TIMEOUT_SECONDS
 from nybble import _core
 from nybble._server import limits
-from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, is_running, receive, serve, wait_until
+from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, children, is_running, receive, serve, wait_until
 from text_files import TEMPLATE, write_json, write_sentencepiece_tokenizer
 
 CONTEXT, SLOTS = 8192, 16
@@ -39,7 +39,7 @@ def server(pristine_chat_model, tmp_path_factory):
     config = json.loads((folder / "config.json").read_text())
     write_json(folder / "config.json", config | {"max_position_embeddings": CONTEXT})
     options = ["--device", "cpu", "--max-num-seqs", SLOTS, "--num-gpu-blocks-override", 2048]
-    with serve(folder, *options, OMP_NUM_THREADS="1") as server:
+    with serve(folder, *options, "--seed", 0, OMP_NUM_THREADS="1") as server:
         cap = memory_bytes(server, "VmData") + HARD_CAP_BYTES
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (cap, cap))
         yield server
@@ -59,7 +59,8 @@ def loop_seconds(server):
 
 
 @pytest.fixture(autouse=True)
-def watch(server, record_property):
+def watch(server, record_property, without_gc):
+    """A collection in this process would stretch a sample, by as much as earlier tests left in memory."""
     samples, is_over = [], threading.Event()
 
     def ask():
@@ -308,15 +309,6 @@ def test_a_template_that_loops_holds_up_neither_health_nor_the_exit(pristine_cha
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(worker, signal.SIGCONT)
         wait_until(lambda: not any(map(is_running, [worker, *renderers])))
-
-
-def children(pid):
-    found = []
-    for path in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == pid:
-                found.append(int(path.name))
-    return found
 
 
 def test_idle_connections_cannot_use_up_the_descriptors(pristine_chat_model):

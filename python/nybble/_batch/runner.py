@@ -55,6 +55,7 @@ class Runner:
                 unfinished.cancel()
             await asyncio.gather(syncing, *self._open, return_exceptions=True)
             loop.remove_reader(descriptor)
+            self._service.workers.close()
             self._service.engine.stop()  # Its thread must not run on into the interpreter's exit.
 
     def _is_full(self) -> bool:

@@ -101,6 +101,7 @@ class Server:
             deadlines.cancel()
             load_lines.cancel()
             loop.remove_reader(descriptor)
+            self._service.workers.close()
 
     def _connection_limit(self) -> int:
         files = spare_open_files()

@@ -22,12 +22,13 @@ class Workers:
         self._for_texts = _Pool(8), _Pool(2)
         self._for_chats = _Pool(16), _Pool(2)
         self._for_grammars = _Pool(8)
+        self._pools = *self._for_texts, *self._for_chats, self._for_grammars
         self._waiting: set[asyncio.Task[Any]] = set()
         self._failure: str | None = None
 
     @property
     def are_busy(self) -> bool:
-        return any(pool.running for pool in (*self._for_texts, *self._for_chats, self._for_grammars))
+        return any(pool.running for pool in self._pools)
 
     async def run(self, work: Callable[[], _Result], exchange: Exchange, *, is_chat: bool = False) -> _Result:
         for_small, for_large = self._for_chats if is_chat else self._for_texts
@@ -56,6 +57,11 @@ class Workers:
         for task in self._waiting:
             task.cancel()
 
+    def close(self) -> None:
+        """Each thread ends once it has no work. This waits for none."""
+        for pool in self._pools:
+            pool.close()
+
 
 class _Pool:
     """One client can take half of its threads."""
@@ -81,6 +87,9 @@ class _Pool:
         # A disconnect cannot stop a thread, so it must not free the client's share either.
         result.add_done_callback(lambda _: self._release(share))
         return await asyncio.shield(result)
+
+    def close(self) -> None:
+        self._executor.shutdown(wait=False)
 
     def _release(self, share: asyncio.Semaphore) -> None:
         self.running -= 1

@@ -140,6 +140,7 @@ from benchmarks.problem import GPT_OSS, Problem, Shape
 problem = Problem(Shape("small", "mxfp4", 64, 32, 10, 3, True, GPT_OSS), torch.device("cpu"))
 gate_up, down = (problem.spread(part.values()) for part in (problem.gate_up, problem.down))
 gate_up_bias, down_bias = (problem.spread(part.bias.float()) for part in (problem.gate_up, problem.down))
+torch.manual_seed(0)
 for tokens in (1, 21):
     x, logits = 4 * torch.randn(tokens, 64), torch.randn(tokens, 10)
     choices = glue.choose(logits, 3)

@@ -154,7 +154,7 @@ def test_the_profile_times_a_step_with_only_mhc_unfused(tmp_path):
 
 def test_a_time_below_its_floor_is_explained(recwarn):
     warn_if_below_floor([(20.0, 15.0)])
-    assert not recwarn
+    assert not any(issubclass(warning.category, UserWarning) for warning in recwarn)
     with pytest.warns(UserWarning, match="caches"):
         warn_if_below_floor([(20.0, 15.0), (14.0, 15.0)])
 

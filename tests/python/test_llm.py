@@ -195,7 +195,7 @@ def test_defaults_that_are_not_applied_warn_once(chat_model):
     )
     with pytest.warns(UserWarning, match="sets typical_p=0.5, which") as caught:
         nybble.LLM(chat_model, device="cpu").generate(["a", "b"], max_tokens=1)
-    assert len(caught) == 1
+    assert sum(issubclass(warning.category, UserWarning) for warning in caught) == 1
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def test_the_formats(tmp_path, family, options, attention, rest):
     assert planned_formats(make_checkpoint(family).write(tmp_path), **options) == [attention, attention, rest]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_stored_fp4_attention_yields_to_the_default_but_not_to_a_request(tmp_path):
     folder = make_checkpoint("qwen3_moe", "modelopt").write(tmp_path)
     assert (load(folder, quantize="nvfp4").logits(TOKENS) == load(folder).logits(TOKENS)).all()

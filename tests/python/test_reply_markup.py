@@ -5,6 +5,7 @@ import json
 import random
 import re
 import time
+import timeit
 
 import pytest
 
@@ -161,9 +162,9 @@ def test_a_harmony_marker_that_is_only_spelled_is_text(models):
 )
 def test_cost_grows_with_the_length_and_not_its_square(models, name, start, piece):
     def seconds(characters):
-        began = time.process_time()
-        models[name].parts(start + piece * (characters // len(piece)) + "x", lambda: 4)
-        return time.process_time() - began
+        """timeit keeps the collector off, whose pauses grow with all that the process holds."""
+        text = start + piece * (characters // len(piece)) + "x"
+        return timeit.timeit(lambda: models[name].parts(text, lambda: 4), timer=time.thread_time, number=1)
 
     assert seconds(24_000) < 60 * max(seconds(1500), 0.003)  # The square would be 256 times.
 

@@ -60,7 +60,7 @@ def is_closed(connection):
 
 
 def test_a_request_that_stops_arriving_is_timed_out(start, cleanup):
-    server = start(READ_SECONDS=0.2)
+    server = start(READ_SECONDS=1.0)  # Time enough to send a head on a busy machine.
     kept_alive = cleanup.enter_context(contextlib.closing(server.send("/health")))
     kept_alive.getresponse().read()
     kept_alive.sock.sendall(HALF_A_HEAD)

@@ -1,5 +1,6 @@
 """Metrics, the log and TLS. The server with the real engine is started by a line written for vLLM."""
 
+import gc
 import http.client
 import json
 import logging
@@ -55,6 +56,7 @@ def real(pristine_chat_model, tmp_path_factory):
 @pytest.fixture
 def lines(caplog):
     """Gives the log so far, as it is written."""
+    gc.collect()  # Or what earlier tests dropped, such as a pending task, could be logged during this one.
     caplog.set_level(logging.INFO, log.logger.name)
     return lambda: "\n".join(map(log.LineFormatter().format, caplog.records)).splitlines()
 

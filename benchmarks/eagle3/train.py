@@ -47,9 +47,16 @@ def loss_of(head: Head, model: Any, texts: Transcripts, batch: Tensor, drafts: i
 
 
 def train(
-    head: Head, model: Any, texts: Transcripts, *, drafts: int, batch_size: int, seconds: float
+    head: Head,
+    model: Any,
+    texts: Transcripts,
+    *,
+    drafts: int,
+    batch_size: int,
+    seconds: float,
+    exact_steps: int | None,
 ) -> None:
-    """The learning rate follows the clock, so that a slower device still ends with a settled head."""
+    """Without `exact_steps` the rate follows the clock, so a slower device still gets a settled head."""
     device = texts.tokens.device.type
     optimizer = torch.optim.AdamW(head.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     # Texts of like length go together, to waste few rows.
@@ -67,7 +74,7 @@ def train(
         if steps == 0:  # The first step mostly loads kernels.
             start = time.monotonic()
         steps += 1
-        progress = (time.monotonic() - start) / seconds
+        progress = steps / exact_steps if exact_steps else (time.monotonic() - start) / seconds
         if steps % 200 == 0 or progress >= 1:
             print(f"step {steps}, epoch {steps / len(batches):.1f}: loss {loss.item():.3f}", flush=True)
 
@@ -78,6 +85,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--draft-vocabulary", type=int, default=3072)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--seconds", type=float, default=25, help="of training")
+    parser.add_argument("--steps", type=int, help="in place of --seconds, for a head that repeats")
     options = parser.parse_args(arguments)
     torch.manual_seed(0)
 
@@ -93,7 +101,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     head.d2t.copy_(token_ids - torch.arange(len(token_ids)))
     texts = Transcripts(replies, model, head.boundaries)
     print(f"{sum(weight.numel() for weight in head.parameters())} weights to train", flush=True)
-    train(head, model, texts, drafts=options.drafts, batch_size=options.batch_size, seconds=options.seconds)
+    train(
+        head,
+        model,
+        texts,
+        drafts=options.drafts,
+        batch_size=options.batch_size,
+        seconds=options.seconds,
+        exact_steps=options.steps,
+    )
     head.save(options.head)
 
 

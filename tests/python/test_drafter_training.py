@@ -12,7 +12,7 @@ from text_files import TEMPLATE, write_byte_tokenizer
 
 
 def _favour_a_few_tokens(name, weight):
-    """So that a head is often right, however few steps of training a busy machine gives it."""
+    """So that a head is often right after a few steps of training."""
     if name != "model.embed_tokens.weight":
         return weight
     weight = torch.cat([weight, weight.flip(1)])
@@ -46,7 +46,7 @@ def test_nybble_accepts_as_many_drafts_as_torch(tmp_path, monkeypatch, capsys):
         "--max-num-seqs=8",
     ]
     with one_thread():
-        train.main([*common, "--draft-vocabulary=16", "--batch-size=2", "--seconds=0.3"])
+        train.main([*common, "--draft-vocabulary=16", "--batch-size=2", "--steps=12"])
         measure.main([*common, "--questions=6", "--draft-quantization=none"])
     in_nybble, in_torch = map(float, re.findall(r"([\d.]+) a step", capsys.readouterr().out))
     assert in_nybble > 1

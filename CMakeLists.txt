@@ -23,6 +23,7 @@ endif()
 
 find_package(Threads REQUIRED)
 include(cmake/cuda.cmake)
+include(cmake/cutlass.cmake)
 include(cmake/library.cmake)
 
 # Each layer includes only those that its USES name, and theirs in turn.

@@ -18,6 +18,8 @@ JOBS ?= $(if $(HAS_GPU),1,$(shell cores=$$(nproc); echo $$((cores < 8 ? cores : 
 TESTS := $(if $(filter test lint,$(MAKECMDGOALS)),ON,OFF)
 DEFINES := NYBBLE_CUDA=$(CUDA);NYBBLE_TESTS=$(TESTS);NYBBLE_WARNINGS_AS_ERRORS=$(WARNINGS_AS_ERRORS)
 BUILD_REQUIREMENTS := $(shell sed -n '/^requires = /{s/.*\[//; s/\]//; s/", "/" "/g; p;}' pyproject.toml)
+# Only its headers are used, so its own requirements are left out.
+CUTLASS := $(filter "nvidia-cutlass%,$(BUILD_REQUIREMENTS))
 NATIVE_SOURCES := CMakeLists.txt $(shell find cmake nybble python/bindings tests -type f -not -path 'tests/python/*')
 PIP_INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check
 
@@ -64,7 +66,8 @@ clean:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "nybble needs Python 3.10 or later: set PYTHON")'
 	@echo "Setting up .venv" >&2
 	@$(PYTHON) -m venv .venv >&2
-	@$(PIP_INSTALL) --quiet cmake ninja $(BUILD_REQUIREMENTS) >&2
+	@$(PIP_INSTALL) --quiet cmake ninja $(filter-out $(CUTLASS),$(BUILD_REQUIREMENTS)) >&2
+	@$(PIP_INSTALL) --quiet --no-deps $(CUTLASS) >&2
 	@touch $@
 
 # What the tests and checks import. pip installs extras only with the package, so that goes in unbuilt.

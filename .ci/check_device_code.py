@@ -20,6 +20,8 @@ INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)', re.MULTILINE)
 # The default targets, and the checks themselves.
 SETTINGS = [
     "cmake/cuda.cmake",
+    "nybble/backends/cuda/CMakeLists.txt",
+    "cmake/cutlass.cmake",
     ".ci/check_architectures.py",
     ".ci/check_device_code.py",
     ".ci/check_wgmma.py",
@@ -65,6 +67,7 @@ def targets_of(build: Path) -> list[str]:
 
 def configure_other_build(*options: str) -> None:
     command = ["cmake", "-S", ROOT, "-B", OTHER_BUILD, "-GNinja", "-DNYBBLE_CUDA=ON", "-DNYBBLE_TESTS=ON"]
+    command.append(f"-DPython_EXECUTABLE={sys.executable}")  # It has CUTLASS's headers.
     subprocess.run(
         [*command, *options], env=os.environ | {"CUDAARCHS": ""}, check=True, stdout=subprocess.DEVNULL
     )

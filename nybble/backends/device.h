@@ -63,6 +63,9 @@ class Device {
   // `launch` calls a kernel, and captures its arguments by value. A host kernel is a plain call, so only this
   // lets a device for tests put it off, as a GPU does.
   virtual void queue_launch(const std::function<void()>& launch) { launch(); }
+  // The same, but later work need not wait for it until rejoin(). `launch` is given the stream to use.
+  virtual void queue_aside(const std::function<void(void* stream)>& launch) { launch(stream()); }
+  virtual void rejoin() {}
 
   // Writes `source` over rows [first_row, first_row + source.rows) of one expert of zero-initialised
   // `target`. The source has the target's format and columns and checked scales, and either contiguous rows

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <utility>
 
 #include "nybble/bench/statistics.h"
 #include "nybble/program/fusion.h"
@@ -13,6 +14,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int64_t kRoutingSteps = 32;
+constexpr int64_t kOffloadSteps = 64;
 constexpr int64_t kMostStreams = 1024;
 
 double seconds_since(Clock::time_point start) {
@@ -112,9 +114,13 @@ DecodeResult benchmark_decode(Model model, const DecodeOptions& options, const P
   result.warnings = engine.warnings();
   engine.use_drafter(nullptr);
 
-  // This also warms the device for the timed pass, which draws the same tokens.
+  // This also warms the device for the timed pass, which draws the same tokens. But a cache of experts would
+  // still hold what those chose, so there each pass has its own.
+  uint64_t seed = 0;
   const auto streams_for = [&](int64_t steps) {
-    return Streams{result.streams, result.context_tokens, lead + steps, while_waiting};
+    const uint64_t next_seed = seed + (engine.executor().plan().offload.layers > 0 ? result.streams : 0);
+    return Streams{result.streams, result.context_tokens, lead + steps, while_waiting,
+                   std::exchange(seed, next_seed)};
   };
   result.routing = measure_routing(engine, streams_for(std::min(kRoutingSteps, result.output_tokens)));
   timed_pass(engine, streams_for(result.output_tokens), result);
@@ -122,6 +128,7 @@ DecodeResult benchmark_decode(Model model, const DecodeOptions& options, const P
   if (drafter)
     result.drafting =
         time_drafting(engine, streams_for(most_tokens - lead), *drafter, options.acceptance_length);
+  result.offload = time_offloading(engine, streams_for(std::min(kOffloadSteps, result.output_tokens)));
   measure_floor(engine, middle_context(result) + lead / 2, result);
   if (!options.profile) return result;
   result.profile = profile_step(engine, middle_context(result));

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "nybble/bench/drafting.h"
+#include "nybble/bench/offload.h"
 #include "nybble/bench/profile.h"
 #include "nybble/bench/streams.h"
 #include "nybble/bench/verify_step.h"
@@ -41,8 +42,9 @@ struct DecodeResult {
   int64_t weight_bytes = 0;  // on the device
   int64_t checkpoint_bytes = 0;
   std::optional<RoutingHealth> routing;  // empty for a dense model
-  std::vector<std::string> warnings;     // the engine's
-  std::vector<RoleProfile> profile;      // if it was asked for
+  std::optional<OffloadTiming> offload;
+  std::vector<std::string> warnings;  // the engine's
+  std::vector<RoleProfile> profile;   // if it was asked for
   std::vector<VerifyStepTiming> verify_steps;
   std::vector<DraftingTiming> drafting;  // with a drafter, which the figures above leave idle
 };

@@ -27,7 +27,7 @@ double quantized_speedup(const MoeOp& op) { return op.gate_up.format == WeightFo
 Activations quantized_activations(std::string_view name, WeightFormat format,
                                   const DeviceDescription& device) {
   return name == "fp8"   ? fp8_activations_for(format, device)
-         : name == "fp4" ? Activations::kNativeFp4
+         : name == "fp4" ? as_taken_by(device, Activations::kNativeFp4)
                          : Activations::kAsGiven;
 }
 

@@ -35,8 +35,8 @@ void check_columns(std::string_view name, int64_t columns, WeightFormat format) 
 }
 
 int64_t set_bytes(const MoeOp& op, bool bias, Backend backend) {
-  return generated_stack(op.gate_up, bias, 0).arena_bytes(backend) +
-         generated_stack(op.down, bias, 0).arena_bytes(backend);
+  return generated_stack(op.gate_up, bias, 0).arena_bytes(backend, op.activations()) +
+         generated_stack(op.down, bias, 0).arena_bytes(backend, op.activations());
 }
 
 }  // namespace

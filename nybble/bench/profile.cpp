@@ -23,14 +23,12 @@ std::vector<RoleProfile> roles_of(const Executor& executor, const StepInput& ste
   return roles;
 }
 
-}  // namespace
-
-std::vector<RoleProfile> profile_step(Engine& engine, int64_t context, int64_t draft_tokens) {
-  Device& device = engine.device();
+// `use` gets a step of one stream, with its metadata on the device.
+template <class Use>
+auto with_step(Engine& engine, int64_t context, int64_t draft_tokens, const Use& use) {
   const Executor& executor = engine.executor();
   const StateLayout& layout = executor.plan().state;
   const int64_t count = 1 + draft_tokens;
-  context = std::max(context, count);
   std::vector<int32_t> tokens(count);
   std::iota(tokens.begin(), tokens.end(), 0);
   const std::vector<SamplingRow> greedy(count);
@@ -48,28 +46,55 @@ std::vector<RoleProfile> profile_step(Engine& engine, int64_t context, int64_t d
                         .slot = {.slot = slot,
                                  .source = slot,
                                  .replayed_tokens = static_cast<int32_t>(draft_tokens > 0 ? count : 0)}};
-  StepMetadata metadata(device, layout, {count, 1, draft_tokens}, context);
+  StepMetadata metadata(engine.device(), layout, {count, 1, draft_tokens}, context);
   StepView step = metadata.upload({&run, 1});
   step.input.logit_count = count;
-  const Buffer draw = device.allocate(count * int64_t{sizeof(int32_t)}, "sampled tokens");
+  return use(step);
+}
 
-  std::vector<RoleProfile> roles = roles_of(executor, step.input, context);
-  for (RoleProfile& role : roles) {
-    const auto queue = [&] {
-      executor.run_body(step.input, {role.role});
-      executor.run_head(step.input, nullptr, count, {role.role});
-      if (role.role != "sample") return;
-      executor.sample({executor.logits(count), step.draws.sampling, reinterpret_cast<int32_t*>(draw.get())});
-    };
-    role.launches = device.count_launches(queue).value_or(role.launches);
-    require(role.launches > 0, "a decode step launches nothing for the role ", role.role);
-    // Several steps to a graph, or a short role's time would be that of launching the graph.
-    const int64_t steps = Method::of(device).least_calls;
-    role.microseconds = time_calls(device, steps, [&] {
-                          for (int64_t index = 0; index < steps; ++index) queue();
-                        }).microseconds;
-  }
-  return roles;
+// Several steps to a graph, or a short role's time would be that of launching the graph.
+double time_steps(Device& device, const std::function<void()>& queue) {
+  const int64_t steps = Method::of(device).least_calls;
+  return time_calls(device, steps,
+                    [&] {
+                      for (int64_t index = 0; index < steps; ++index) queue();
+                    })
+      .microseconds;
+}
+
+}  // namespace
+
+std::vector<RoleProfile> profile_step(Engine& engine, int64_t context, int64_t draft_tokens) {
+  Device& device = engine.device();
+  const Executor& executor = engine.executor();
+  const int64_t count = 1 + draft_tokens;
+  context = std::max(context, count);
+  const Buffer draw = device.allocate(count * int64_t{sizeof(int32_t)}, "sampled tokens");
+  return with_step(engine, context, draft_tokens, [&](const StepView& step) {
+    std::vector<RoleProfile> roles = roles_of(executor, step.input, context);
+    for (RoleProfile& role : roles) {
+      const auto queue = [&] {
+        executor.run_body(step.input, {role.role});
+        executor.run_head(step.input, nullptr, count, {role.role});
+        if (role.role != "sample") return;
+        executor.sample(
+            {executor.logits(count), step.draws.sampling, reinterpret_cast<int32_t*>(draw.get())});
+      };
+      role.launches = device.count_launches(queue).value_or(role.launches);
+      require(role.launches > 0, "a decode step launches nothing for the role ", role.role);
+      role.microseconds = time_steps(device, queue);
+    }
+    return roles;
+  });
+}
+
+double time_repeated_step(Engine& engine, int64_t context) {
+  return with_step(engine, context, 0, [&](const StepView& step) {
+    return time_steps(engine.device(), [&] {
+      engine.executor().run_body(step.input);
+      engine.executor().run_head(step.input, nullptr, 1);
+    });
+  });
 }
 
 }  // namespace nybble::bench

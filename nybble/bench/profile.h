@@ -21,4 +21,7 @@ struct RoleProfile {
 // `draft_tokens` the step verifies so many, after one whose draft was all accepted.
 std::vector<RoleProfile> profile_step(Engine& engine, int64_t context, int64_t draft_tokens = 0);
 
+// In µs, on the same terms: the whole of one such step as far as its logits, again and again with one token.
+double time_repeated_step(Engine& engine, int64_t context);
+
 }  // namespace nybble::bench

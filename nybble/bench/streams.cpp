@@ -18,7 +18,7 @@ constexpr int64_t kWindowSteps = 8;
 // At temperature 1, because greedy decoding of generated weights soon repeats one token.
 std::vector<Prompt> random_prompts(const Streams& streams, int64_t vocabulary) {
   std::vector<Prompt> prompts(streams.count);
-  for (uint64_t seed = 0; Prompt & prompt : prompts) {
+  for (uint64_t seed = streams.first_seed; Prompt & prompt : prompts) {
     prompt.parameters = {.max_tokens = streams.decode_steps + 1, .seed = seed, .ignore_eos = true};
     for (int64_t index = 0; index < streams.context_tokens; ++index) {
       prompt.token_ids.push_back(static_cast<int64_t>(random_bits(seed, index) % vocabulary));

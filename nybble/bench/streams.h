@@ -12,9 +12,10 @@ struct Streams {
   int64_t context_tokens = 0;
   int64_t decode_steps = 0;
   std::function<void()> while_waiting = {};  // called often, and may throw to stop
+  uint64_t first_seed = 0;
 };
 
-// The prompts and the draws are the same every time.
+// The prompts and the draws follow from the seed.
 void run_streams(Engine& engine, const Streams& streams, const StepObservers& observers);
 
 // The mean number of distinct routed experts that a layer touches. With generated weights, hidden states can

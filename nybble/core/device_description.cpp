@@ -24,6 +24,10 @@ std::string_view name_of(Feature feature) {
       return "bf16 tensor cores (mma.sync)";
     case Feature::kBlockScaledMma:
       return "native FP4 products (block-scaled mma.sync)";
+    case Feature::kFp8Mma:
+      return "FP8 tensor cores (mma.sync)";
+    case Feature::kTensorMemoryMma:
+      return "native FP4 products (tcgen05)";
     case Feature::kDependentLaunch:
       return "programmatic dependent launch";
     case Feature::kWarpgroupMma:

@@ -20,6 +20,8 @@ enum class Feature : uint8_t {
   kBFloat16Mma,      // mma.sync on bf16; without it, kernels multiply in ordinary arithmetic
   kDependentLaunch,  // a kernel may start while the one before it finishes
   kWarpgroupMma,     // wgmma
+  kFp8Mma,           // mma.sync on FP8 values, where that is one instruction
+  kTensorMemoryMma,  // tcgen05, on FP4 and FP8 values with their block scales
   kBlockScaledMma,   // mma.sync on FP4 and FP8 values with their block scales
   kWideClusters,     // clusters of kWideClusterBlocks, each block with all the shared memory that it may have
 };
@@ -50,6 +52,8 @@ struct DeviceDescription {
   std::map<std::string, std::string, std::less<>> failed_kernels = {};
 
   [[nodiscard]] bool has(Feature feature) const { return features.contains(feature); }
+  // Whether the hardware has it, whatever the build can use.
+  [[nodiscard]] bool could_have(Feature feature) const { return has(feature) || withheld.contains(feature); }
   // For a feature that it does not have: the end of a sentence "needs ...", with any remedy.
   [[nodiscard]] std::string describe_missing(Feature feature) const;
 

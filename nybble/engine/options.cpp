@@ -125,11 +125,6 @@ ExecutorOptions executor_options(const EngineOptions& options, const DeviceDescr
           "kv_cache_dtype ", name_of(result.kv_format), " is not supported for ", model.architecture,
           ", whose cache is fp8_e4m3, as it was trained, or bf16");
   result.max_context = std::min(options.max_model_len.value_or(model.max_positions), kLongestRequest);
-  require(
-      !options.offload_experts || std::ranges::count(catalogue().kernels<FetchExpertsOp>(), device.backend,
-                                                     &Kernel<FetchExpertsOp>::backend) > 0,
-      "offload_experts is not supported on ", device.name, ": the ", name_of(device.backend),
-      " back end has no fetch_experts kernel");
   result.offload.layers = options.offload_experts ? 1 : 0;
   // Such a cache is rounded by default, so this is the only way to ask the reference for none at all.
   if (model.has_latent_cache && result.kv_format == KvFormat::kBFloat16) result.kv_format = plain;

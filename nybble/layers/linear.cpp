@@ -16,8 +16,9 @@ LinearOp checked(const LinearOp& op) {
 Linear::Linear(WeightStack weights, const DeviceDescription& device, const PlanOptions& options,
                GatedActivation activation, Activations activations, std::optional<AddNormOp> norm)
     : weights_(std::move(weights)),
-      operation_(checked({weights_.shape(activations), activation, norm}), device, options),
-      arena_bytes_(weights_.arena_bytes(device.backend)) {}
+      operation_(checked({weights_.shape(as_taken_by(device, activations)), activation, norm}), device,
+                 options),
+      arena_bytes_(weights_.arena_bytes(device.backend, op().weight.activations)) {}
 
 void Linear::load(Arena& arena, const PackObserver& observer) {
   packed_ = std::exchange(weights_, {}).pack(arena, observer, op().weight.activations);

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "nybble/layers/with_activations.h"
+
 namespace nybble {
 namespace {
 
@@ -44,8 +46,11 @@ Moe::Moe(WeightStack gate_up, WeightStack down, const MoeSettings& settings, con
       down_(std::move(down)),
       selection_bias_(settings.selection_bias),
       expert_map_(settings.expert_map),
-      operation_(make_op(gate_up_, down_, settings), device, options),
-      arena_bytes_(gate_up_.arena_bytes(device.backend) + down_.arena_bytes(device.backend) +
+      operation_(
+          with_activations(make_op(gate_up_, down_, settings), as_taken_by(device, settings.activations)),
+          device, options),
+      arena_bytes_(gate_up_.arena_bytes(device.backend, op().activations()) +
+                   down_.arena_bytes(device.backend, op().activations()) +
                    Arena::stored_footprint<float>(selection_bias_) +
                    Arena::stored_footprint<int32_t>(expert_map_)) {}
 

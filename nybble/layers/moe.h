@@ -20,8 +20,8 @@ struct MoeSettings {
   std::vector<int32_t> expert_map = {};
   // The stacks' last expert is shared. Of a layer's parts, only one should hold it.
   bool shared_expert = false;
-  // Lets kernels quantise activations, which is faster for many tokens and less exact. kFp8 needs a Hopper
-  // GPU, and kNativeFp4 one of sm_120 or sm_121.
+  // Lets kernels quantise activations, which is faster for many tokens and less exact. kFp8 needs Ada,
+  // Hopper or sm_120, and kNativeFp4 a Blackwell GPU.
   Activations activations = Activations::kAsGiven;
 
   // The operation on weights of these shapes, unchecked.

@@ -67,7 +67,7 @@ ExponentRange pack_matrix(Device& device, const WeightMatrix& matrix, std::optio
 }
 
 bool needs_input_scale(const WeightShape& shape) {
-  return shape.activations == Activations::kNativeFp4 && shape.format == WeightFormat::kNvfp4;
+  return is_native_fp4(shape.activations) && shape.format == WeightFormat::kNvfp4;
 }
 
 float input_scale_of(const WeightMatrix& matrix) {
@@ -137,8 +137,8 @@ std::string WeightStack::without_input_scale() const {
   return format == WeightFormat::kNvfp4 && found != matrices.end() ? found->name : "";
 }
 
-int64_t WeightStack::arena_bytes(Backend backend) const {
-  return Arena::footprint(packed_bytes(backend, shape())) + Arena::stored_footprint<float>(bias);
+int64_t WeightStack::arena_bytes(Backend backend, Activations activations) const {
+  return Arena::footprint(packed_bytes(backend, shape(activations))) + Arena::stored_footprint<float>(bias);
 }
 
 std::optional<float> WeightStack::shared_scale(int64_t expert) const {

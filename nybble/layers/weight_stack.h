@@ -41,7 +41,7 @@ struct WeightStack {
   [[nodiscard]] WeightShape shape(Activations activations = Activations::kAsGiven) const;
   // The name of the first NVFP4 matrix that has no input scale, or empty.
   [[nodiscard]] std::string without_input_scale() const;
-  [[nodiscard]] int64_t arena_bytes(Backend backend) const;
+  [[nodiscard]] int64_t arena_bytes(Backend backend, Activations activations = Activations::kAsGiven) const;
 
   // What convert() needs for one expert's matrices. They share a global scale, because other engines keep
   // only one for q, k and v, or for gate and up, and must be able to load these weights once they are saved.

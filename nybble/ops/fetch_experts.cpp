@@ -17,6 +17,17 @@ MoeOp FetchExpertsOp::cached_layer() const {
   return cached;
 }
 
+bool FetchExpertsOp::streams(int64_t tokens) const {
+  constexpr int64_t kFewestTokens = 512;
+  constexpr int64_t kTokensForEachExpert = 32;  // on average; real routing is far from even
+  return tokens >= kFewestTokens && tokens * layer.top_k >= kTokensForEachExpert * layer.router_experts();
+}
+
+double FetchExpertsOp::expected_misses(int64_t tokens) const {
+  const double cached = static_cast<double>(places) / static_cast<double>(layers * layer.routed_experts());
+  return (layer.expected_experts(tokens) - (layer.shared_expert ? 1 : 0)) * std::max(0.0, 1 - cached);
+}
+
 int64_t FetchExpertsOp::bytes(int64_t tokens) const {
   return 2 * std::llround(layer.expected_experts(tokens)) * layer.bytes_per_expert();
 }

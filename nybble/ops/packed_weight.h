@@ -14,9 +14,21 @@ namespace nybble {
 // plan says so.
 enum class Activations : uint8_t {
   kAsGiven,
-  kFp8,        // by formats/fp8_activations.h: for FP8 weights, and for an MoE layer's MXFP4 experts
-  kNativeFp4,  // by formats/native_activations.h: NVFP4 for NVFP4 weights, and MXFP8 for MXFP4
+  kFp8,            // by formats/fp8_activations.h: for FP8 weights, and for an MoE layer's MXFP4 experts
+  kNativeFp4,      // by formats/native_activations.h: NVFP4 for NVFP4 weights, and MXFP8 for MXFP4
+  kNativeFp4Rows,  // the same, on weights in the plain rows that tcgen05 reads
 };
+
+constexpr bool is_native_fp4(Activations activations) {
+  return activations == Activations::kNativeFp4 || activations == Activations::kNativeFp4Rows;
+}
+
+// Callers ask for kNativeFp4, and get the layout that the device's products read.
+inline Activations as_taken_by(const DeviceDescription& device, Activations activations) {
+  const bool takes_rows =
+      activations == Activations::kNativeFp4 && device.could_have(Feature::kTensorMemoryMma);
+  return takes_rows ? Activations::kNativeFp4Rows : activations;
+}
 
 // FP8 products fold MXFP4 scales into the weights, which must then fit E5M2 exactly. This is the most that a
 // tensor's UE8M0 bytes may differ by.

@@ -48,7 +48,7 @@ void LinearOp::validate_settings() const {
           "linear: a grouped product takes neither a gate nor a norm");
   require(weight.activations != Activations::kFp8 || weight.format == WeightFormat::kFp8,
           "linear: FP8 activations need fp8 weights, and these are ", name_of(weight.format));
-  require(weight.activations != Activations::kNativeFp4 || is_fp4(weight.format),
+  require(!is_native_fp4(weight.activations) || is_fp4(weight.format),
           "linear: native FP4 products need nvfp4 or mxfp4 weights, and these are ", name_of(weight.format));
 }
 
@@ -89,7 +89,7 @@ void MoeOp::validate_settings() const {
   for (const WeightFormat format : {gate_up.format, down.format}) {
     require(!allows_fp8() || format == WeightFormat::kMxfp4 || format == WeightFormat::kFp8,
             "moe: FP8 activations need mxfp4 or fp8 experts, and these are ", name_of(format));
-    require(activations() != Activations::kNativeFp4 || is_fp4(format),
+    require(!is_native_fp4(activations()) || is_fp4(format),
             "moe: native FP4 products need nvfp4 or mxfp4 experts, and these are ", name_of(format));
   }
   require(!allows_fp8() || gate_up.format == down.format,

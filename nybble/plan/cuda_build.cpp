@@ -47,6 +47,8 @@ constexpr auto kFeatureNeeds = std::to_array<FeatureNeeds>({
     {Feature::kBFloat16Mma, 80, false, kOldestToolkit},
     {Feature::kBlockScaledMma, 120, true, 12080},
     {Feature::kDependentLaunch, 90, false, 12030},  // for graphs to capture such launches
+    {Feature::kFp8Mma, 80, false, 12040},  // beside sm_80 code, these kernels alone are also built for sm_89
+    {Feature::kTensorMemoryMma, 100, true, 12080},
     {Feature::kWarpgroupMma, 90, true, kOldestToolkit},
     {Feature::kWideClusters, 90, false, 12010},  // for st.async
 });
@@ -170,11 +172,14 @@ std::set<Feature> features_of_generation(int capability) {
   if (capability >= 80) features.insert(Feature::kBFloat16Mma);
   if (capability >= 90) features.insert(Feature::kDependentLaunch);
   if (capability == 90) features.insert(Feature::kWarpgroupMma);
+  if (capability == 89 || capability / 10 == 12) features.insert(Feature::kFp8Mma);
+  if (capability == 100 || capability == 103 || capability == 110) features.insert(Feature::kTensorMemoryMma);
   if (capability == 120 || capability == 121) features.insert(Feature::kBlockScaledMma);
   return features;
 }
 
-DeviceDescription as_built(DeviceDescription hardware, const std::optional<GpuTarget>& code, int toolkit) {
+DeviceDescription as_built(DeviceDescription hardware, const std::optional<GpuTarget>& code, int toolkit,
+                           bool has_cutlass) {
   require(hardware.compute_capability >= kKnownTargets.front().capability, hardware.name,
           " is older than Turing (sm_75), the first generation that nybble runs on");
   const std::string remedy = how_to_build_for(hardware, toolkit);
@@ -185,6 +190,12 @@ DeviceDescription as_built(DeviceDescription hardware, const std::optional<GpuTa
     if (compiled_in || hardware.features.erase(needs.feature) == 0) continue;
     hardware.withheld.insert(needs.feature);
     hardware.remedy = remedy;
+  }
+  if (!has_cutlass && hardware.could_have(Feature::kTensorMemoryMma)) {
+    hardware.features.erase(Feature::kTensorMemoryMma);
+    hardware.withheld.insert(Feature::kTensorMemoryMma);
+    hardware.remedy = concat(hardware.remedy.empty() ? "build" : remedy + ", and",
+                             " with CUTLASS's headers, from PyPI's nvidia-cutlass");
   }
   hardware.run_on_hardware = hardware.has(Feature::kWarpgroupMma);
   return hardware;

@@ -42,8 +42,9 @@ struct CudaBuild {
 // Those that every GPU of a compute capability has. This is the one place where versions stand for features.
 std::set<Feature> features_of_generation(int capability);
 
-// `hardware` lists all the features that a GPU has. Those that `code` and `toolkit` cannot use move to
-// `withheld`. Refuses if there is no code.
-DeviceDescription as_built(DeviceDescription hardware, const std::optional<GpuTarget>& code, int toolkit);
+// `hardware` lists all the features that a GPU has. Those that the build cannot use move to `withheld`.
+// Refuses if there is no code.
+DeviceDescription as_built(DeviceDescription hardware, const std::optional<GpuTarget>& code, int toolkit,
+                           bool has_cutlass = true);
 
 }  // namespace nybble

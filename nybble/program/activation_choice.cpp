@@ -10,27 +10,28 @@ namespace {
 
 using enum Activations;
 
-// Such a GPU, as sm_120, serves a request for FP8 with its products for MXFP4, and has none for FP8 weights.
-// Where only the build lacks them, this leads to the refusal that has the remedy.
+// Such a GPU serves a request for FP8 with its products for MXFP4. Where only the build lacks them, this
+// leads to the refusal that has the remedy.
 bool has_native_fp4(const DeviceDescription& device) {
-  return device.has(Feature::kBlockScaledMma) || device.withheld.contains(Feature::kBlockScaledMma);
+  return device.could_have(Feature::kBlockScaledMma) || device.could_have(Feature::kTensorMemoryMma);
 }
 
 // What the request means for one weight, before the device has its say.
 Activations for_weight(ActivationRequest request, WeightFormat format, bool of_experts, bool calibrated,
                        const DeviceDescription& device) {
-  const Activations own = is_fp4(format) ? kNativeFp4 : format == WeightFormat::kFp8 ? kFp8 : kAsGiven;
+  const Activations native = as_taken_by(device, kNativeFp4);
+  const Activations own = is_fp4(format) ? native : format == WeightFormat::kFp8 ? kFp8 : kAsGiven;
   switch (request) {
     case ActivationRequest::kAuto:
       return calibrated ? own : kAsGiven;
     case ActivationRequest::kUnchanged:
       return kAsGiven;
     case ActivationRequest::kFp8:
-      if (fp8_activations_for(format, device) == kNativeFp4) return kNativeFp4;
+      if (fp8_activations_for(format, device) == native) return native;
       return own == kFp8 || (format == WeightFormat::kMxfp4 && of_experts) ? kFp8 : kAsGiven;
     case ActivationRequest::kFp4:
       // NVFP4 activations need a global scale from calibration, and MXFP8 ones have none.
-      return own == kNativeFp4 && (calibrated || format == WeightFormat::kMxfp4) ? kNativeFp4 : kAsGiven;
+      return own == native && (calibrated || format == WeightFormat::kMxfp4) ? native : kAsGiven;
   }
   return kAsGiven;
 }
@@ -65,7 +66,7 @@ bool would_quantize(const Op& op, const DeviceDescription& device, const PlanOpt
 }  // namespace
 
 Activations fp8_activations_for(WeightFormat format, const DeviceDescription& device) {
-  return format == WeightFormat::kMxfp4 && has_native_fp4(device) ? kNativeFp4 : kFp8;
+  return format == WeightFormat::kMxfp4 && has_native_fp4(device) ? as_taken_by(device, kNativeFp4) : kFp8;
 }
 
 template <class Op>
@@ -86,8 +87,9 @@ ActivationChoice ActivationChooser::choose_for(const Op& op, WeightFormat format
     return asks_to_quantize(request_) ? pass_over(op, why) : ActivationChoice{kAsGiven, why};
   }
   // FP8 attention must not keep the request from MXFP4 experts, which such a GPU can serve.
-  if (request_ == ActivationRequest::kFp8 && format == WeightFormat::kFp8 && has_native_fp4(device)) {
-    return pass_over(op, "fp8 weights take quantised activations only on Hopper");
+  if (request_ == ActivationRequest::kFp8 && format == WeightFormat::kFp8 && has_native_fp4(device) &&
+      !device.has(Feature::kFp8Mma)) {
+    return pass_over(op, "fp8 weights need " + device.describe_missing(Feature::kFp8Mma));
   }
   const Op quantized = with_activations(op, wanted);
   if (request_ == ActivationRequest::kAuto) {

@@ -16,7 +16,7 @@ enum class ActivationRequest : uint8_t {
   kFp4,        // likewise
 };
 
-// What FP8 activations mean for a quantised format: on sm_120, those of MXFP4's native products.
+// What FP8 activations mean for a quantised format: on Blackwell, those of MXFP4's native products.
 Activations fp8_activations_for(WeightFormat format, const DeviceDescription& device);
 
 // What a layer's checkpoint says of its input.

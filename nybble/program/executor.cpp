@@ -44,6 +44,27 @@ Node carry_node(const Program& program, const DrafterProgram& drafter) {
                                   arguments}};
 }
 
+Calibration calibration_of(const Program& program, const Node& node) {
+  Calibration calibration{.intended = true};
+  for (const WeightId weight : node.uses.weights) {
+    const WeightStack& stack = program[weight].stack;
+    calibration.intended &= stack.calibrated;
+    if (calibration.lacking_tensor.empty()) calibration.lacking_tensor = stack.without_input_scale();
+  }
+  return calibration;
+}
+
+// Nodes are planned on the cache, so it must learn their weights' layouts before that.
+std::unique_ptr<ExpertCache> plan_expert_cache(const Program& program, const DeviceDescription& device,
+                                               const ExecutorOptions& options) {
+  return std::make_unique<ExpertCache>(program, device.backend, options.offload,
+                                       [&](const Node& node, const MoeOp& op) {
+                                         return ActivationChooser(options.activations)
+                                             .choose(op, calibration_of(program, node), device, options.plan)
+                                             .activations;
+                                       });
+}
+
 int64_t source_bytes(const WeightMatrix& matrix) {
   return stored_bytes(matrix.format, matrix.rows * matrix.columns);
 }
@@ -52,6 +73,20 @@ template <class Op>
 void queue_launch(const Operation<Op>& operation, const typename Op::Arguments& arguments, Device& device,
                   const LaunchContext& context) {
   device.queue_launch([&operation, arguments, context] { operation.run(arguments, context); });
+}
+
+// Only the copy goes aside, so that it starts before the layer's own kernels have filled the device.
+void queue_ahead(const Operation<FetchExpertsOp>& fetch, FetchExpertsOp::Arguments arguments, Device& device,
+                 std::byte* workspace) {
+  const LaunchContext context{&device.description(), device.stream(), workspace,
+                              FetchExpertsOp::kMostWorkspaceBytes};
+  arguments.ahead = true;
+  arguments.phase = FetchExpertsOp::Phase::kPlace;
+  queue_launch(fetch, arguments, device, context);
+  arguments.phase = FetchExpertsOp::Phase::kCopy;
+  device.queue_aside([&fetch, arguments, context](void* stream) {
+    fetch.run(arguments, {context.device, stream, context.workspace, context.workspace_bytes});
+  });
 }
 
 void queue_sum(const MatrixView& values, Slice written, Device& device, Communicator& communicator) {
@@ -163,7 +198,7 @@ class Executor::NodePlanner {
     Op op = call.op(target_);
     ActivationChoice choice;
     if constexpr (requires { with_activations(op, choice.activations); }) {
-      choice = chooser_.choose(op, calibration_of(node), *device_, options);
+      choice = chooser_.choose(op, calibration_of(executor_->program_, node), *device_, options);
       op = with_activations(op, choice.activations);
       for (const WeightId weight : node.uses.weights) {
         static_cast<void>(
@@ -189,7 +224,19 @@ class Executor::NodePlanner {
     const auto fetch_arguments = [=](const FetchExpertsOp&, Frame& frame) {
       return cache->arguments(weight, of_layer(op, frame).router);
     };
-    nodes.push_back(planned_node("expert_fetch", node, fetch, fetch, fetch_arguments));
+    PlannedNode& fetching =
+        nodes.emplace_back(planned_node("expert_fetch", node, fetch, fetch, fetch_arguments));
+    const std::optional<WeightId> next = cache->next_after(weight);
+    const auto next_fetch = next ? operation(cache->op(*next, op), options) : nullptr;
+    // One node forks and joins, so that a probe cannot leave out either.
+    fetching.launch = [=, own = fetching.launch](StepFrame& frame, const LaunchObserver& observer) {
+      const Memory& memory = frame.memory();
+      memory.weights.device().rejoin();
+      own(frame, observer);
+      if (!next || !next_fetch->op().streams(frame.step().tokens)) return;
+      queue_ahead(*next_fetch, cache->arguments(*next, of_layer(op, frame).router), memory.weights.device(),
+                  memory.aside_workspace);
+    };
 
     const auto resident = operation(op, options);
     const auto cached = std::make_shared<const Operation<MoeOp>>(fetch->op().cached_layer(), *resident,
@@ -240,16 +287,6 @@ class Executor::NodePlanner {
     return {node.role, node.filter, node.uses, op.get(), launch, tokens, microseconds};
   }
 
-  [[nodiscard]] Calibration calibration_of(const Node& node) const {
-    Calibration calibration{.intended = true};
-    for (const WeightId weight : node.uses.weights) {
-      const WeightStack& stack = executor_->program_[weight].stack;
-      calibration.intended &= stack.calibrated;
-      if (calibration.lacking_tensor.empty()) calibration.lacking_tensor = stack.without_input_scale();
-    }
-    return calibration;
-  }
-
   Executor* executor_;
   const DeviceDescription* device_;
   Target target_;
@@ -263,7 +300,7 @@ Executor::Executor(Program program, const DeviceDescription& device, const Execu
       options_(options),
       device_(device),
       buffers_(program_, {device.activation_dtype(), options.plan.max_tokens, options.max_logit_rows}),
-      expert_cache_(std::make_unique<ExpertCache>(program_, device.backend, options.offload)),
+      expert_cache_(plan_expert_cache(program_, device, options)),
       plan_{.kv_format = options.kv_format,
             .step_tokens = options.plan.max_tokens,
             .offload = expert_cache_->plan()},
@@ -287,11 +324,13 @@ Executor::Executor(Program program, const DeviceDescription& device, const Execu
   plan_.weight_bytes += expert_cache_->device_bytes();
   for (const WeightId weight : program_.used_weights()) {
     if (!expert_cache_->holds(weight))
-      plan_.weight_bytes += program_[weight].stack.arena_bytes(device.backend);
+      plan_.weight_bytes +=
+          program_[weight].stack.arena_bytes(device.backend, activations_[static_cast<size_t>(weight)]);
   }
   for (const std::vector<float>& values : program_.vectors)
     plan_.weight_bytes += Arena::stored_footprint<float>(values);
   plan_.activation_bytes = buffers_.bytes() + Arena::footprint(plan_.workspace_bytes());
+  if (plan_.offload.layers > 0) plan_.activation_bytes += FetchExpertsOp::kMostWorkspaceBytes;
 }
 
 void Executor::plan_drafter(NodePlanner& planner) {
@@ -317,6 +356,8 @@ void Executor::load(Device& device, Communicator* communicator, const StateCapac
   memory.values = memory.activations.take(buffers_.bytes());
   memory.context = {&device.description(), device.stream(), memory.activations.take(plan_.workspace_bytes()),
                     plan_.workspace_bytes()};
+  if (plan_.offload.layers > 0)
+    memory.aside_workspace = memory.activations.take(FetchExpertsOp::kMostWorkspaceBytes);
   for (const std::vector<float>& values : std::exchange(program_.vectors, {}))
     memory.vectors.push_back(memory.weights.store<float>(values));
   if (has_drafter()) memory.draft_ids = memory.weights.store<int32_t>(drafter().token_ids);

@@ -100,6 +100,7 @@ class Executor {
     Communicator* communicator = nullptr;
     std::byte* values = nullptr;
     LaunchContext context = {};
+    std::byte* aside_workspace = nullptr;    // for experts that are fetched ahead
     std::vector<PackedWeight> packed = {};   // by WeightId
     std::vector<const float*> vectors = {};  // by VectorId
     const int32_t* draft_ids = nullptr;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "nybble/backends/backends.h"
+#include "nybble/layers/with_activations.h"
 
 namespace nybble {
 namespace {
@@ -27,8 +28,8 @@ int64_t ExpertCache::Projection::arena_bytes(int64_t experts) const {
          Arena::footprint(experts * bias_bytes);
 }
 
-ExpertCache::Sizes ExpertCache::Sizes::of(const Program& program, const Node& node, Backend backend) {
-  const MoeOp op = node.as<MoeOp>()->op({program.weights});
+ExpertCache::Sizes ExpertCache::Sizes::of(const Program& program, const Node& node, const MoeOp& op,
+                                          Backend backend) {
   Sizes sizes{.routed_experts = op.routed_experts(),
               .shared_experts = op.experts() - op.routed_experts(),
               .router_experts = op.router_experts()};
@@ -52,11 +53,13 @@ int64_t ExpertCache::Sizes::arena_bytes(int64_t places) const {
          projections[1].arena_bytes(places + shared_experts);
 }
 
-ExpertCache::ExpertCache(const Program& program, Backend backend, ExpertOffload offload) {
+ExpertCache::ExpertCache(const Program& program, Backend backend, ExpertOffload offload,
+                         const ActivationsOf& activations_of) {
   if (offload.layers == 0) return;
   for (auto node = program.body.rbegin(); node != program.body.rend(); ++node) {
     if (node->as<MoeOp>() == nullptr) continue;
-    const Sizes sizes = Sizes::of(program, *node, backend);
+    const MoeOp op = node->as<MoeOp>()->op({program.weights});
+    const Sizes sizes = Sizes::of(program, *node, with_activations(op, activations_of(*node, op)), backend);
     if (plan_.possible_layers == 0) sizes_ = sizes;
     if (sizes == sizes_ && ++plan_.possible_layers <= offload.layers)
       layers_.insert(layers_.begin(), {.weights = {node->uses.weights[0], node->uses.weights[1]}});
@@ -97,7 +100,13 @@ int64_t ExpertCache::device_bytes() const {
 }
 
 FetchExpertsOp ExpertCache::op(WeightId weight, const MoeOp& resident) const {
-  return {resident, pools_[layers_[layer_of_.at(weight)].pool].places};
+  const Pool& pool = pools_[layers_[layer_of_.at(weight)].pool];
+  return {resident, pool.places, pool.layers};
+}
+
+std::optional<WeightId> ExpertCache::next_after(WeightId weight) const {
+  const size_t next = layer_of_.at(weight) + 1;
+  return next < layers_.size() ? std::optional(layers_[next].weights.front()) : std::nullopt;
 }
 
 std::map<WeightId, PackedWeight> ExpertCache::load(Device& device, const Packer& pack) {

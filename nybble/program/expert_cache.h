@@ -12,9 +12,13 @@ namespace nybble {
 
 class ExpertCache {
  public:
+  // What a layer's weights will be packed for.
+  using ActivationsOf = std::function<Activations(const Node&, const MoeOp&)>;
+
   // Only plans. It takes the last of the body's MoE layers, since DeepSeek-V4's first ones route by a hash,
   // which a cache cannot foresee. Both counts are cut to what the program has.
-  ExpertCache(const Program& program, Backend backend, ExpertOffload offload);
+  ExpertCache(const Program& program, Backend backend, ExpertOffload offload,
+              const ActivationsOf& activations_of);
 
   [[nodiscard]] const OffloadPlan& plan() const { return plan_; }
   // Whether it is the gate and up, or the down weight of an offloaded layer.
@@ -23,6 +27,8 @@ class ExpertCache {
   [[nodiscard]] int64_t device_bytes() const;
   // For the layer of `weight`, which would be `resident` if it were not offloaded.
   [[nodiscard]] FetchExpertsOp op(WeightId weight, const MoeOp& resident) const;
+  // A weight of the offloaded layer after that of `weight`.
+  [[nodiscard]] std::optional<WeightId> next_after(WeightId weight) const;
 
   // Has `pack` pack one layer at a time on the device, and moves it to the host. Gives each weight as its
   // cache holds it. Call it while device_bytes() are still free.
@@ -49,7 +55,7 @@ class ExpertCache {
     int64_t shared_experts = 0;
     int64_t router_experts = 0;
 
-    static Sizes of(const Program& program, const Node& node, Backend backend);
+    static Sizes of(const Program& program, const Node& node, const MoeOp& op, Backend backend);
     bool operator==(const Sizes&) const = default;
     [[nodiscard]] int64_t record_bytes() const;
     [[nodiscard]] int64_t arena_bytes(int64_t places) const;

@@ -11,6 +11,8 @@ constexpr auto kWeightFormats = std::to_array({kNvfp4, kMxfp4, kFp8, kBFloat16})
 constexpr auto kBlockFormats = std::to_array({BlockFormat::kNvfp4, BlockFormat::kMxfp4, BlockFormat::kMxfp8});
 constexpr auto kDTypes = std::to_array({DType::kBFloat16, DType::kFloat16, DType::kFloat32});
 
+std::vector<Activations> native_layouts() { return {Activations::kNativeFp4, Activations::kNativeFp4Rows}; }
+
 MoeOp moe(WeightFormat format, Activations activations = Activations::kAsGiven) {
   constexpr int64_t kExperts = 8;
   constexpr int64_t kHidden = 416;
@@ -55,10 +57,11 @@ std::vector<Problem<LinearOp>> problems() {
     all.push_back({{.weight = {format, 1, 512, 96}, .groups = 2}});
     if (is_fp4(format)) all.push_back({plain, true});
     if (!is_quantized(format)) continue;
-    const Activations own = is_fp4(format) ? Activations::kNativeFp4 : Activations::kFp8;
-    all.push_back({{{format, 1, 200, 1056, false, own}}});
-    all.push_back({{{format, 1, 400, 416, true, own}}});
-    all.push_back({{.weight = {format, 1, 512, 96, false, own}, .groups = 2}});
+    for (const Activations own : is_fp4(format) ? native_layouts() : std::vector{Activations::kFp8}) {
+      all.push_back({{{format, 1, 200, 1056, false, own}}});
+      all.push_back({{{format, 1, 400, 416, true, own}}});
+      all.push_back({{.weight = {format, 1, 512, 96, false, own}, .groups = 2}});
+    }
   }
   return all;
 }
@@ -121,7 +124,9 @@ std::vector<Problem<MoeOp>> problems() {
     if (is_fp4(format)) all.push_back({moe(format), true});
   }
   for (const WeightFormat format : {kMxfp4, kFp8}) all.push_back({moe(format, Activations::kFp8)});
-  for (const WeightFormat format : {kMxfp4, kNvfp4}) all.push_back({moe(format, Activations::kNativeFp4)});
+  for (const WeightFormat format : {kMxfp4, kNvfp4}) {
+    for (const Activations layout : native_layouts()) all.push_back({moe(format, layout)});
+  }
   return all;
 }
 
@@ -129,7 +134,7 @@ template <>
 std::vector<Problem<FetchExpertsOp>> problems() {
   MoeOp hashed = moe(kMxfp4);
   hashed.shared_expert = hashed.routes_by_token = true;
-  return {{{moe(kNvfp4), 11}}, {{hashed, 7}}};
+  return {{{moe(kNvfp4), 11}}, {{hashed, 7}}, {{moe(kNvfp4), 9, 2}}};
 }
 
 template <>

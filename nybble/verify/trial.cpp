@@ -88,7 +88,8 @@ void* Trial::random_cache(KvFormat format, HeadShape heads, int64_t pages, float
 
 PackedWeight Trial::weight(const WeightShape& shape, bool bias) {
   const WeightStack stack = generated_stack(shape, bias, ++seeds_);
-  const int64_t bytes = std::max<int64_t>(stack.arena_bytes(device_->description().backend), 1);
+  const int64_t bytes =
+      std::max<int64_t>(stack.arena_bytes(device_->description().backend, shape.activations), 1);
   return stack.pack(weights_.emplace_back(*device_, bytes, kPurpose), {}, shape.activations);
 }
 

@@ -213,6 +213,7 @@ MoeOp::Arguments arguments(const MoeOp& op, Trial& trial) {
 }
 
 // The cache starts full, of this layer's experts and another's, some of which were used at the same time.
+// A problem of several layers fetches ahead.
 FetchExpertsOp::Arguments arguments(const FetchExpertsOp& op, Trial& trial) {
   constexpr int64_t kFirstName = 100;
   std::vector<CachedExpert> contents(op.places);
@@ -223,7 +224,8 @@ FetchExpertsOp::Arguments arguments(const FetchExpertsOp& op, Trial& trial) {
                                 .share = op.layer.top_k,
                                 .contents = trial.store(contents),
                                 .traffic = trial.store(std::vector{ExpertTraffic{.calls = 9}}),
-                                .expert_map = trial.output_integers<int32_t>(op.layer.router_experts())};
+                                .expert_map = trial.output_integers<int32_t>(op.layer.router_experts()),
+                                .ahead = op.layers > 1};
   for (size_t part = 0; const int64_t bytes : {5008, 64, 0, 2512, 0, 48}) {
     uint8_t* places = trial.output_integers<uint8_t>(op.cached_layer().experts() * bytes + 1);
     all.parts[part++] = {reinterpret_cast<std::byte*>(places), bytes};

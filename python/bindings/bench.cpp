@@ -58,6 +58,15 @@ nb::dict to_dict(const bench::RoutingHealth& routing) {
   return result;
 }
 
+nb::dict to_dict(const bench::OffloadTiming& timing) {
+  nb::dict result;
+  result["hit_rate"] = timing.hit_rate;
+  result["missed_bytes_per_step"] = timing.missed_bytes_per_step;
+  result["link_bytes_per_second"] = timing.link_bytes_per_second;
+  result["miss_bytes_per_second"] = timing.miss_bytes_per_second;
+  return result;
+}
+
 nb::dict to_dict(const bench::DraftingTiming& timing) {
   nb::dict result;
   result["adaptive"] = timing.adaptive;
@@ -99,8 +108,9 @@ Typed<"nybble._reports.MoeBenchmark"> bench_moe(const Typed<"nybble._reports.Moe
   return result;
 }
 
-nb::object to_object(const std::optional<bench::RoutingHealth>& routing) {
-  return routing ? nb::object(to_dict(*routing)) : nb::object(nb::none());
+template <class Report>
+nb::object to_object(const std::optional<Report>& report) {
+  return report ? nb::object(to_dict(*report)) : nb::object(nb::none());
 }
 
 Typed<"nybble._reports.RoutingReport | None"> measure_routing(Engine& engine, Integer streams,
@@ -160,6 +170,7 @@ Typed<"nybble._reports.DecodeBenchmark"> bench_decode(const Model& model, const 
   result["weight_bytes"] = measured.weight_bytes;
   result["checkpoint_bytes"] = measured.checkpoint_bytes;
   result["routing"] = to_object(measured.routing);
+  result["offload"] = to_object(measured.offload);
   result["warnings"] = to_texts(measured.warnings);
   result["profile"] = to_list(measured.profile, measured.limits);
   nb::list verify_steps;

@@ -6,7 +6,6 @@ import os
 import re
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -136,7 +135,7 @@ class Checkpoint(Configs):
         except Error as error:
             # If it would fit an idle device, the fault is another program's.
             if str(error).startswith(_DOES_NOT_FIT) and not (plan := self.plan(options))["fits"]:
-                raise self._with_enough_gpus(str(error), plan, options) from None
+                raise self._with_remedies(str(error), plan, options) from None
             raise
 
     def fetch_weights(self) -> None:
@@ -153,7 +152,7 @@ class Checkpoint(Configs):
             **self.drafter_options,
         )
 
-    def _download_weights(self, repository: "Repository", options: _core.EngineOptions) -> None:
+    def _download_weights(self, repository: "Repository", options: _options.EngineOptions) -> None:
         missing = [name for name in self._weight_files(repository) if not (repository.folder / name).exists()]
         if missing:
             self._check_memory(options)
@@ -170,22 +169,27 @@ class Checkpoint(Configs):
             raise Error(f"{index} has no weight_map from tensor names to file names")
         return sorted(set(shards.values()))
 
-    def _check_memory(self, options: _core.EngineOptions) -> None:
+    def _check_memory(self, options: _options.EngineOptions) -> None:
         """Refuses what can never fit. The engine makes the exact check, against free memory."""
         plan = self.plan(options)
         if not plan["fits"]:
-            raise self._with_enough_gpus(str(plan["memory_note"]), plan, options)
+            raise self._with_remedies(str(plan["memory_note"]), plan, options)
 
-    def _with_enough_gpus(self, refusal: str, plan: _reports.Plan, options: _core.EngineOptions) -> Error:
+    def _with_remedies(self, refusal: str, plan: _reports.Plan, options: _options.EngineOptions) -> Error:
         if plan["device"]["backend"] != "cuda":
             return Error(refusal)
-        for ranks in (ranks for ranks in USUAL_RANKS if ranks > self.model.ranks):
-            with suppress(Error):  # The model cannot be split so.
-                if self.plan(options, tensor_parallel_size=ranks)["fits"]:
-                    return Error(
-                        f"{refusal}; it would fit {ranks} such GPUs, with tensor_parallel_size {ranks}"
-                    )
+        if self._fits(options.changed(offload_experts=True)):
+            refusal += "; offload_experts would run it, more slowly, from host memory"
+        for ranks in USUAL_RANKS:
+            if ranks > self.model.ranks and self._fits(options, tensor_parallel_size=ranks):
+                return Error(f"{refusal}; it would fit {ranks} such GPUs, with tensor_parallel_size {ranks}")
         return Error(refusal)
+
+    def _fits(self, options: _core.EngineOptions, **changes: Any) -> bool:
+        try:
+            return bool(self.plan(options, **changes)["fits"])
+        except Error:  # The model cannot be split so, or has no experts, or the host is too small.
+            return False
 
 
 def _is_hub_id(name: str) -> bool:

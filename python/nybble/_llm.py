@@ -48,13 +48,13 @@ class LLM:
             follow `quantize`, but take "fp8" beside FP4 experts.
         quantize_head: The same as `quantize`, for the output head.
         activations: "bf16" insists on what a GPU uses by default. "fp8" lets MXFP4 MoE layers round
-            activations to FP8, on a Hopper GPU.
+            activations to FP8, on a GPU that multiplies them.
         fuse: False runs q, k and v, and a dense MLP's activation, as separate operations.
         load_format: "auto", or "dummy" to generate weights from the config alone.
         tensor_parallel_size: How many GPUs to split the model among. Each but the first gets a process,
             which ends with the `LLM`.
         enable_expert_parallel: Give each of them whole experts, instead of a part of every one.
-        offload_experts: Keep the experts that do not fit in host memory. No GPU has a kernel for this yet.
+        offload_experts: Keep the experts that do not fit in host memory.
         expert_cache_size: Offload every layer, and cache this many experts instead of as many as fit.
         max_model_len: The most tokens of a prompt and its output together.
         max_num_batched_tokens: The most tokens in one step.

@@ -26,6 +26,9 @@ class EngineOptions(_core.EngineOptions):
         self._values = values
         self.device: str = values.get("device", "auto")
 
+    def changed(self, **values: Any) -> "EngineOptions":
+        return EngineOptions(**self._values | values)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(EngineOptions, **self._values), ()
 

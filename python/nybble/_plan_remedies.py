@@ -28,7 +28,7 @@ class Remedy:
 
 
 def remedies(planner: Planner, plan: Plan, wanted: int) -> list[Remedy]:
-    """Options, then more of the same GPU, and then other GPUs. Some may fall short of `wanted` tokens."""
+    """Options, then offloading, then more of the same GPU, and then other GPUs. Some may fall short."""
     found = []
     longest = _longest(planner, {})
     if planner.options.get("max_model_len") and (length := min(longest, wanted)):
@@ -37,6 +37,9 @@ def remedies(planner: Planner, plan: Plan, wanted: int) -> list[Remedy]:
         return found
     found += _savings(planner, longest, wanted)
     if plan["device"]["backend"] == "cuda":
+        offloading = {"offload_experts": True}
+        if longest == 0 and (length := _longest(planner, offloading)):  # It is too slow to buy context.
+            found.append(Remedy(offloading, length))
         found += _more_gpus(planner, plan, longest, wanted)
         found += itertools.islice(_larger_gpus(planner, plan, longest, wanted), _MOST_GPUS)
     return found

@@ -202,6 +202,15 @@ class MoeBenchmark(TypedDict):
     timings: list[MoeTiming]  # by token count, then by kernel
 
 
+class OffloadTiming(TypedDict):
+    """Of decoding with experts in host memory."""
+
+    hit_rate: float
+    missed_bytes_per_step: float
+    link_bytes_per_second: float  # of one large copy
+    miss_bytes_per_second: float | None  # None for several streams, or if misses take too little of a step
+
+
 class RoutingReport(TypedDict):
     """Mean distinct experts that a layer touches, each beside what uniform routing gives."""
 
@@ -254,6 +263,7 @@ class DecodeBenchmark(TypedDict):
     checkpoint_bytes: int
     warnings: list[str]  # the engine's
     routing: RoutingReport | None  # None for a dense model
+    offload: OffloadTiming | None
     profile: list[RoleProfile]  # empty unless it was asked for
     verify_steps: list[VerifyStepTiming]
     drafting: list[DraftingTiming]  # with a drafter, which the figures above leave idle

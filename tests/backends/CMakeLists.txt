@@ -12,3 +12,7 @@ nybble_test(backends
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_sources(test_backends PRIVATE avx512_test.cpp)
 endif()
+if(TARGET nybble_cutlass)
+  nybble_test(cutlass SOURCES cutlass_test.cu USES backends cutlass)
+  set_target_properties(test_cutlass PROPERTIES CUDA_ARCHITECTURES 80-virtual)  # it has no kernels
+endif()

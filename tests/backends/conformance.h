@@ -72,10 +72,11 @@ class KernelTest : public testing::TestWithParam<Target<Op>> {
   }
 
   // For SetUp(). It passes on the host's back ends.
-  void skip_on_gpu_without(Feature feature) {
-    if (this->IsSkipped() || backend() != Backend::kCuda || target().device().description().has(feature))
-      return;
-    GTEST_SKIP() << "these cases need " << name_of(feature)
+  void skip_on_gpu_without(Feature one, Feature other) {
+    if (this->IsSkipped() || backend() != Backend::kCuda) return;
+    const DeviceDescription& gpu = target().device().description();
+    if (gpu.has(one) || gpu.has(other)) return;
+    GTEST_SKIP() << "these cases need " << name_of(one) << " or " << name_of(other)
                  << "; NYBBLE_TEST_AS may stand in for a GPU with them";
   }
 

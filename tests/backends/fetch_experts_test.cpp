@@ -33,16 +33,29 @@ class Cache {
     for (size_t token = 0; token < experts.size(); ++token) logits[token * kExperts + experts[token]] = 1;
     arguments_.router = {
         MatrixView::dense(arena_.store<float>(logits), DType::kFloat32, std::ssize(experts), kExperts)};
+    const int64_t misses = fetch(layer, false);
+    expect_mapped(layer, experts);
+    return misses;
+  }
+
+  // After a use(), whose router it keeps.
+  int64_t fetch(int64_t layer, bool ahead) {
     arguments_.first_name = 1 + layer * kExperts;
     arguments_.records = records_.get() + layer * kExperts * kBytes;
+    arguments_.ahead = ahead;
     const int64_t earlier_misses = read(arguments_.traffic).misses;
     op_.validate(arguments_, device_->description());
-    kernel_->launch(op_, arguments_, {&device_->description(), device_->stream()});
+    kernel_->launch(
+        op_, arguments_,
+        {&device_->description(), device_->stream(), workspace_, FetchExpertsOp::kMostWorkspaceBytes});
+    return read(arguments_.traffic).misses - earlier_misses;
+  }
+
+  void expect_mapped(int64_t layer, const std::vector<int32_t>& experts) {
     for (const int32_t expert : experts) {
       const int32_t place = read(arguments_.expert_map + expert);
       EXPECT_EQ(read(arguments_.parts[0].places + (place + 1) * kBytes - 1), std::byte(layer * 10 + expert));
     }
-    return read(arguments_.traffic).misses - earlier_misses;
   }
 
  private:
@@ -60,6 +73,7 @@ class Cache {
   const Kernel<FetchExpertsOp>* kernel_;
   Device* device_;
   Arena arena_;
+  std::byte* workspace_ = arena_.take(FetchExpertsOp::kMostWorkspaceBytes);
   Buffer records_;
   FetchExpertsOp op_;
   FetchExpertsOp::Arguments arguments_;
@@ -97,6 +111,19 @@ TEST_P(Fetch, StepsThatUseEveryExpertStillHit) {
     for (const int64_t layer : {0, 1, 2}) misses.back() += cache.use(layer, {0, 1, 2, 3});
   }
   EXPECT_THAT(misses, ElementsAre(12, 8, 8));
+}
+
+TEST_P(Fetch, ACallAheadTakesOnlyPlacesThatTheLayerBeforeDoesNotHold) {
+  for (const int64_t places : {4, 6, 8, 9}) {
+    Cache cache(target(), places, 1);
+    const int64_t room = std::min<int64_t>(places - 4, 4);
+    cache.use(0, {0, 1, 2, 3});
+    for (const int64_t layer : {1, 2}) {
+      EXPECT_EQ(cache.fetch(layer, true), room) << places;
+      cache.expect_mapped(layer - 1, {0, 1, 2, 3});
+      EXPECT_EQ(cache.use(layer, {0, 1, 2, 3}), 4 - room) << places;
+    }
+  }
 }
 
 NYBBLE_TEST_EVERY_KERNEL(Fetch, FetchExpertsOp);

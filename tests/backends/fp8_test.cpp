@@ -38,7 +38,7 @@ class MoeFp8 : public MoeTest {
  protected:
   void SetUp() override {
     MoeTest::SetUp();
-    skip_on_gpu_without(Feature::kWarpgroupMma);
+    skip_on_gpu_without(Feature::kWarpgroupMma, Feature::kFp8Mma);
   }
 
   void check(const MoeProblem& problem, const std::vector<int64_t>& token_counts,
@@ -175,7 +175,7 @@ class LinearFp8 : public LinearTest {
  protected:
   void SetUp() override {
     LinearTest::SetUp();
-    skip_on_gpu_without(Feature::kWarpgroupMma);
+    skip_on_gpu_without(Feature::kWarpgroupMma, Feature::kFp8Mma);
   }
 };
 

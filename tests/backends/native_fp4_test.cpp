@@ -1,5 +1,5 @@
 // Layers packed for native FP4. A kernel that quantises is held against the reference that quantises alike,
-// and any other against the exact one. Hopper runs these on the instruction's twin, as an rtx-5090.
+// and any other against the exact one. Hopper runs these on twins of the products, as an rtx-5090 or a b200.
 #include <cmath>
 
 #include "tests/backends/scale_sweep.h"
@@ -9,14 +9,17 @@ namespace {
 
 using enum WeightFormat;
 
-constexpr Activations kNative = Activations::kNativeFp4;
+Activations native() {
+  if (why_unavailable(Backend::kCuda)) return Activations::kNativeFp4;
+  return as_taken_by(shared_device(Backend::kCuda).description(), Activations::kNativeFp4);
+}
 
 template <class Base>
 class Native : public Base {
  protected:
   void SetUp() override {
     Base::SetUp();
-    this->skip_on_gpu_without(Feature::kBlockScaledMma);
+    this->skip_on_gpu_without(Feature::kBlockScaledMma, Feature::kTensorMemoryMma);
   }
 };
 
@@ -27,10 +30,10 @@ TestWeights calibrated(TestWeights weights) {
   return weights;
 }
 
-LinearProblem native_linear(TestWeights weights) { return {calibrated(std::move(weights)), {}, kNative}; }
+LinearProblem native_linear(TestWeights weights) { return {calibrated(std::move(weights)), {}, native()}; }
 
 MoeProblem native_moe(const MoeSize& size, WeightFormat format) {
-  MoeProblem problem = random_moe(size, format).with(kNative);
+  MoeProblem problem = random_moe(size, format).with(native());
   problem.gate_up = calibrated(problem.gate_up);
   problem.down = calibrated(problem.down);
   return problem;
@@ -81,7 +84,7 @@ TEST_P(LinearNativeByHand, EveryScaleByteIsExact) {
   constexpr int64_t kRows = 32;
   for (const Sweep& sweep :
        {Sweep{kNvfp4, 0, 126, 0.75F}, Sweep{kNvfp4, 128, 254, 0.75F}, Sweep{kMxfp4, 20, 230, 0.75F}}) {
-    LinearProblem problem{{}, {}, kNative};
+    LinearProblem problem{{}, {}, native()};
     problem.weights.add(sweep.matrix(kRows));
     problem.weights.stack.matrices.front().input_scale = 0.5F;
     if (!admits(problem.op(), sweep.blocks())) continue;
@@ -93,7 +96,7 @@ TEST_P(LinearNativeByHand, EveryScaleByteIsExact) {
 
 TEST_P(LinearNativeByHand, RoundsTheInputInBlocks) {
   for (const WeightFormat format : kFp4Formats) {
-    LinearProblem problem{{}, {}, kNative};
+    LinearProblem problem{{}, {}, native()};
     problem.weights.add(diagonal_matrix(format, 64, 1));
     problem.weights.stack.matrices.front().input_scale = 0.25F;
     if (!admits(problem.op(), 1)) continue;
@@ -145,6 +148,20 @@ TEST_P(MoeNative, EmptySlotsAnExpertMapAndASharedExpert) {
   problem.settings.expert_map = {-1, 3, 0, -1, 1, -1, 2, -1};
   problem.settings.shared_expert = true;
   expect_agreement(problem, {1, 130}, {.replays = 5});
+}
+
+// Experts' scales start on multiples of 128 rows, which their codes do not.
+TEST_P(MoeNative, CrowdedExpertsBesideEmptyOnes) {
+  for (const WeightFormat format : kFp4Formats) {
+    const MoeProblem problem = native_moe({6, 2, 96, 160}, format);
+    MoeInputs inputs = MoeInputs::chosen(problem.op(), 150);
+    inputs.logits = random_matrix(150, 2, 1);
+    for (size_t index = 0; index < inputs.expert_ids.size(); ++index)
+      inputs.expert_ids[index] = index % 2 == 0 ? 1 : index < 20 ? 3 : 5;
+    expect_agreement_on(problem, inputs, {150});
+    std::ranges::fill(inputs.expert_ids, -1);
+    expect_agreement_on(problem, inputs, {150});
+  }
 }
 
 TEST_P(MoeNative, ARowWithNanIsNanAndHarmsNoOther) {

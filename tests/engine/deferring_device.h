@@ -1,6 +1,8 @@
 #pragma once
 
 #include <deque>
+#include <utility>
+#include <vector>
 
 #include "nybble/backends/backends.h"
 
@@ -28,6 +30,13 @@ class DeferringDevice final : public Device {
   void queue_launch(const std::function<void()>& launch) override {
     if (!stand_in) queue_.push_back(launch);
   }
+  void queue_aside(const std::function<void(void* stream)>& launch) override {
+    ++launches_aside;
+    aside_.push_back(launch);
+  }
+  void rejoin() override {
+    for (const auto& launch : std::exchange(aside_, {})) queue_launch([launch] { launch(nullptr); });
+  }
 
   void pack(const WeightMatrix& source, const PackedWeight& target, int64_t expert,
             int64_t first_row) override {
@@ -45,6 +54,7 @@ class DeferringDevice final : public Device {
   int64_t graphs = 0;
   std::optional<int64_t> free_bytes;  // in place of the host's
   int64_t allocations = 0;
+  int64_t launches_aside = 0;
   int64_t copies = 0;
   int64_t copied_bytes = 0;
   int64_t idle_waits = 0;  // for a fence that nothing was queued after
@@ -57,6 +67,7 @@ class DeferringDevice final : public Device {
 
   std::unique_ptr<Device> inner_ = open_device("reference");
   Queue queue_;
+  std::vector<std::function<void(void*)>> aside_;
   int64_t finished_ = 0;
   bool is_capturing_ = false;
 };

@@ -62,6 +62,33 @@ TEST(OffloadedExperts, MissOnlyOnceIfAllAreCached) {
   EXPECT_EQ(engine.expert_traffic().misses, first.misses);
 }
 
+// The reference device fetches ahead as early as a GPU might, and the deferring one as late.
+TEST(OffloadedExperts, AreFetchedAheadInALongPrompt) {
+  const TinyShape shape{.max_positions = 1024, .layers = 4};
+  const EngineOptions options{.device = "reference", .max_num_batched_tokens = 512};
+  const std::vector<int64_t> prompt = random_prompt(512, 1);
+  const auto expected = Engine(tiny_model(shape), options).logits(prompt);
+  for (const int64_t cache_size : {12, 16}) {
+    Engine early(tiny_model(shape), offloading(options, cache_size));
+    EXPECT_EQ(early.logits(prompt), expected);
+    auto device = std::make_unique<DeferringDevice>();
+    const DeferringDevice& deferring = *device;
+    Engine late(std::move(device), tiny_model(shape), offloading(options, cache_size));
+    EXPECT_EQ(late.logits(prompt), expected);
+    EXPECT_EQ(deferring.launches_aside, late.plan().program.offload.layers - 1);
+  }
+}
+
+TEST(OffloadedExperts, AreSizedInTheLayoutThatTheirActivationsAskFor) {
+  const Model model = open_model("gpt-oss-20b", {.generate_weights = true});
+  const auto expert_bytes = [&](const std::string& activations) {
+    EngineOptions options = offloading({.device = "b200"}, 64);
+    options.activations = activations;
+    return static_cast<double>(plan_model(model, options, {}).program.offload.expert_bytes);
+  };
+  EXPECT_NEAR(expert_bytes("fp4") / expert_bytes("bf16"), 2944.0 / 2880, 0.001);
+}
+
 TEST(OffloadedExperts, LeaveTheDeviceAllButTheirCache) {
   const Model model = tiny_model({.layers = 5});
   const PlanReport resident = plan_model(model, {.device = "reference"}, {});
@@ -122,8 +149,6 @@ TEST(OffloadedExperts, AreRefusedByName) {
   EXPECT_THAT(plan({.expert_cache_size = 8}), refuses_with("expert_cache_size needs offload_experts"));
   EXPECT_THAT(plan({.device = "reference", .offload_experts = true}, {.has_experts = false}),
               refuses_with("needs a model with experts"));
-  EXPECT_THAT(plan({.device = "h100", .offload_experts = true}),
-              refuses_with("offload_experts is not supported on NVIDIA H100 80GB HBM3: the cuda back end"));
 }
 
 // Ten layers of 100 experts, of one byte each.
@@ -146,7 +171,8 @@ TEST(Placement, FixesMoreLayersOnTheDeviceIfTheHostIsSmall) {
 
 TEST(Placement, SplitsALargeCacheIntoOnesThatAGpusKernelsTake) {
   const Model model = open_model("deepseek-v4-flash", {.generate_weights = true});
-  const ExpertCache cache(model.program, Backend::kCuda, {.layers = 35, .cached_experts = 2800});
+  const ExpertCache cache(model.program, Backend::kCuda, {.layers = 35, .cached_experts = 2800},
+                          [](const Node&, const MoeOp&) { return Activations::kAsGiven; });
   EXPECT_NEAR(cache.plan().cached_experts, 2800, 3);
   EXPECT_NEAR(cache.plan().host_bytes(), 111.6 * kGibibyte, 0.1 * kGibibyte);
   int64_t layers = 0;

@@ -147,7 +147,43 @@ TEST(GpuPlan, NativeFp4TakesManyTokensAndLeavesOneInBFloat16) {
     EXPECT_EQ(choice(qkv, device, 2048), "cuda_linear_native_64");
     expect_sound_plan(qkv, describe_device(device));
   }
-  EXPECT_THAT([&] { choice(qkv, "b200", 1); }, ThrowsMessage<Error>(HasSubstr("B200 lacks")));
+  EXPECT_THAT([&] { choice(qkv, "h100", 1); }, ThrowsMessage<Error>(HasSubstr("H100 80GB HBM3 lacks")));
+}
+
+TEST(GpuPlan, Tcgen05TakesManyTokensAndOtherKernelsReadItsLayout) {
+  for (const std::string_view name : {"b200", "gb300", "thor"}) {
+    DeviceDescription device = describe_device(name);
+    const Activations native = as_taken_by(device, Activations::kNativeFp4);
+    const LinearOp qkv = with_activations(LinearOp{{WeightFormat::kNvfp4, 1, 5120, 2048}}, native);
+    EXPECT_EQ(choice(qkv, name, 1), "cuda_linear_strip_1");
+    EXPECT_EQ(choice(qkv, name, 2048), "cuda_linear_tcgen05") << name;
+    expect_sound_plan(qkv, device);
+    for (const MoeOp& weights : {kQwen, kGptOss}) {
+      const MoeOp op = with_activations(weights, native);
+      EXPECT_EQ(choice(op, name, 1), "cuda_moe_direct");
+      // Thor's memory is so slow that narrow experts lose more to their float32 sums than they gain.
+      EXPECT_EQ(choice(op, name, 2048),
+                name == "thor" && weights == kQwen ? "cuda_moe_grouped_64" : "cuda_moe_tcgen05")
+          << name;
+      expect_sound_plan(op, device);
+    }
+    device.failed_kernels.emplace("cuda_moe_tcgen05", "a test");
+    EXPECT_EQ(
+        Operation<MoeOp>(with_activations(kQwen, native), device, {}).plan().range_for(2048).chosen().kernel,
+        "cuda_moe_grouped_64");
+  }
+}
+
+TEST(GpuPlan, AdaAndSm120MultiplyManyTokensInFp8) {
+  const LinearOp qkv = with_activations(LinearOp{{WeightFormat::kFp8, 1, 5120, 2048}}, Activations::kFp8);
+  for (const std::string_view device : {"rtx-4090", "l4", "l40s", "rtx-5090", "rtx-pro-6000"}) {
+    EXPECT_EQ(choice(qkv, device, 1), "cuda_linear_strip_1");
+    EXPECT_EQ(choice(qkv, device, 2048), "cuda_linear_tiled_fp8_64") << device;
+    EXPECT_EQ(choice(with_fp8(kGptOss), device, 1), "cuda_moe_direct");
+    EXPECT_EQ(choice(with_fp8(kGptOss), device, 2048), "cuda_moe_grouped_fp8_64") << device;
+    expect_sound_plan(qkv, describe_device(device));
+    expect_sound_plan(with_fp8(kGptOss), describe_device(device));
+  }
 }
 
 // A changed rule could give a strip to one warp, and still be right.
@@ -181,7 +217,7 @@ TEST(GpuPlan, Fp8IsUsedOnlyWhenAllowedAndForManyTokens) {
   EXPECT_EQ(packed_bytes(Backend::kCuda, with_fp8(kGptOss).down), packed_bytes(Backend::kCuda, kGptOss.down));
 }
 
-TEST(GpuPlan, Fp8IsRefusedWithoutWarpgroupMma) {
+TEST(GpuPlan, Fp8IsRefusedWithoutItsTensorCores) {
   EXPECT_THAT([] { choice(with_fp8(kGptOss), "a100", 1); },
               ThrowsMessage<Error>(testing::AllOf(HasSubstr("FP8"), HasSubstr("A100 80GB lacks"))));
 }

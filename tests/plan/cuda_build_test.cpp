@@ -92,6 +92,26 @@ TEST(Presets, NativeFp4NeedsTheRightGpuAndATargetWithASuffix) {
   EXPECT_THAT(preset("b200", "13.0", "100a").describe_missing(Feature::kBlockScaledMma), HasSubstr("lacks"));
 }
 
+TEST(Presets, Tcgen05NeedsASuffixAndCutlass) {
+  constexpr Feature kFeature = Feature::kTensorMemoryMma;
+  EXPECT_TRUE(preset("gb300", "12.9", "100f").has(kFeature));
+  EXPECT_THAT(preset("b200", "13.0", "100").describe_missing(kFeature),
+              HasSubstr("build with CUDAARCHS=100a)"));
+  const auto remedy = [](const std::string& targets) {
+    const CudaBuild build = CudaBuild::parse("13.0", targets);
+    return as_built(preset("b200", "13.0", "100a"), build.code_for(100), build.toolkit, false)
+        .describe_missing(kFeature);
+  };
+  EXPECT_THAT(remedy("100f"), HasSubstr("(not compiled in: build with CUTLASS's headers"));
+  EXPECT_THAT(remedy("100"), HasSubstr("build with CUDAARCHS=100a, and with CUTLASS's headers"));
+}
+
+TEST(Presets, AdaGetsItsFp8ProductsWithAmperesCode) {
+  EXPECT_TRUE(preset("l4", "12.4", "80").has(Feature::kFp8Mma));
+  EXPECT_FALSE(preset("rtx-3090", "13.0", "80").could_have(Feature::kFp8Mma));
+  EXPECT_THAT(preset("l4", "12.3", "89").describe_missing(Feature::kFp8Mma), HasSubstr("CUDA 12.4 or later"));
+}
+
 TEST(Presets, TheDefaultBuildGivesEveryGpuAllItsFeatures) {
   for (const std::string_view name : preset_names()) {
     EXPECT_THAT(find_preset(name).value_or(DeviceDescription{.withheld = {Feature::kAvx2}}).withheld,

@@ -39,7 +39,7 @@ def products(tmp_path):
     [
         (modelopt("NVFP4"), "rtx-5090", "nvfp4 x nvfp4"),
         (modelopt("NVFP4"), "dgx-spark", "nvfp4 x nvfp4"),
-        (modelopt("NVFP4"), "b200", None),
+        (modelopt("NVFP4"), "b200", "nvfp4 x nvfp4"),
         (modelopt("NVFP4"), "h100", None),
         (modelopt("W4A16_NVFP4"), "rtx-5090", None),
         (modelopt("FP8"), "h100", "fp8 x fp8"),
@@ -50,6 +50,9 @@ def products(tmp_path):
             "fp8 x fp8",
         ),
         ({"quant_method": "fp8"}, "h100", "fp8 x fp8"),
+        ({"quant_method": "fp8"}, "rtx-4090", "fp8 x fp8"),
+        ({"quant_method": "fp8"}, "rtx-5090", "fp8 x fp8"),
+        ({"quant_method": "fp8"}, "b200", None),
         ({"quant_method": "fp8"}, "a100", None),
         ({"quant_method": "mxfp4"}, "rtx-5090", None),
         (compressed("nvfp4-pack-quantized", {"num_bits": 4, "type": "float"}), "rtx-5090", "nvfp4 x nvfp4"),
@@ -67,9 +70,12 @@ def test_weights_quantised_while_loading_wait_to_be_asked(products):
     assert products(None, "h100", quantize="fp8") == BF16
     assert "fp8 x fp8" in products(None, "h100", quantize="fp8", activations="fp8")
     for asked in ("fp8", "fp4"):
-        assert "mxfp4 x mxfp8" in products(None, "rtx-5090", quantize="mxfp4", activations=asked)
-    with pytest.raises(nybble.Error, match="fp8 weights take quantised activations only on Hopper"):
-        products(None, "rtx-5090", quantize="fp8", activations="fp8")
+        for gpu in ("rtx-5090", "b200"):
+            assert "mxfp4 x mxfp8" in products(None, gpu, quantize="mxfp4", activations=asked)
+    assert "fp8 x fp8" in products(None, "l40s", quantize="mxfp4", activations="fp8")
+    assert "fp8 x fp8" in products(None, "rtx-5090", quantize="fp8", activations="fp8")
+    with pytest.raises(nybble.Error, match=r"fp8 weights need FP8 tensor cores .* B200 lacks"):
+        products(None, "b200", quantize="fp8", activations="fp8")
     with pytest.raises(nybble.Error, match="nvfp4 weights that were calibrated"):
         products(None, "rtx-5090", quantize="nvfp4", activations="fp4")
 
@@ -81,6 +87,11 @@ def test_the_default_gives_way_to_a_chosen_kernel_or_a_lesser_build(products):
         products(modelopt("NVFP4"), "rtx-5090", built_for="120", activations="fp4")
     with pytest.raises(nybble.Error, match="not compiled in: build with CUDAARCHS=120a"):
         nybble.plan("gpt-oss-20b", "rtx-5090", built_for="120", activations="fp8")
+
+
+def test_a_build_without_tcgen05_names_its_remedy():
+    with pytest.raises(nybble.Error, match=r"tcgen05\) \(not compiled in: build with CUDAARCHS=100a"):
+        nybble.plan("gpt-oss-20b", "b200", built_for="100", activations="fp4")
 
 
 def test_a_chosen_kernel_cannot_cancel_the_request():

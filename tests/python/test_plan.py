@@ -295,7 +295,7 @@ def test_a_build_that_cannot_serve_is_refused(arguments, complaint):
     ("command", "complaint"),
     [
         ("plan gpt-oss-20b --device cpu --activations bf16", "bf16 activations need a GPU"),
-        ("plan gpt-oss-20b --device b200 --activations fp4", "which NVIDIA B200 lacks"),
+        ("plan gpt-oss-20b --device h200 --activations fp4", "which NVIDIA H200 lacks"),
         ("plan gpt-oss-20b --device h100 --kernel silu_and_mul=cuda_silu_and_mul", "no such operation"),
         ("run gpt-oss-20b --load-format dummy --device cpu --activations bf16 -p a", "need a GPU"),
         ("bench decode --device cpu --activations bf16", "need a GPU"),

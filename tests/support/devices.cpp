@@ -17,7 +17,9 @@ std::unique_ptr<Device> open_gpu() {
   const std::optional<DeviceDescription> stand_in = find_preset(preset);
   if (!stand_in) fail("NYBBLE_TEST_AS must name a GPU preset, not '", preset, "'");
   for (const Feature feature : stand_in->features) {
-    const bool has_twin = feature == Feature::kBlockScaledMma && real.has(Feature::kWarpgroupMma);
+    const bool has_twin = real.has(Feature::kWarpgroupMma) &&
+                          (feature == Feature::kBlockScaledMma || feature == Feature::kFp8Mma ||
+                           feature == Feature::kTensorMemoryMma);
     require(real.has(feature) || has_twin, "standing in for ", preset, " needs ",
             real.describe_missing(feature));
   }

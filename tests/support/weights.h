@@ -43,7 +43,7 @@ OwnedWeightMatrix generate_rows(const WeightMatrix& matrix, std::span<const int6
 // Weights on a device.
 struct LoadedWeights {
   LoadedWeights(Device& device, const TestWeights& weights, Activations activations = Activations::kAsGiven)
-      : arena(device, weights.stack.arena_bytes(device.description().backend), "test weights"),
+      : arena(device, weights.stack.arena_bytes(device.description().backend, activations), "test weights"),
         packed(weights.stack.pack(arena, {}, activations)) {}
 
   Arena arena;

@@ -100,7 +100,7 @@ TEST(Faults, AKernelThatDoesNothingFailsForEveryOperation) {
 
 TEST(Problems, ReachEveryGpuKernel) {
   DeviceDescription with_everything = describe_device("h100");
-  with_everything.features.insert(Feature::kBlockScaledMma);
+  with_everything.features.insert({Feature::kBlockScaledMma, Feature::kFp8Mma, Feature::kTensorMemoryMma});
   for (const KernelReport& report : verify::list_kernels(with_everything)) {
     EXPECT_THAT(report.reasons, IsEmpty()) << report.kernel;
   }

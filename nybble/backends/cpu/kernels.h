@@ -6,7 +6,7 @@ namespace nybble::cpu {
 
 inline void assess_activations(const WeightShape& shape, Assessment& assessment) {
   assessment.reject_unless(shape.activations != Activations::kFp8, "FP8 activations need a Hopper GPU");
-  assessment.reject_unless(shape.activations != Activations::kNativeFp4,
+  assessment.reject_unless(!is_native_fp4(shape.activations),
                            "native FP4 products need an sm_120 or sm_121 GPU");
 }
 

@@ -8,6 +8,7 @@ nybble_library(cuda USES host SOURCES
   linear/catalogue.cpp
   mhc/catalogue.cpp
   moe/catalogue.cpp
+  offload/catalogue.cpp
   product/cost.cpp
   product/gates.cpp
   quantize/catalogue.cpp
@@ -35,6 +36,8 @@ target_sources(nybble_cuda PRIVATE
   delta/recurrent.cu
   device.cu
   discovery.cu
+  fp8/block_quantizer.cu
+  fp8/product.cu
   latent/attention_warpgroups.cu
   latent/attention_warps.cu
   latent/select.cu
@@ -46,6 +49,7 @@ target_sources(nybble_cuda PRIVATE
   linear/split.cu
   linear/strip.cu
   linear/tiled.cu
+  linear/tiled_fp8.cpp
   mhc/cluster.cu
   mhc/post.cu
   mhc/sinkhorn.cu
@@ -53,10 +57,12 @@ target_sources(nybble_cuda PRIVATE
   moe/combine.cu
   moe/direct.cu
   moe/grouped.cu
+  moe/grouped_fp8.cpp
   moe/native.cpp
   moe/pipelined.cpp
   moe/routing.cu
   native/product.cu
+  offload/fetch.cu
   pipeline/fp8_quantizer.cu
   pipeline/instances/bf16.cu
   pipeline/instances/fp16.cu
@@ -76,3 +82,37 @@ target_sources(nybble_cuda PRIVATE
   sampling/logprobs.cu
   sampling/sample.cu
   weights/pack.cu)
+
+# Ada runs sm_80 code, which cannot hold FP8 products. plan/cuda_build.cpp assumes this.
+if(architectures MATCHES "(^|,)8[067]|all-major|native" AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.4)
+  set_source_files_properties(fp8/product.cu PROPERTIES
+    COMPILE_OPTIONS "--generate-code=arch=compute_89,code=[compute_89,sm_89]")
+endif()
+
+set_source_files_properties(discovery.cu PROPERTIES
+  COMPILE_DEFINITIONS "NYBBLE_FOUND_CUTLASS=$<TARGET_EXISTS:nybble_cutlass>")
+if(NOT TARGET nybble_cutlass)
+  return()
+endif()
+
+# CUTLASS is slow to compile, so each file is built only for the GPUs that match PATTERN. NAME is a target if any do.
+function(nybble_cutlass_objects name pattern)
+  set(targets ${CMAKE_CUDA_ARCHITECTURES})
+  list(FILTER targets INCLUDE REGEX "${pattern}")
+  if(targets)
+    add_library(${name} OBJECT ${ARGN})
+    set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${targets}")
+    target_link_libraries(${name} PRIVATE nybble_host nybble_cutlass)
+    target_sources(nybble_cuda PRIVATE $<TARGET_OBJECTS:${name}>)
+  endif()
+endfunction()
+
+nybble_cutlass_objects(nybble_tcgen05 "^(90|1[01][0-9][af])" tcgen05/groups.cu tcgen05/rows.cu)
+nybble_cutlass_objects(nybble_tcgen05_gemm "^1[01][0-9][af]" tcgen05/gemm.cu)
+if(TARGET nybble_tcgen05)
+  target_sources(nybble_cuda PRIVATE linear/tcgen05.cpp moe/tcgen05.cpp)
+  set_source_files_properties(linear/catalogue.cpp moe/catalogue.cpp PROPERTIES COMPILE_DEFINITIONS NYBBLE_HAS_TCGEN05)
+endif()
+if(TARGET nybble_tcgen05_gemm)
+  target_compile_definitions(nybble_tcgen05 PRIVATE NYBBLE_HAS_CUTLASS_GEMM)
+endif()

@@ -12,6 +12,7 @@ void add_kernels(Catalogue& catalogue) {
   add_linear_kernels(catalogue);
   add_mhc_kernels(catalogue);
   add_moe_kernels(catalogue);
+  add_offload_kernels(catalogue);
   add_quantize_kernels(catalogue);
   add_rowwise_kernels(catalogue);
   add_sampling_kernels(catalogue);

@@ -10,6 +10,13 @@
 #define NYBBLE_LAUNCHER(launcher) nullptr
 #endif
 
+// Nor can tcgen05's without CUTLASS's headers, or in a build for no GPU that runs or tests them.
+#ifdef NYBBLE_HAS_TCGEN05
+#define NYBBLE_TCGEN05_LAUNCHER(launcher) launcher
+#else
+#define NYBBLE_TCGEN05_LAUNCHER(launcher) nullptr
+#endif
+
 namespace nybble::cuda {
 
 // For a kernel whose time is that of moving its data.
@@ -38,6 +45,7 @@ void add_latent_index_kernels(Catalogue& catalogue);
 void add_linear_kernels(Catalogue& catalogue);
 void add_mhc_kernels(Catalogue& catalogue);
 void add_moe_kernels(Catalogue& catalogue);
+void add_offload_kernels(Catalogue& catalogue);
 void add_quantize_kernels(Catalogue& catalogue);
 void add_rowwise_kernels(Catalogue& catalogue);
 void add_sampling_kernels(Catalogue& catalogue);

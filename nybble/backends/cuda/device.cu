@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <chrono>
 #include <thread>
+#include <utility>
 
 #include "nybble/backends/cuda/backend.h"
 #include "nybble/backends/cuda/discovery.h"
@@ -17,9 +18,10 @@ namespace {
 template <class Handle>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
 
-Owned<cudaStream_t> create_stream() {
+// CUDA clamps `priority` to its range, in which less is more urgent.
+Owned<cudaStream_t> create_stream(int priority = 0) {
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority), "create a stream");
   return {stream, cudaStreamDestroy};
 }
 
@@ -41,6 +43,19 @@ void wait_for(cudaEvent_t event) {
   }
   check(status, "finish its work");
 }
+
+// A second queue. It goes first, or a persistent kernel would leave it no room.
+struct Aside {
+  Owned<cudaStream_t> stream;
+  Owned<cudaEvent_t> event;
+  bool is_pending = false;
+
+  // What `later` gets from now on waits for what `earlier` has so far.
+  void order(cudaStream_t earlier, cudaStream_t later) const {
+    check(cudaEventRecord(event.get(), earlier), "record an event");
+    check(cudaStreamWaitEvent(later, event.get()), "wait for an event");
+  }
+};
 
 // [rows, fp8_scales_per_row()]
 std::vector<float> dense_fp8_scales(const WeightMatrix& matrix) {
@@ -116,6 +131,18 @@ class CudaDevice final : public Device {
     const std::shared_ptr<CUevent_st> event = create_event(cudaEventDisableTiming);
     check(cudaEventRecord(event.get(), queue()), "record an event");
     return [event] { wait_for(event.get()); };
+  }
+
+  void queue_aside(const std::function<void(void* stream)>& launch) override {
+    select();
+    if (!aside_) aside_.emplace(Aside{create_stream(-1), create_event(cudaEventDisableTiming)});
+    aside_->order(queue(), aside_->stream.get());
+    aside_->is_pending = true;
+    launch(aside_->stream.get());
+  }
+
+  void rejoin() override {
+    if (aside_ && std::exchange(aside_->is_pending, false)) aside_->order(aside_->stream.get(), queue());
   }
 
   // Stored rows pass through a small staging buffer, so the GPU never holds a second copy of a large matrix.
@@ -209,6 +236,7 @@ class CudaDevice final : public Device {
   int ordinal_ = current_gpu();
   DeviceDescription description_;
   Owned<cudaStream_t> stream_ = create_stream();
+  std::optional<Aside> aside_;
   Buffer staging_;
 };
 

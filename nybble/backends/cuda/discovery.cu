@@ -1,7 +1,6 @@
 #include "nybble/backends/cuda/backend.h"
 #include "nybble/backends/cuda/discovery.h"
 #include "nybble/backends/cuda/launch.cuh"
-#include "nybble/backends/cuda/ptx/block_scaled_mma.cuh"
 #include "nybble/plan/cuda_build.h"
 #include "nybble/plan/gpu_properties.h"
 
@@ -9,9 +8,10 @@ namespace nybble::cuda {
 namespace {
 
 // Never launched: its attributes tell which of the compiled architectures the driver picked. No attribute
-// tells sm_90a from sm_90, or sm_120f from sm_120, so its thread limit does.
+// tells sm_90a from sm_90, or sm_100f from sm_100, so its thread limit does.
 constexpr int kSuffixMark = 64;
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || defined(NYBBLE_HAS_BLOCK_SCALED_MMA)
+#if defined(__CUDA_ARCH_FAMILY_SPECIFIC__) || defined(__CUDA_ARCH_FEAT_SM90_ALL) || \
+    defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM120_ALL)
 constexpr int kProbeThreads = kSuffixMark;
 #else
 constexpr int kProbeThreads = 32;
@@ -85,7 +85,7 @@ DeviceDescription describe_current_gpu() {
   if (code && gpu.clusterLaunch != 0 && (code->capability < 90 || wide_cluster_fits(device))) {
     device.features.insert(Feature::kWideClusters);
   }
-  return as_built(std::move(device), code, CUDART_VERSION);
+  return as_built(std::move(device), code, CUDART_VERSION, NYBBLE_FOUND_CUTLASS);
 }
 
 std::optional<std::string> why_unavailable() {

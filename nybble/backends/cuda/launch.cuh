@@ -18,8 +18,9 @@ struct LaunchShape {
   dim3 blocks;
   int threads = 0;
   int64_t shared_bytes = 0;
-  int cluster_blocks = 1;   // along x
-  bool prefers_l1 = false;  // for a kernel whose loads need the room; it cannot overlap the others
+  int cluster_blocks = 1;    // along x
+  bool prefers_l1 = false;   // for a kernel whose loads need the room; it cannot overlap the others
+  bool starts_early = true;  // if not, it starts only once every earlier kernel has finished
 };
 
 namespace detail {
@@ -80,7 +81,7 @@ void launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Launc
             const Arguments&... arguments) {
   detail::configure(kernel, shape, *context.device);
   detail::LaunchConfig config(shape, context);
-  if (context.device->has(Feature::kDependentLaunch)) {
+  if (shape.starts_early && context.device->has(Feature::kDependentLaunch)) {
     config.add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
   }
   check(cudaLaunchKernelEx(config.get(), kernel, arguments...), "launch a kernel");

@@ -1,6 +1,7 @@
 #include "nybble/backends/host/fetch_experts.h"
 
 #include <algorithm>
+#include <numeric>
 #include <span>
 #include <vector>
 
@@ -24,6 +25,12 @@ std::vector<int32_t> chosen_experts(const MoeOp& layer, const RouterInput& route
   return chosen;
 }
 
+std::vector<int32_t> all_experts(const MoeOp& layer) {
+  std::vector<int32_t> experts(layer.routed_experts());
+  std::iota(experts.begin(), experts.end(), 0);
+  return experts;
+}
+
 void copy_record(const std::byte* record, std::span<const ExpertPart> parts, int64_t place) {
   for (const ExpertPart& part : parts) {
     std::copy_n(record, part.bytes, part.places + place * part.bytes);
@@ -34,7 +41,9 @@ void copy_record(const std::byte* record, std::span<const ExpertPart> parts, int
 }  // namespace
 
 void fetch_experts(const FetchExpertsOp& op, const FetchExpertsOp::Arguments& arguments) {
-  const std::vector<int32_t> chosen = chosen_experts(op.layer, arguments.router);
+  if (arguments.phase == FetchExpertsOp::Phase::kPlace) return;  // the copy then does both
+  const std::vector<int32_t> chosen =
+      arguments.ahead ? all_experts(op.layer) : chosen_experts(op.layer, arguments.router);
   const std::span<CachedExpert> contents(arguments.contents, op.places);
   std::vector<int32_t> place_of(op.layer.routed_experts(), kNoExpert);
   std::vector<int32_t> unused;
@@ -42,24 +51,28 @@ void fetch_experts(const FetchExpertsOp& op, const FetchExpertsOp::Arguments& ar
     const int64_t expert = contents[place].name - arguments.first_name;
     if (std::ranges::binary_search(chosen, expert)) {
       place_of[expert] = place;
-    } else {
+    } else if (!arguments.ahead || !arguments.precedes(contents[place].name, op.layer.routed_experts())) {
       unused.push_back(place);
     }
   }
   std::ranges::stable_sort(unused, {}, [&](int32_t place) { return contents[place].last_use; });
 
   ExpertTraffic& traffic = *arguments.traffic;
-  const int64_t now = CachedExpert::kPassing + ++traffic.calls;
-  traffic.uses += std::ssize(chosen);
   auto victim = unused.begin();
   for (const int32_t expert : chosen) {
-    if (place_of[expert] == kNoExpert) {
+    if (place_of[expert] == kNoExpert && victim != unused.end()) {
       place_of[expert] = *victim++;
       contents[place_of[expert]] = {arguments.first_name + expert, CachedExpert::kPassing};
       copy_record(arguments.records + expert * arguments.record_bytes(), arguments.parts, place_of[expert]);
       ++traffic.misses;
     }
-    if (std::ssize(chosen) <= arguments.share) contents[place_of[expert]].last_use = now;
+  }
+  if (arguments.ahead) return;
+
+  const int64_t now = CachedExpert::kPassing + ++traffic.calls;
+  traffic.uses += std::ssize(chosen);
+  if (std::ssize(chosen) <= arguments.share) {
+    for (const int32_t expert : chosen) contents[place_of[expert]].last_use = now;
   }
   if (op.layer.shared_expert) copy_record(arguments.shared_record, arguments.parts, op.places);
 

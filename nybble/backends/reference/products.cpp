@@ -159,7 +159,7 @@ void run(const MoeOp& op, const MoeOp::Arguments& arguments) {
     Rows inputs;
     for (const Visit& visit : visits[expert]) inputs.push_back(read_row(arguments.input, visit.token));
     Rows sides = multiply(quantize_for(arguments.gate_up, inputs, op.hidden()), arguments.gate_up, expert);
-    if (op.activations() == Activations::kNativeFp4 && op.activation == GatedActivation{}) {
+    if (is_native_fp4(op.activations()) && op.activation == GatedActivation{}) {
       std::ranges::for_each(sides, round_to_bfloat16);
     }
     const Rows activated = quantize_for(arguments.down, activate(sides, op.activation), kFp8BlockColumns);

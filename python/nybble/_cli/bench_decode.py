@@ -119,6 +119,13 @@ def _write_decode(model: str, ranks: int, report: _reports.DecodeBenchmark) -> N
             "{experts_per_step:.1f} a layer in a step (uniform routing: {uniform_experts_per_step:.1f}), "
             "{experts_per_window:.1f} in {window_tokens} tokens (uniform: {uniform_experts_per_window:.1f})"
         ).format(**routing)
+    if offload := report["offload"]:
+        link, moved = offload["link_bytes_per_second"], offload["miss_bytes_per_second"]
+        facts["Offloaded"] = (
+            f"{offload['hit_rate']:.0%} hits, {offload['missed_bytes_per_step'] / 1e6:.0f} MB missed a step"
+            + (f" at {moved / 1e9:.1f} GB/s" if moved else "")
+            + f"; the link gives {link / 1e9:.1f} GB/s, measured"
+        )
     for step in report["verify_steps"]:
         facts[f"Verify {step['draft_tokens']}"] = (
             f"{step['microseconds']:.0f} µs a step, "

@@ -82,8 +82,8 @@ class MoE(PackedLayer):
             takes with weight 1.
         expert_map: [router experts]: each one's index in the weights, or -1 if it is held elsewhere.
         activations: lets kernels quantise bf16 input, which is faster for many tokens and less exact.
-            "fp8" needs MXFP4 or FP8 weights and a Hopper GPU. "fp4" needs MXFP4 weights, or NVFP4 weights
-            with an input_scale, and an sm_120 or sm_121 GPU.
+            "fp8" needs MXFP4 or FP8 weights, and Ada, Hopper or sm_120. "fp4" needs MXFP4 weights, or NVFP4
+            weights with an input_scale, and a Blackwell GPU.
     """
 
     def __init__(

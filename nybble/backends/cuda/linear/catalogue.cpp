@@ -1,10 +1,10 @@
 #include "nybble/backends/cuda/catalogue.h"
 
+#include "nybble/backends/cuda/fp8/launchers.h"
 #include "nybble/backends/cuda/linear/launchers.h"
-#include "nybble/backends/cuda/native/launchers.h"
-#include "nybble/backends/cuda/pipeline/launchers.h"
 #include "nybble/backends/cuda/product/cost.h"
 #include "nybble/backends/cuda/product/gates.h"
+#include "nybble/backends/cuda/tcgen05/launchers.h"
 
 namespace nybble::cuda {
 namespace {
@@ -39,7 +39,7 @@ Assessment assess_tiled(const LinearOp& op, int64_t tokens, const DeviceDescript
       .microseconds =
           tiled_product_microseconds(op.weight, kTokens, static_cast<double>(ceil_div(tokens, kTokens)),
                                      static_cast<double>(op.weight.bytes_per_expert()), device),
-      .shared_memory_bytes = Tiling::of(op.weight.format, kTokens).shared_bytes(op.weight.format)};
+      .shared_memory_bytes = Tiling::of(op.weight.format, kTokens).shared_bytes(staged_format(op.weight))};
   assess_product(op.weight, ProductKind::kTiled, device, assessment);
   assess_groups(op, Tiling::of(op.weight.format, kTokens).strips(), assessment);
   return assessment;
@@ -50,36 +50,77 @@ double input_values(const LinearOp& op, int64_t tokens) {
 }
 
 template <int kTokens>
+double quantized_microseconds(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+  return quantized_product_microseconds(op.weight, kTokens, static_cast<double>(ceil_div(tokens, kTokens)),
+                                        static_cast<double>(op.weight.bytes_per_expert()), device);
+}
+
+template <int kTokens>
 Assessment assess_native(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
-  Assessment assessment{
-      .microseconds =
-          quantizer_microseconds(input_values(op, tokens), device) +
-          native_product_microseconds(op.weight, kTokens, static_cast<double>(ceil_div(tokens, kTokens)),
-                                      static_cast<double>(op.weight.bytes_per_expert()), device),
-      .shared_memory_bytes = Tiling::native(op.weight.format, kTokens).shared_bytes(op.weight.format),
-      .workspace_bytes = NativeRows(op.weight, op.groups * tokens, nullptr).bytes};
+  WorkspaceParts parts{};
+  [[maybe_unused]] const NativeRows input(op.weight, op.groups * tokens, parts);
+  const Tiling tiling = Tiling::native(op.weight.format, kTokens);
+  Assessment assessment{.microseconds = quantizer_microseconds(input_values(op, tokens), device) +
+                                        quantized_microseconds<kTokens>(op, tokens, device),
+                        .shared_memory_bytes = tiling.shared_bytes(op.weight.format),
+                        .workspace_bytes = parts.bytes};
   assess_product(op.weight, ProductKind::kNative, device, assessment);
-  assess_groups(op, Tiling::native(op.weight.format, kTokens).strips(), assessment);
+  assess_groups(op, tiling.strips(), assessment);
+  return assessment;
+}
+
+Assessment assess_tcgen05(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+  WorkspaceParts parts{};
+  Tcgen05Product::take_dense(parts, op.weight, tokens, op.groups, device);
+  Assessment assessment{
+      .microseconds = static_cast<double>(op.groups) * kLaunchMicroseconds +
+                      quantizer_microseconds(input_values(op, tokens), device) +
+                      tcgen05_product_microseconds(op.weight, static_cast<double>(tokens),
+                                                   static_cast<double>(ceil_div(tokens, kTcgen05Tile)),
+                                                   static_cast<double>(op.weight.bytes_per_expert()), device),
+      .shared_memory_bytes = kTcgen05SharedBytes,
+      .workspace_bytes = parts.bytes};
+  assess_product(op.weight, ProductKind::kTcgen05, device, assessment);
+  assess_groups(op, kScaleTileRows / kStripRows, assessment);
+  return assessment;
+}
+
+// All but the product's time and shared memory.
+Assessment assess_fp8_input(const LinearOp& op, int64_t tokens, ProductKind kind,
+                            const DeviceDescription& device) {
+  constexpr double kQuantizerSlowdown = 3;  // as measured: a warp reads a whole row, twice
+  WorkspaceParts parts{};
+  Fp8Rows::take(parts, op.groups * tokens, op.weight.columns);
+  Assessment assessment{
+      .microseconds = kQuantizerSlowdown * quantizer_microseconds(input_values(op, tokens), device),
+      .workspace_bytes = parts.bytes};
+  assess_product(op.weight, kind, device, assessment);
+  assessment.reject_unless(op.weight.format == WeightFormat::kFp8, "takes fp8 weights");
+  return assessment;
+}
+
+template <int kTokens>
+Assessment assess_tiled_fp8(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+  const Tiling tiling = Tiling::fp8(WeightFormat::kFp8, kTokens);
+  Assessment assessment = assess_fp8_input(op, tokens, ProductKind::kTiledFp8, device);
+  assessment.microseconds += quantized_microseconds<kTokens>(op, tokens, device);
+  assessment.shared_memory_bytes = tiling.shared_bytes(WeightFormat::kFp8);
+  assess_groups(op, tiling.strips(), assessment);
   return assessment;
 }
 
 Assessment assess_fp8(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
-  constexpr double kQuantizerSlowdown = 3;  // as measured: a warp reads a whole row, twice
-  Assessment assessment{
-      .microseconds = kQuantizerSlowdown * quantizer_microseconds(input_values(op, tokens), device) +
-                      plan_dense_pipeline(op.weight, true, tokens, device).microseconds,
-      .shared_memory_bytes = PipelineShape{WeightFormat::kFp8, true}.shared_bytes(),
-      .workspace_bytes = fp8_scales_offset(op, tokens) + op.groups * tokens * int64_t{sizeof(float)}};
-  assess_product(op.weight, ProductKind::kFp8, device, assessment);
+  Assessment assessment = assess_fp8_input(op, tokens, ProductKind::kPipelinedFp8, device);
+  assessment.microseconds += plan_dense_pipeline(op.weight, true, tokens, device).microseconds;
+  assessment.shared_memory_bytes = PipelineShape{WeightFormat::kFp8, true}.shared_bytes();
   assess_groups(op, kItemStrips, assessment);
-  assessment.reject_unless(op.weight.format == WeightFormat::kFp8, "takes fp8 weights");
   return assessment;
 }
 
 Assessment assess_pipelined(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
   Assessment assessment{.microseconds = plan_dense_pipeline(op.weight, false, tokens, device).microseconds,
                         .shared_memory_bytes = PipelineShape{op.weight.format}.shared_bytes()};
-  assess_product(op.weight, ProductKind::kTiled, device, assessment);
+  assess_product(op.weight, ProductKind::kPipelined, device, assessment);
   assess_groups(op, kItemStrips, assessment);
   return assessment;
 }
@@ -150,6 +191,13 @@ void add_linear_kernels(Catalogue& catalogue) {
       NYBBLE_LAUNCHER(launch_after_norm<launch_native_linear<16>>), native);
   add("cuda_linear_native_64", assess_after_norm<assess_native<64>>,
       NYBBLE_LAUNCHER(launch_after_norm<launch_native_linear<64>>), native);
+  const std::vector<Feature> fp8 = {Feature::kFp8Mma};
+  add("cuda_linear_tiled_fp8_16", assess_after_norm<assess_tiled_fp8<16>>,
+      NYBBLE_LAUNCHER(launch_after_norm<launch_tiled_fp8_linear<16>>), fp8);
+  add("cuda_linear_tiled_fp8_64", assess_after_norm<assess_tiled_fp8<64>>,
+      NYBBLE_LAUNCHER(launch_after_norm<launch_tiled_fp8_linear<64>>), fp8);
+  add("cuda_linear_tcgen05", assess_after_norm<assess_tcgen05>,
+      NYBBLE_TCGEN05_LAUNCHER(launch_after_norm<launch_tcgen05_linear>), {Feature::kTensorMemoryMma});
 }
 
 }  // namespace nybble::cuda

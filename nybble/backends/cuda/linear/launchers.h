@@ -27,8 +27,8 @@ struct NormStripShape {
     int warps = warps_per_strip(op.weight, geometry.strips * tokens, 1, device, 28);
     // Short strips in several waves spend less on starting if fewer warps share them.
     if (geometry.strips > 8 * device.processors) warps = std::min(warps, std::max(2, geometry.tiles / 8));
-    const int64_t product_bytes =
-        int64_t{warps} * strip_ring_bytes(op.weight.format, 1) + int64_t{geometry.tiles} * kInputTileBytes;
+    const int64_t product_bytes = int64_t{warps} * strip_ring_bytes(staged_format(op.weight), 1) +
+                                  int64_t{geometry.tiles} * kInputTileBytes;
     return {(geometry.strips + 1) * tokens, warps,
             std::max(product_bytes, norm_shared_bytes({op.weight.columns}))};
   }
@@ -59,7 +59,7 @@ inline int linear_ring_stride(const WeightShape& shape, int warps, int tokens) {
   const int stages = strip_stages(shape.format);
   const int used =
       tokens == 1 ? stages : std::min<int>(stages, ceil_div(StripGeometry::of(shape).tiles, warps));
-  return strip_ring_bytes(shape.format, tokens) / stages * used;
+  return strip_ring_bytes(staged_format(shape), tokens) / stages * used;
 }
 
 // kTokens is 1 or 8.
@@ -77,10 +77,13 @@ template <int kTokens>
 void launch_native_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
                           const LaunchContext& context);
 
-// The FP8 kernel's workspace is the quantised input, and from this offset its scales.
-inline int64_t fp8_scales_offset(const LinearOp& op, int64_t tokens) {
-  return round_up(tokens * op.input_columns(), 256);
-}
+// kTokens is 16 or 64.
+template <int kTokens>
+void launch_tiled_fp8_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
+                             const LaunchContext& context);
+
+void launch_tcgen05_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
+                           const LaunchContext& context);
 
 void launch_fp8_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
                        const LaunchContext& context);

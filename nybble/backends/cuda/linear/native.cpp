@@ -9,10 +9,11 @@ void launch_native_linear(const LinearOp& op, const LinearOp::Arguments& argumen
                           const LaunchContext& context) {
   const int64_t tokens = arguments.tokens();
   const int64_t columns = op.weight.columns;
-  const NativeRows input(op.weight, op.groups * tokens, context.workspace);
+  WorkspaceParts parts{context.workspace};
+  const NativeRows input(op.weight, op.groups * tokens, parts);
   for (int64_t group = 0; group < op.groups; ++group) {
     launch_native_quantizer(arguments.input.slice_columns(group * columns, columns), arguments.weight,
-                            input.slice(group * tokens, tokens), context);
+                            input.shape, input.slice(group * tokens, tokens).view, context);
   }
   launch_native_product<kTokens>({.weight = arguments.weight,
                                   .input = input,

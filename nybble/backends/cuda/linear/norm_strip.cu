@@ -20,6 +20,7 @@ struct Parameters {
 template <class Tile>
 NYBBLE_STRIP_KERNEL(Tile)
 norm_strip_kernel(const __grid_constant__ Parameters parameters) {
+  if (kIsNeverLaunched<Tile>) return;
   const WeightView& weight = parameters.weight;
   const NormRow row(parameters.norm, parameters.norm_arguments);
   const int token = blockIdx.x / (weight.geometry.strips + 1);

@@ -1,6 +1,6 @@
 // A linear layer on Hopper's pipeline.
+#include "nybble/backends/cuda/fp8/launchers.h"
 #include "nybble/backends/cuda/linear/launchers.h"
-#include "nybble/backends/cuda/pipeline/launchers.h"
 #include "nybble/backends/cuda/product/cost.h"
 
 namespace nybble::cuda {
@@ -14,9 +14,9 @@ void launch_pipelined_linear(const LinearOp& op, const LinearOp::Arguments& argu
 
 void launch_fp8_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
                        const LaunchContext& context) {
-  const Fp8Buffers fp8{.input = context.workspace,
-                       .input_scales = reinterpret_cast<float*>(context.workspace +
-                                                                fp8_scales_offset(op, arguments.tokens()))};
+  WorkspaceParts parts{context.workspace};
+  const Fp8Rows input = Fp8Rows::take(parts, op.groups * arguments.tokens(), op.weight.columns);
+  const Fp8Buffers fp8{input.codes, input.scales};
   launch_fp8_quantizer(arguments.input, fp8, context, static_cast<int>(op.groups));
   launch_dense_pipeline(
       {arguments.weight, arguments.input, arguments.output, group_strips(op)}, op.activation,

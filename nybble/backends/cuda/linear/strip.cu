@@ -21,6 +21,7 @@ struct Parameters {
 template <class Tile, int kTokens>
 NYBBLE_STRIP_KERNEL(Tile)
 strip_linear_kernel(const __grid_constant__ Parameters parameters) {
+  if (kIsNeverLaunched<Tile>) return;
   const auto& [weight, input, output, activation, token_groups, group_strips, ring_stride, spreads] =
       parameters;
   const int strip = blockIdx.x / token_groups;

@@ -22,6 +22,7 @@ struct Parameters {
 template <class Tile, int kTokens>
 __global__ void __launch_bounds__(Tiling::kWarps * 32, kSplitsInput<Tile> ? 1 : 0)
     tiled_linear_kernel(const __grid_constant__ Parameters parameters) {
+  if (kIsNeverLaunched<Tile>) return;
   const auto [token_tile, strip_group] =
       place_in_band(blockIdx.x, ceil_div(parameters.tokens, kTokens), parameters.strip_groups);
   const int first_token = token_tile * kTokens;
@@ -54,10 +55,12 @@ void launch_tiled_linear(const LinearOp& op, const LinearOp::Arguments& argument
                               ceil_div(weight.geometry.strips, tiling.strips()),
                               group_strips(op)};
   const dim3 blocks(parameters.strip_groups * ceil_div(arguments.tokens(), kTokens));
-  with_tile_type(arguments.weight, arguments.input.dtype, [&]<class Tile>(Tile) {
+  const auto launch_for = [&]<class Tile>(Tile) {
     launch(tiled_linear_kernel<Tile, kTokens>,
            {blocks, Tiling::kWarps * 32, tiling.shared_bytes(Tile::kFormat)}, context, parameters);
-  });
+  };
+  if (!with_rows_tile(arguments.weight, launch_for))
+    with_tile_type(arguments.weight, arguments.input.dtype, launch_for);
 }
 
 template void launch_tiled_linear<16>(const LinearOp&, const LinearOp::Arguments&, const LaunchContext&);

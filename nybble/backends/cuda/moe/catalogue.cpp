@@ -35,9 +35,10 @@ Assessment assess_direct(const MoeOp& op, int64_t tokens, const DeviceDescriptio
   }
   const int gate_up_warps =
       warps_per_strip(op.gate_up, assignments * StripGeometry::of(op.gate_up).strips, 1, device);
-  assessment.shared_memory_bytes = std::max(
-      gate_up_warps * strip_ring_bytes(op.gate_up.format, 1),
-      op.slots() * direct_down_parts(op, device) * strip_ring_bytes(op.down.format, 1) + kDirectRoutingBytes);
+  assessment.shared_memory_bytes =
+      std::max(gate_up_warps * strip_ring_bytes(staged_format(op.gate_up), 1),
+               op.slots() * direct_down_parts(op, device) * strip_ring_bytes(staged_format(op.down), 1) +
+                   kDirectRoutingBytes);
   assessment.workspace_bytes = assignments * op.width() * 2;
   return assessment;
 }
@@ -65,38 +66,82 @@ Assessment assess_grouped(const MoeOp& op, int64_t tokens, const DeviceDescripti
     const double bytes = op.expected_experts(tokens) * static_cast<double>(shape.bytes_per_expert());
     assessment.microseconds += tiled_product_microseconds(shape, kTokens, token_tiles, bytes, device);
     assessment.shared_memory_bytes = std::max<int64_t>(
-        assessment.shared_memory_bytes, Tiling::of(shape.format, kTokens).shared_bytes(shape.format));
+        assessment.shared_memory_bytes, Tiling::of(shape.format, kTokens).shared_bytes(staged_format(shape)));
   }
   assessment.workspace_bytes = GroupedWorkspace(op, tokens, kTokens, nullptr).bytes;
   return assessment;
 }
 
+// Routing, combine and both quantisers.
+double around_quantized_products(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
+  return 2 * kLaunchMicroseconds + quantizer_microseconds(static_cast<double>(tokens * op.hidden()), device) +
+         quantizer_microseconds(static_cast<double>(2 * tokens * op.slots() * op.width()), device);
+}
+
+// All but the workspace, for tiled products on quantised input.
 template <int kTokens>
-Assessment assess_native(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
-  Assessment assessment = assess_common(op, ProductKind::kNative, device);
+Assessment assess_quantized(const MoeOp& op, int64_t tokens, ProductKind kind,
+                            const DeviceDescription& device) {
+  Assessment assessment = assess_common(op, kind, device);
   const double token_tiles =
       static_cast<double>(op.experts()) * expected_tiles_per_expert(op, tokens, kTokens);
-  assessment.microseconds =
-      2 * kLaunchMicroseconds +  // routing and combine
-      quantizer_microseconds(static_cast<double>(tokens * op.hidden()), device) +
-      quantizer_microseconds(static_cast<double>(2 * tokens * op.slots() * op.width()), device);
+  assessment.microseconds = around_quantized_products(op, tokens, device);
   for (const WeightShape& shape : {op.gate_up, op.down}) {
     const double bytes = op.expected_experts(tokens) * static_cast<double>(shape.bytes_per_expert());
-    assessment.microseconds += native_product_microseconds(shape, kTokens, token_tiles, bytes, device);
-    assessment.shared_memory_bytes = std::max<int64_t>(
-        assessment.shared_memory_bytes, Tiling::native(shape.format, kTokens).shared_bytes(shape.format));
+    assessment.microseconds += quantized_product_microseconds(shape, kTokens, token_tiles, bytes, device);
+    const Tiling tiling =
+        (kind == ProductKind::kNative ? Tiling::native : Tiling::fp8)(shape.format, kTokens);
+    assessment.shared_memory_bytes =
+        std::max<int64_t>(assessment.shared_memory_bytes, tiling.shared_bytes(shape.format));
   }
-  assessment.workspace_bytes = NativeWorkspace(op, tokens, kTokens, nullptr).bytes;
+  return assessment;
+}
+
+template <int kTokens>
+Assessment assess_native(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment = assess_quantized<kTokens>(op, tokens, ProductKind::kNative, device);
+  assessment.workspace_bytes = BlockScaledWorkspace(op, tokens, kTokens, nullptr).parts.bytes;
+  return assessment;
+}
+
+void assess_fp8_weights(const MoeOp& op, Assessment& assessment) {
+  const WeightFormat format = op.gate_up.format;
+  assessment.reject_unless(format == WeightFormat::kMxfp4 || format == WeightFormat::kFp8,
+                           "takes mxfp4 or fp8 weights");
+}
+
+template <int kTokens>
+Assessment assess_grouped_fp8(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment = assess_quantized<kTokens>(op, tokens, ProductKind::kTiledFp8, device);
+  assess_fp8_weights(op, assessment);
+  assessment.workspace_bytes = Fp8Workspace(op, tokens, kTokens, nullptr).parts.bytes;
+  return assessment;
+}
+
+Assessment assess_tcgen05(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment = assess_common(op, ProductKind::kTcgen05, device);
+  const double rows = static_cast<double>(tokens) * op.expected_slots();
+  const double token_tiles =
+      static_cast<double>(op.experts()) * expected_tiles_per_expert(op, tokens, kTcgen05Tile);
+  // With the groups' description, and the gathering of their rows.
+  assessment.microseconds = around_quantized_products(op, tokens, device) + 2 * kLaunchMicroseconds +
+                            roofline_microseconds(device, rows * static_cast<double>(op.hidden()), 0);
+  for (const WeightShape& shape : {op.gate_up, op.down}) {
+    const double bytes = op.expected_experts(tokens) * static_cast<double>(shape.bytes_per_expert());
+    assessment.microseconds += tcgen05_product_microseconds(shape, rows, token_tiles, bytes, device);
+  }
+  assessment.shared_memory_bytes = kTcgen05SharedBytes;
+  assessment.workspace_bytes = Tcgen05Workspace(op, tokens, device, nullptr).parts.bytes;
   return assessment;
 }
 
 template <bool kFp8>
 Assessment assess_pipelined(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
-  Assessment assessment = assess_common(op, kFp8 ? ProductKind::kFp8 : ProductKind::kTiled, device);
-  const WeightFormat format = op.gate_up.format;
-  assessment.reject_unless(!kFp8 || format == WeightFormat::kMxfp4 || format == WeightFormat::kFp8,
-                           "takes mxfp4 or fp8 weights");
-  assessment.reject_unless(format == op.down.format, "needs the gate, up and down weights in one format");
+  Assessment assessment =
+      assess_common(op, kFp8 ? ProductKind::kPipelinedFp8 : ProductKind::kPipelined, device);
+  if (kFp8) assess_fp8_weights(op, assessment);
+  assessment.reject_unless(op.gate_up.format == op.down.format,
+                           "needs the gate, up and down weights in one format");
   const double token_tiles =
       static_cast<double>(op.experts()) * expected_tiles_per_expert(op, tokens, kItemTokens);
   const double mean_tokens = static_cast<double>(tokens) * op.expected_slots() / token_tiles;
@@ -129,6 +174,11 @@ void add_moe_kernels(Catalogue& catalogue) {
   const std::vector<Feature> native = {Feature::kBlockScaledMma};
   add("cuda_moe_native_16", assess_native<16>, NYBBLE_LAUNCHER(launch_native_moe<16>), native);
   add("cuda_moe_native_64", assess_native<64>, NYBBLE_LAUNCHER(launch_native_moe<64>), native);
+  const std::vector<Feature> fp8 = {Feature::kFp8Mma};
+  add("cuda_moe_grouped_fp8_16", assess_grouped_fp8<16>, NYBBLE_LAUNCHER(launch_grouped_fp8_moe<16>), fp8);
+  add("cuda_moe_grouped_fp8_64", assess_grouped_fp8<64>, NYBBLE_LAUNCHER(launch_grouped_fp8_moe<64>), fp8);
+  add("cuda_moe_tcgen05", assess_tcgen05, NYBBLE_TCGEN05_LAUNCHER(launch_tcgen05_moe),
+      {Feature::kTensorMemoryMma});
 }
 
 }  // namespace nybble::cuda

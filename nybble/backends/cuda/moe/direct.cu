@@ -24,7 +24,8 @@ struct Parameters {
 // One more slot of blocks then comes first, and has L2 fetch the best expert while the others wait and route.
 // Stale logits only waste the fetch.
 bool guesses_an_expert(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
-  return tokens == 1 && op.adds_shared_output && !op.routes_by_token && device.has(Feature::kDependentLaunch);
+  return tokens == 1 && op.adds_shared_output && !op.routes_by_token && !has_plain_rows(op.gate_up) &&
+         device.has(Feature::kDependentLaunch);
 }
 
 __device__ inline void prefetch_guessed_strip(const GeneralRouter& router, const WeightView& weight) {
@@ -42,6 +43,7 @@ NYBBLE_STRIP_KERNEL(Tile)
 direct_gate_up_kernel(const __grid_constant__ Parameters<Router> parameters) {
   __shared__ int block_expert;
   __shared__ int64_t assignment;  // the general router's kernel would spill if it kept `slot`
+  if (kIsNeverLaunched<Tile>) return;
   const WeightView& weight = parameters.weight;
   const int strip = blockIdx.x % weight.geometry.strips;
   const int slot = blockIdx.y - (Router::kFillsEverySlot ? 0 : parameters.guessing_slots);
@@ -79,6 +81,7 @@ direct_down_kernel(const __grid_constant__ Parameters<Router> parameters) {
   __shared__ int experts[kMostTopK];
   __shared__ float routing_weights[kMostTopK];
   __shared__ float shared_terms[kStripRows];
+  if (kIsNeverLaunched<Tile>) return;
   const WeightView& weight = parameters.weight;
   const int slots = parameters.router.slots();
   const int strip = blockIdx.x % weight.geometry.strips;

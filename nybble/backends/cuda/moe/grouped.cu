@@ -24,6 +24,7 @@ struct Parameters {
 template <class Tile, int kTokens>
 __global__ void __launch_bounds__(Tiling::kWarps * 32)
     grouped_product_kernel(const __grid_constant__ Parameters parameters) {
+  if (kIsNeverLaunched<Tile>) return;
   // The gated product lets the down product start only once routing is complete, so the down product can read
   // its tile and fetch its weights before it waits.
   const bool gated = parameters.weight.geometry.gated;
@@ -60,10 +61,11 @@ void launch_product(const MoeOp& op, const PackedWeight& packed, const MatrixVie
                               workspace.source_rows,
                               ceil_div(weight.geometry.strips, tiling.strips())};
   const dim3 blocks(workspace.most_tiles * parameters.strip_groups);
-  with_expert_tile_type(packed, input.dtype, [&]<class Tile>(Tile) {
+  const auto launch_for = [&]<class Tile>(Tile) {
     launch(grouped_product_kernel<Tile, kTokens>,
            {blocks, Tiling::kWarps * 32, tiling.shared_bytes(Tile::kFormat)}, context, parameters);
-  });
+  };
+  if (!with_rows_tile(packed, launch_for)) with_expert_tile_type(packed, input.dtype, launch_for);
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ constexpr int kDirectRoutingBytes = round_up(kMostTopK * 8 + kStripRows * 4, 102
 // Warps of the direct down kernel that share one assignment's strip.
 inline int direct_down_parts(const MoeOp& op, const DeviceDescription& device) {
   const int64_t affordable =
-      (device.shared_memory_per_block - kDirectRoutingBytes) / strip_ring_bytes(op.down.format, 1);
+      (device.shared_memory_per_block - kDirectRoutingBytes) / strip_ring_bytes(staged_format(op.down), 1);
   const auto warps = static_cast<int>(std::min<int64_t>(kMostStripWarps, affordable));
   return std::clamp(warps / op.slots(), 1, StripGeometry::of(op.down).tiles);
 }
@@ -34,6 +34,12 @@ void launch_pipelined_moe(const MoeOp& op, const MoeOp::Arguments& arguments, co
 // kTokens is 16 or 64.
 template <int kTokens>
 void launch_native_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context);
+
+// kTokens is 16 or 64.
+template <int kTokens>
+void launch_grouped_fp8_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context);
+
+void launch_tcgen05_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context);
 
 // The steps before and after the grouped products.
 void launch_routing(const MoeOp& op, const MoeOp::Arguments& arguments, int tile_tokens,

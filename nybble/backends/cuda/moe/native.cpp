@@ -6,20 +6,21 @@ namespace nybble::cuda {
 
 template <int kTokens>
 void launch_native_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context) {
-  const NativeWorkspace workspace(op, arguments.tokens(), kTokens, context.workspace);
+  const BlockScaledWorkspace workspace(op, arguments.tokens(), kTokens, context.workspace);
   const GroupedWorkspace& grouped = workspace.grouped;
-  const MatrixView between = workspace.sides.data != nullptr ? workspace.sides : grouped.activated;
 
-  launch_native_quantizer(arguments.input, arguments.gate_up, workspace.input, context);
+  launch_native_quantizer(arguments.input, arguments.gate_up, workspace.input.shape, workspace.input.view,
+                          context);
   launch_routing(op, arguments, kTokens, grouped, context);
   launch_native_product<kTokens>({.weight = arguments.gate_up,
                                   .input = workspace.input,
-                                  .output = between,
+                                  .output = workspace.between,
                                   .activation = op.activation,
                                   .grouped = {grouped.tiles, grouped.tile_count, grouped.source_rows},
                                   .most_tiles = grouped.most_tiles},
                                  context);
-  launch_native_quantizer(between, arguments.down, workspace.activated, context);
+  launch_native_quantizer(workspace.between, arguments.down, workspace.activated.shape,
+                          workspace.activated.view, context);
   launch_native_product<kTokens>({.weight = arguments.down,
                                   .input = workspace.activated,
                                   .output = grouped.expert_outputs,

@@ -86,6 +86,12 @@ struct GeneralRouter {
     return {expert, expert == kNoExpert ? 0 : weight};
   }
 
+  __device__ int held_expert(int expert) const {
+    if (expert < 0 || expert >= plain.experts) return kNoExpert;
+    if (expert_map != nullptr) expert = __ldcg(expert_map + expert);
+    return expert >= 0 && expert < routed_experts ? expert : kNoExpert;
+  }
+
  private:
   // Lanes from `count` on get an expert out of range. The merit of a caller's choice is its weight.
   __device__ Choice choose(int64_t token, int count) const {
@@ -129,12 +135,6 @@ struct GeneralRouter {
     asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(__fadd_rn(fmaxf(logit, 0), logarithm)));
     return score == RouterScore::kSigmoid ? sigmoid : root;
   }
-
-  __device__ int held_expert(int expert) const {
-    if (expert < 0 || expert >= plain.experts) return kNoExpert;
-    if (expert_map != nullptr) expert = __ldcg(expert_map + expert);
-    return expert >= 0 && expert < routed_experts ? expert : kNoExpert;
-  }
 };
 
 template <class Router>
@@ -142,19 +142,31 @@ __device__ inline bool is_empty_slot(int expert) {
   return !Router::kFillsEverySlot && expert == kNoExpert;
 }
 
-// Calls `use` with the simpler router that can do the work.
-template <class Use>
-void with_router(const MoeOp& op, const MoeOp::Arguments& arguments, const Use& use) {
+inline GeneralRouter general_router(const MoeOp& op, const MoeOp::Arguments& arguments) {
   const RouterInput& input = arguments.router;
   const SoftmaxRouter plain{input.values.row<float>(0), input.values.row_stride,
                             static_cast<int>(op.router_experts()), op.top_k, op.renormalize};
+  return {plain,
+          input.chosen_by_caller ? input.expert_ids : nullptr,
+          input.selection_bias,
+          input.expert_map,
+          static_cast<int>(op.routed_experts()),
+          op.routing_scale,
+          op.score,
+          op.shared_expert,
+          SharedExpert::of(arguments),
+          input.by_token};
+}
+
+// Calls `use` with the simpler router that can do the work.
+template <class Use>
+void with_router(const MoeOp& op, const MoeOp::Arguments& arguments, const Use& use) {
+  const GeneralRouter general = general_router(op, arguments);
   if (op.score == RouterScore::kSoftmax && op.routing_scale == 1 && !op.shared_expert &&
-      !op.adds_shared_output && !input.chosen_by_caller && input.expert_map == nullptr) {
-    return use(plain);
+      !op.adds_shared_output && !arguments.router.chosen_by_caller && general.expert_map == nullptr) {
+    return use(general.plain);
   }
-  use(GeneralRouter{plain, input.chosen_by_caller ? input.expert_ids : nullptr, input.selection_bias,
-                    input.expert_map, static_cast<int>(op.routed_experts()), op.routing_scale, op.score,
-                    op.shared_expert, SharedExpert::of(arguments), input.by_token});
+  use(general);
 }
 
 }  // namespace nybble::cuda

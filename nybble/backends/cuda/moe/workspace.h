@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "nybble/backends/cuda/native/launchers.h"
-#include "nybble/backends/cuda/pipeline/launchers.h"
+#include "nybble/backends/cuda/fp8/launchers.h"
+#include "nybble/backends/cuda/tcgen05/launchers.h"
 #include "nybble/ops/moe.h"
 
 namespace nybble::cuda {
@@ -37,17 +37,13 @@ struct GroupedWorkspace {
     const int64_t assignments = tokens * op.slots();
     const int64_t partial_tiles = std::min(assignments, op.experts());
     most_tiles = partial_tiles + (assignments - partial_tiles) / tile_tokens;
+    WorkspaceParts parts{memory};
     const auto take = [&]<class Element>(Element*& pointer, int64_t count) {
-      pointer = memory != nullptr ? reinterpret_cast<Element*>(memory + bytes) : nullptr;
-      bytes += round_up(count * int64_t{sizeof(Element)}, 256);
+      pointer = parts.take<Element>(count);
+      bytes = parts.bytes;
     };
-    const auto take_matrix = [&](int64_t columns) {
-      uint16_t* values = nullptr;
-      take(values, assignments * columns);
-      return MatrixView::dense(values, dtype, assignments, columns);
-    };
-    activated = take_matrix(op.width());
-    expert_outputs = take_matrix(op.hidden());
+    activated = parts.take_matrix(dtype, assignments, op.width());
+    expert_outputs = parts.take_matrix(dtype, assignments, op.hidden());
     take(experts, assignments);
     take(routing_weights, assignments);
     take(positions, assignments);
@@ -64,27 +60,63 @@ struct GroupedWorkspace {
   }
 };
 
-// The same with what native FP4 products need besides.
+// The same with what FP8 products on mma.sync need besides.
+struct Fp8Workspace {
+  GroupedWorkspace grouped;
+  WorkspaceParts parts;
+  MatrixView unquantized;  // float32 [positions, width]
+  Fp8Rows activated;
+
+  Fp8Workspace(const MoeOp& op, int64_t tokens, int tile_tokens, std::byte* memory)
+      : grouped(op, tokens, tile_tokens, memory),
+        parts{memory, grouped.bytes},
+        unquantized(parts.take_matrix(DType::kFloat32, grouped.activated.rows, op.width())),
+        activated(
+            Fp8Rows::take(parts, unquantized.rows, op.width(), ceil_div(op.width(), kFp8BlockColumns))) {}
+};
+
+// The same for native FP4 products.
 struct NativeWorkspace {
   GroupedWorkspace grouped;
-  NativeRows input;      // [tokens, hidden]
-  NativeRows activated;  // [positions, width]
-  MatrixView sides;      // [positions, 2 * width]: gate and up, if the quantiser activates them
-  int64_t bytes;
+  WorkspaceParts parts;
+  NativeRows input;    // [tokens, hidden]
+  MatrixView between;  // the activation's result, or [positions, 2 * width] if the quantiser activates
 
   NativeWorkspace(const MoeOp& op, int64_t tokens, int tile_tokens, std::byte* memory)
       : grouped(op, tokens, tile_tokens, memory),
-        input(op.gate_up, tokens, after(memory, grouped.bytes)),
-        activated(op.down, grouped.activated.rows, after(memory, grouped.bytes + input.bytes)),
-        bytes(grouped.bytes + input.bytes + activated.bytes) {
-    if (op.activation != GatedActivation{}) return;
-    sides = MatrixView::dense(after(memory, bytes), DType::kBFloat16, grouped.activated.rows, 2 * op.width());
-    bytes += sides.rows * sides.columns * size_of(sides.dtype);
-  }
+        parts{memory, grouped.bytes},
+        input(op.gate_up, tokens, parts),
+        between(op.activation == GatedActivation{}
+                    ? parts.take_matrix(DType::kBFloat16, grouped.activated.rows, 2 * op.width())
+                    : grouped.activated) {}
+};
 
- private:
-  static std::byte* after(std::byte* memory, int64_t taken) {
-    return memory != nullptr ? memory + taken : nullptr;
+struct BlockScaledWorkspace : NativeWorkspace {
+  NativeRows activated;  // [positions, width]
+
+  BlockScaledWorkspace(const MoeOp& op, int64_t tokens, int tile_tokens, std::byte* memory)
+      : NativeWorkspace(op, tokens, tile_tokens, memory), activated(op.down, between.rows, parts) {}
+};
+
+struct Tcgen05Workspace : NativeWorkspace {
+  static constexpr int kTileTokens = 1 << 30;  // so each expert's tokens are one tile
+
+  float* sums;
+  Tcgen05Product gate_up;
+  Tcgen05Product down;
+  ExpertGroups groups;
+
+  Tcgen05Workspace(const MoeOp& op, int64_t tokens, const DeviceDescription& device, std::byte* memory)
+      : NativeWorkspace(op, tokens, kTileTokens, memory),
+        sums(parts.take<float>(std::max(Tcgen05Product::sum_count(op.gate_up, between.rows),
+                                        Tcgen05Product::sum_count(op.down, between.rows)))),
+        gate_up(
+            Tcgen05Product::take(parts, op.gate_up, between.rows, grouped.most_tiles, sums, true, device)),
+        down(Tcgen05Product::take(parts, op.down, between.rows, grouped.most_tiles, sums, true, device)),
+        groups{grouped.tiles, grouped.tile_count, parts.take<int32_t>(grouped.most_tiles + 1),
+               parts.take<int32_t>(grouped.most_tiles + 1), parts.take<int32_t>(op.experts())} {
+    down.input.expert_offsets = groups.first_rows;
+    down.input.blockscale_offsets = groups.first_scale_rows;
   }
 };
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "nybble/backends/cuda/pipeline/launchers.h"
+#include "nybble/backends/cuda/workspace_parts.h"
 #include "nybble/formats/native_activations.h"
 #include "nybble/ops/quantize.h"
 
@@ -15,16 +16,11 @@ struct NativeRows {
 
   BlockScaledShape shape;
   BlockScaledView view;
-  int64_t bytes;
 
-  // With null `memory`, it only works out `bytes`.
-  NativeRows(const WeightShape& weight, int64_t rows, std::byte* memory)
-      : shape{native_activation_format(weight.format), round_up(weight.columns, kColumnMultiple), false} {
-    const int64_t code_bytes = round_up(rows * shape.row_bytes(), 256);
-    bytes = code_bytes + round_up(rows * shape.blocks(), 256);
-    auto* codes = reinterpret_cast<uint8_t*>(memory);
-    if (codes != nullptr) view = {codes, codes + code_bytes, rows};
-  }
+  NativeRows(const WeightShape& weight, int64_t rows, WorkspaceParts& parts)
+      : shape{native_activation_format(weight.format), round_up(weight.columns, kColumnMultiple), false},
+        view{parts.take<uint8_t>(rows * shape.row_bytes()), parts.take<uint8_t>(rows * shape.blocks()),
+             rows} {}
 
   [[nodiscard]] NativeRows slice(int64_t first, int64_t rows) const {
     NativeRows part = *this;
@@ -34,7 +30,8 @@ struct NativeRows {
 };
 
 // Quantises bf16 `values` for `weight`. If they have twice its columns, it takes SiLU(gate) · up of them.
-void launch_native_quantizer(const MatrixView& values, const PackedWeight& weight, const NativeRows& target,
+void launch_native_quantizer(const MatrixView& values, const PackedWeight& weight,
+                             const BlockScaledShape& shape, const BlockScaledView& target,
                              const LaunchContext& context);
 
 struct NativeProduct {
@@ -42,9 +39,9 @@ struct NativeProduct {
   NativeRows input;
   MatrixView output;  // if it has a column for every row of a gated weight, the activation is left out
   GatedActivation activation = {};
-  GroupedTokens grouped = {};  // all null for a dense product; without source_rows, the input is grouped too
-  int64_t most_tiles = 0;      // of grouped tokens
-  int group_strips = kUngroupedStrips;  // the input has all of one group's tokens, and then the next's
+  GroupedTokens grouped = {};  // these three are as TiledWork takes them
+  int64_t most_tiles = 0;
+  int group_strips = kUngroupedStrips;
 };
 
 // kTokens is 16 or 64.

@@ -30,16 +30,7 @@ struct LookupTiles {
       : tiles{Mxfp4Codes(first), Mxfp4Codes(first + tile_bytes(kFormat))} {}
 
   __device__ uint4 step(int index, const WeightView& weight) const {
-    const Mxfp4Codes& tile = tiles[index / 2];
-    const int run = index % 2;
-    const auto offset = static_cast<uint32_t>(kWidestFp8Span - weight.greatest_exponent);
-    const auto expand = [&](uint32_t word, int half) {
-      // One dot product both picks the scale's byte and adds the offset.
-      return decode_lookup_word(word, __dp4a(tile.scales, 1U << 8 * (2 * half + run), offset));
-    };
-    const Fp8Codes low = expand(run == 0 ? tile.codes.x : tile.codes.y, 0);
-    const Fp8Codes high = expand(run == 0 ? tile.codes.z : tile.codes.w, 1);
-    return {low.first, high.first, low.second, high.second};
+    return tiles[index / 2].fp8_run(index % 2, weight);
   }
 };
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "nybble/backends/cuda/pipeline/launchers.h"
+#include "nybble/backends/cuda/tcgen05/launchers.h"
 
 namespace nybble::cuda {
 namespace {
@@ -18,12 +18,14 @@ double multiply_cycles(int tokens, const DeviceDescription& device) {
   return 2.0 * kStripRows * kTileColumns * tokens / (kShareOfPeak * flops_per_cycle);
 }
 
+double quantized_speedup(const WeightShape& shape) { return shape.format == WeightFormat::kNvfp4 ? 4 : 2; }
+
 // The same, with the cycles to fetch and expand it.
 double tile_cycles(const WeightShape& shape, int tokens, const DeviceDescription& device) {
   const double multiply = multiply_cycles(tokens, device);
   // Words that are laid out for other products take longer to expand.
   if (has_lookup_words(shape)) return 32 + multiply;
-  if (shape.activations == Activations::kNativeFp4) return 44 + multiply;
+  if (is_native_fp4(shape.activations)) return 44 + multiply;
   if (shape.format == WeightFormat::kFp8) return 32 + 1.2 * multiply;
   return (is_fp4(shape.format) ? 24 : 44) + multiply;
 }
@@ -92,13 +94,26 @@ double tiled_product_microseconds(const WeightShape& shape, int tile_tokens, dou
       distinct_bytes, device);
 }
 
-double native_product_microseconds(const WeightShape& shape, int tile_tokens, double token_tiles,
-                                   double distinct_bytes, const DeviceDescription& device) {
-  constexpr double kFetchCycles = 12;
-  const double speedup = shape.format == WeightFormat::kNvfp4 ? 4 : 2;
-  const double cycles = kFetchCycles + multiply_cycles(tile_tokens, device) / speedup;
+double quantized_product_microseconds(const WeightShape& shape, int tile_tokens, double token_tiles,
+                                      double distinct_bytes, const DeviceDescription& device) {
+  // FP8 products also expand or rescale each tile, and scale its products.
+  const double other_cycles = is_native_fp4(shape.activations) ? 12 : 24 + tile_tokens / 8.0;
+  const double cycles = other_cycles + multiply_cycles(tile_tokens, device) / quantized_speedup(shape);
   return at_least_memory_time(tiles_in_turn(shape, tile_tokens, token_tiles, device) * cycles, distinct_bytes,
                               device);
+}
+
+double tcgen05_product_microseconds(const WeightShape& shape, double rows, double token_tiles,
+                                    double distinct_bytes, const DeviceDescription& device) {
+  const StripGeometry geometry = StripGeometry::of(shape);
+  constexpr int kStrips = kTcgen05Tile / kStripRows;
+  const double rounds = std::ceil(token_tiles * ceil_div(geometry.strips, kStrips) / device.processors);
+  const double cycles =
+      rounds * kStrips * geometry.tiles * multiply_cycles(kTcgen05Tile, device) / quantized_speedup(shape);
+  const double sums = rows * static_cast<double>(shape.rows);
+  // One launch overlaps nothing, and builds its tensor maps first. The other reads the sums and writes bf16.
+  return 3 * kLaunchMicroseconds + at_least_memory_time(cycles, distinct_bytes + 4 * sums, device) +
+         roofline_microseconds(device, 6 * sums, 0);
 }
 
 double pipeline_microseconds(const WeightShape& shape, bool fp8, double mean_tokens, double token_tiles,

@@ -15,10 +15,14 @@ double strip_product_microseconds(const WeightShape& shape, double blocks, doubl
 double tiled_product_microseconds(const WeightShape& shape, int tile_tokens, double token_tiles,
                                   double distinct_bytes, const DeviceDescription& device);
 
-// The same on block-scaled tensor cores. It follows from their nominal rate alone: nothing has been timed on
-// them.
-double native_product_microseconds(const WeightShape& shape, int tile_tokens, double token_tiles,
-                                   double distinct_bytes, const DeviceDescription& device);
+// The same on mma.sync with FP8 or FP4 input. It follows from their nominal rates alone: nothing has been
+// timed on them.
+double quantized_product_microseconds(const WeightShape& shape, int tile_tokens, double token_tiles,
+                                      double distinct_bytes, const DeviceDescription& device);
+
+// Likewise for CUTLASS's GEMM on `rows` in all, with the pass that finishes its sums.
+double tcgen05_product_microseconds(const WeightShape& shape, double rows, double token_tiles,
+                                    double distinct_bytes, const DeviceDescription& device);
 
 // The same on Hopper's pipeline, where tiles hold `mean_tokens` tokens. It leaves out the last items' tail.
 double pipeline_microseconds(const WeightShape& shape, bool fp8, double mean_tokens, double token_tiles,

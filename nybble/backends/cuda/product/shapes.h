@@ -51,7 +51,8 @@ NYBBLE_HOST_DEVICE constexpr int strip_ring_bytes(WeightFormat format, int token
 // How many warps share a strip: enough to keep memory busy, and few enough that the next kernel fits beside.
 inline int warps_per_strip(const WeightShape& shape, int64_t strips, int tokens,
                            const DeviceDescription& device, int warps_per_processor = 24) {
-  const int64_t affordable = device.shared_memory_per_block / 2 / strip_ring_bytes(shape.format, tokens);
+  const int64_t affordable =
+      device.shared_memory_per_block / 2 / strip_ring_bytes(staged_format(shape), tokens);
   const int64_t most = std::min<int64_t>({kMostStripWarps, affordable, StripGeometry::of(shape).tiles});
   const int64_t wanted =
       std::max<int64_t>(kFewestStripWarps, warps_per_processor * int64_t{device.processors} / strips);
@@ -80,6 +81,13 @@ struct Tiling {
   static NYBBLE_HOST_DEVICE constexpr Tiling native(WeightFormat format, int tokens) {
     Tiling tiling = of(format, tokens);
     tiling.token_bytes = format == WeightFormat::kNvfp4 ? 48 : 96;
+    return tiling;
+  }
+
+  // Likewise, with one float32 scale.
+  static NYBBLE_HOST_DEVICE constexpr Tiling fp8(WeightFormat format, int tokens) {
+    Tiling tiling = of(format, tokens);
+    tiling.token_bytes = kTileColumns + 16;
     return tiling;
   }
 

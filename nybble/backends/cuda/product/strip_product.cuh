@@ -7,7 +7,7 @@
 
 #include "nybble/backends/cuda/product/shapes.h"
 #include "nybble/backends/cuda/ptx/mma.cuh"
-#include "nybble/backends/cuda/weights/tile.cuh"
+#include "nybble/backends/cuda/weights/tile_source.cuh"
 
 namespace nybble::cuda {
 
@@ -44,9 +44,10 @@ class StripProduct {
         ring_stride_(ring_stride),
         ring_(dynamic_shared_memory() + warp_index() * ring_stride) {
     const int first_tile = weight.geometry.tiles * part / parts;
-    tiles_ = weight.geometry.tiles * (part + 1) / parts - first_tile;
+    end_tile_ = weight.geometry.tiles * (part + 1) / parts;
+    tiles_ = end_tile_ - first_tile;
     column_ = first_tile * kTileColumns + lane_index() % 8 * 8;
-    next_weights_ = weight.strip(expert, strip) + first_tile * kTileBytes + lane_index() * 16;
+    next_weights_ = {weight, expert, strip, first_tile};
   }
 
   // Fills the ring with weights. It may run before the previous kernel has finished.
@@ -131,7 +132,7 @@ class StripProduct {
     for (int remaining = tiles_; remaining > 0; --remaining) {
       ptx::wait_for_copies<kStages - 1>();
       __syncwarp();
-      const Tile weights(ring_ + stage);
+      const Tile weights = TileSource<Tile>::read(ring_ + stage, end_tile_ - remaining);
       const auto [left, right] = load(stage);
       __syncwarp();
       if (remaining > kStages) {
@@ -157,8 +158,8 @@ class StripProduct {
   __device__ static int copied_token(int pass) { return pass * 4 + lane_index() / 8; }
 
   __device__ void copy_next_weights(int stage) {
-    copy_tile<Tile>(ptx::shared_address(ring_) + lane_index() * 16 + stage, next_weights_);
-    next_weights_ += kTileBytes;
+    next_weights_.copy(ptx::shared_address(ring_) + lane_index() * 16 + stage);
+    next_weights_.advance();
   }
 
   // Rows past `tokens` are left as they are: they only reach columns of C that nobody reads.
@@ -187,8 +188,9 @@ class StripProduct {
   int ring_stride_;
   std::byte* ring_;
   int tiles_;
+  int end_tile_;
   // What this lane copies next.
-  const std::byte* next_weights_;
+  TileSource<Tile> next_weights_;
   const Bits16* next_input_[kCopyPasses];
   int column_;
   bool weights_prefetched_ = false;

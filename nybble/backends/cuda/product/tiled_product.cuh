@@ -8,6 +8,7 @@
 #pragma once
 
 #include "nybble/backends/cuda/product/tiled_input.cuh"
+#include "nybble/backends/cuda/weights/tile_source.cuh"
 
 namespace nybble::cuda {
 
@@ -26,8 +27,7 @@ class TiledProduct {
         weights_offset_(kInputBytes + warp_index() * kStrips * kTileBytes) {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {  // past the last strip, repeat it and store nothing
-      sources_[strip] =
-          weight.strip(expert, min(first_strip_ + strip, weight.geometry.strips - 1)) + lane_index() * 16;
+      sources_[strip] = {weight, expert, min(first_strip_ + strip, weight.geometry.strips - 1)};
     }
   }
 
@@ -98,8 +98,8 @@ class TiledProduct {
   __device__ void copy_weights(int tile, int stage) const {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      copy_tile<Tile>(tiled_ring() + weights_offset_ + strip * kTileBytes + lane_index() * 16 + stage,
-                      sources_[strip] + tile * kTileBytes);
+      sources_[strip].copy(tiled_ring() + weights_offset_ + strip * kTileBytes + lane_index() * 16 + stage,
+                           tile);
     }
   }
 
@@ -107,7 +107,8 @@ class TiledProduct {
     Tile tiles[kStrips];
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      tiles[strip] = Tile(dynamic_shared_memory() + stage + weights_offset_ + strip * kTileBytes);
+      tiles[strip] = TileSource<Tile>::read(
+          dynamic_shared_memory() + stage + weights_offset_ + strip * kTileBytes, tile);
     }
     input.multiply(tiles, tile, stage, sums_);
     if constexpr (Tile::kFormat == WeightFormat::kFp8) {
@@ -126,7 +127,7 @@ class TiledProduct {
   int first_strip_;
   int tokens_;
   int weights_offset_;
-  const std::byte* sources_[kStrips];
+  TileSource<Tile> sources_[kStrips];
   float sums_[kStrips][kTokens / 8][4] = {};
 };
 

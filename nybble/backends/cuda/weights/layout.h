@@ -10,14 +10,15 @@
 //   bf16 tile: [step][lane][8 columns][half], in pairs of values
 //
 // A word of FP4 codes is that of code_word.h; of lookup_word.h in a weight packed for FP8 activations; or the
-// checkpoint's own, columns 8·t to 8·t + 7, in one packed for native FP4.
+// checkpoint's own, columns 8·t to 8·t + 7, in one packed for sm_120's native FP4.
+// A weight that is packed for tcgen05 has the same strips and row factors, but see RowsGeometry.
 //
 // In a gated weight, half 0 of a strip is 8 gate rows and half 1 their up rows, so the lane that finishes a
 // gate sum also has its up sum. NVFP4 and FP8 weights end with a float32 factor for each row, which lets
 // every projection keep its own global scale, and every row its FP8 scale.
 #pragma once
 
-#include "nybble/formats/minifloat.h"
+#include "nybble/formats/block_scaled.h"
 #include "nybble/ops/packed_weight.h"
 
 namespace nybble::cuda {
@@ -46,6 +47,16 @@ NYBBLE_HOST_DEVICE constexpr int tile_bytes(WeightFormat format) {
 
 inline bool has_lookup_words(const WeightShape& shape) {
   return shape.format == WeightFormat::kMxfp4 && shape.activations == Activations::kFp8;
+}
+
+inline bool has_plain_rows(const WeightShape& shape) {
+  return shape.activations == Activations::kNativeFp4Rows;
+}
+
+// The format whose tile_bytes() a tile takes in shared memory. Plain rows' scales are copied four at a time,
+// which for MXFP4 is two tiles' worth.
+inline WeightFormat staged_format(const WeightShape& shape) {
+  return has_plain_rows(shape) ? WeightFormat::kNvfp4 : shape.format;
 }
 
 constexpr bool has_row_factors(WeightFormat format) {
@@ -98,7 +109,36 @@ struct StripGeometry {
   }
 };
 
+// The layout that CUTLASS reads. Each expert has the checkpoint's rows of codes, in the order of their
+// strips, and then their scales in 128x4 tiles. Zeros pad the columns to a whole tile of scales.
+struct RowsGeometry {
+  int rows;
+  int columns;
+  int scale_columns;
+
+  static NYBBLE_HOST_DEVICE RowsGeometry of(const StripGeometry& strips, WeightFormat format) {
+    const int scale_columns = round_up(strips.columns / block_size(format), kScaleTileColumns);
+    return {strips.strips * kStripRows, scale_columns * block_size(format), scale_columns};
+  }
+  static RowsGeometry of(const WeightShape& shape) { return of(StripGeometry::of(shape), shape.format); }
+
+  static NYBBLE_HOST_DEVICE int row_of(RowPlace place) {
+    return place.strip * kStripRows + place.half * 8 + place.group;
+  }
+
+  [[nodiscard]] NYBBLE_HOST_DEVICE int64_t code_offset(int64_t expert, int64_t row) const {
+    return expert * expert_bytes() + row * (columns / 2);
+  }
+  [[nodiscard]] NYBBLE_HOST_DEVICE int64_t scale_offset(int64_t expert, int row, int block) const {
+    return code_offset(expert, rows) + swizzled_offset(row, block, scale_columns);
+  }
+  [[nodiscard]] NYBBLE_HOST_DEVICE int64_t expert_bytes() const {
+    return int64_t{rows} * (columns / 2) + int64_t{round_up(rows, kScaleTileRows)} * scale_columns;
+  }
+};
+
 inline int64_t row_factors_offset(const WeightShape& shape) {
+  if (has_plain_rows(shape)) return RowsGeometry::of(shape).code_offset(shape.experts, 0);
   return StripGeometry::of(shape).strip_offset(shape.experts, 0);
 }
 

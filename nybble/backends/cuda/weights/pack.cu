@@ -167,6 +167,25 @@ __global__ void pack_kernel(Source source, Target target) {
   }
 }
 
+// The same for RowsGeometry.
+__global__ void pack_plain_rows_kernel(Source source, Target target) {
+  const int64_t row = blockIdx.x;
+  const RowPlace place = target.geometry.place_of(target.first_row + blockIdx.x);
+  const RowsGeometry rows = RowsGeometry::of(target.geometry, source.format);
+  const bool nvfp4 = source.format == WeightFormat::kNvfp4;
+  std::byte* codes = target.tiles + rows.code_offset(target.expert, rows.row_of(place));
+  for (int column = 2 * threadIdx.x; column < source.columns; column += 2 * blockDim.x) {
+    const uint8_t scale = source.scale(row, column);
+    const auto pair = source.pair<uint8_t>(row, column);
+    codes[column / 2] = std::byte{nvfp4 ? fold_scale_into_codes(pair, scale) : pair};
+    if (column % block_size(source.format) != 0) continue;
+    target.tiles[rows.scale_offset(target.expert, rows.row_of(place), column / block_size(source.format))] =
+        static_cast<std::byte>(nvfp4 ? scale & 0x7F : scale);
+  }
+  if (nvfp4 && threadIdx.x == 0)
+    target.row_factors[target.geometry.row_factor_index(target.expert, place)] = source.global_scale;
+}
+
 }  // namespace
 
 void pack_rows(const WeightMatrix& source, const PackedWeight& target, int64_t expert, int64_t first_row,
@@ -186,7 +205,8 @@ void pack_rows(const WeightMatrix& source, const PackedWeight& target, int64_t e
                      expert,
                      static_cast<int>(first_row),
                      target.shape.activations};
-  pack_kernel<<<static_cast<unsigned>(source.rows), 128, 0, static_cast<cudaStream_t>(stream)>>>(rows, place);
+  const auto kernel = has_plain_rows(target.shape) ? pack_plain_rows_kernel : pack_kernel;
+  kernel<<<static_cast<unsigned>(source.rows), 128, 0, static_cast<cudaStream_t>(stream)>>>(rows, place);
   check(cudaGetLastError(), "pack weights");
 }
 

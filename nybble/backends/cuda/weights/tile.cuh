@@ -2,6 +2,7 @@
 // step(s) expands columns [16·s, 16·s + 16) exactly into an A operand of the tile's Element.
 #pragma once
 
+#include "nybble/backends/cuda/ptx/architecture.cuh"
 #include "nybble/backends/cuda/ptx/mma.cuh"
 #include "nybble/backends/cuda/weights/code_word.h"
 #include "nybble/backends/cuda/weights/lookup_word.h"
@@ -90,6 +91,18 @@ struct Mxfp4Codes {
 
   // A step's UE8M0 bytes for the two halves, in 16 bits each.
   __device__ uint32_t exponents(int step) const { return __byte_perm(scales, 0, step < 2 ? 0x4240 : 0x4341); }
+
+  // Of lookup words: columns [32·run, 32·run + 32) exactly, as an E5M2 A operand in the order of fp8_place().
+  __device__ uint4 fp8_run(int run, const WeightView& weight) const {
+    const auto offset = static_cast<uint32_t>(kWidestFp8Span - weight.greatest_exponent);
+    const auto expand = [&](uint32_t word, int half) {
+      // One dot product both picks the scale's byte and adds the offset.
+      return decode_lookup_word(word, __dp4a(scales, 1U << 8 * (2 * half + run), offset));
+    };
+    const Fp8Codes low = expand(run == 0 ? codes.x : codes.y, 0);
+    const Fp8Codes high = expand(run == 0 ? codes.z : codes.w, 1);
+    return {low.first, high.first, low.second, high.second};
+  }
 };
 
 // kLookupWords reads a weight that was packed for FP8 activations.
@@ -200,13 +213,11 @@ struct NativeWordTile {
   uint32_t scales[2];  // of each half
 
   NativeWordTile() = default;
-  // This lane's pairs are byte t of the words of its group's four lanes.
+  // The four lanes of a group hold the words of a run.
   __device__ explicit NativeWordTile(const std::byte* tile) {
     const uint4* group = reinterpret_cast<const uint4*>(tile) + lane_index() / 4 * 4;
     const auto gather = [&](uint32_t uint4::*word) {
-      const uint32_t byte_t = 0x40 + 0x11 * (lane_index() % 4);
-      return select_bytes(select_bytes(group[0].*word, group[1].*word, byte_t),
-                          select_bytes(group[2].*word, group[3].*word, byte_t), 0x5410);
+      return own_pairs({group[0].*word, group[1].*word, group[2].*word, group[3].*word});
     };
     codes = {gather(&uint4::x), gather(&uint4::y), gather(&uint4::z), gather(&uint4::w)};
     for (int half = 0; half < 2; ++half) scales[half] = row_scales<kFormat>(tile, half);
@@ -222,7 +233,38 @@ struct NativeWordTile {
       return detail::scale_pair<Bf16>(detail::scale_pair<Bf16>(values, detail::kTwoTo126, 0), scale, 0);
     });
   }
+
+  // Of a row's run of 32 columns: byte t of each word.
+  __device__ static uint32_t own_pairs(uint4 run) {
+    const uint32_t byte_t = 0x40 + 0x11 * (lane_index() % 4);
+    return select_bytes(select_bytes(run.x, run.y, byte_t), select_bytes(run.z, run.w, byte_t), 0x5410);
+  }
 };
+
+// The same for a weight in plain rows, of which shared memory has [row][32 bytes] and then [row][4 scales].
+template <WeightFormat kStored>
+struct RowsTile : NativeWordTile<kStored> {
+  static constexpr WeightFormat kFormat = WeightFormat::kNvfp4;  // see staged_format()
+
+  RowsTile() = default;
+  // `index` counts the tiles of its strip.
+  __device__ RowsTile(const std::byte* tile, int index) {
+    const uint4* runs = reinterpret_cast<const uint4*>(tile) + lane_index() / 4 * 2;
+    this->codes = {this->own_pairs(runs[0]), this->own_pairs(runs[1]), this->own_pairs(runs[16]),
+                   this->own_pairs(runs[17])};
+    const auto* words = reinterpret_cast<const uint32_t*>(tile + kTileCodeBytes) + lane_index() / 4;
+    for (int half = 0; half < 2; ++half)
+      this->scales[half] = words[8 * half] >> index * this->kBlocks % 4 * 8;
+  }
+};
+
+template <class Tile>
+constexpr bool kReadsPlainRows = std::is_constructible_v<Tile, const std::byte*, int>;
+
+// Only GPUs with tcgen05 have weights in plain rows, and Hopper tests them. Others' kernels stay empty.
+template <class Tile>
+constexpr bool kIsNeverLaunched = kReadsPlainRows<Tile> &&
+                                  (kCompiledCapability < 90 || kCompiledCapability >= 120);
 
 // Only bf16 holds such a tile's weights, so it takes each fp16 input value as the sum of two bf16 values.
 template <class Tile>
@@ -232,7 +274,7 @@ constexpr bool kSplitsInput = std::is_same_v<Tile, WideMxfp4Tile<Fp16>>;
 template <class Tile>
 constexpr bool kIsCommonFp4 = is_fp4(Tile::kFormat) &&
                               !std::is_same_v<Tile, WideMxfp4Tile<typename Tile::Element>> &&
-                              !std::is_same_v<Tile, NativeWordTile<Tile::kFormat>>;
+                              !std::is_same_v<Tile, NativeWordTile<Tile::kFormat>> && !kReadsPlainRows<Tile>;
 
 // sums += one step of a Tile times 8 tokens, as ptx::mma takes them.
 template <class Tile>
@@ -269,26 +311,22 @@ void with_expert_tile_type(const PackedWeight& weight, DType dtype, Use use) {
   with_tile_type(weight, dtype, use);
 }
 
-// For kernels that also take weights packed for native FP4. Returns false, without calling `use`, for any
-// other.
+// For kernels that also take weights in plain rows. Returns false, without calling `use`, for any other.
 template <class Use>
-bool with_native_word_tile(const PackedWeight& weight, Use use) {
-  if (weight.shape.activations != Activations::kNativeFp4) return false;
+bool with_rows_tile(const PackedWeight& weight, Use use) {
+  if (!has_plain_rows(weight.shape)) return false;
   const bool nvfp4 = weight.shape.format == WeightFormat::kNvfp4;
-  nvfp4 ? use(NativeWordTile<WeightFormat::kNvfp4>{}) : use(NativeWordTile<WeightFormat::kMxfp4>{});
+  nvfp4 ? use(RowsTile<WeightFormat::kNvfp4>{}) : use(RowsTile<WeightFormat::kMxfp4>{});
   return true;
 }
 
-// A warp starts the copy of one tile. Both addresses already include the lane's 16-byte offset.
-template <class Tile>
-__device__ inline void copy_tile(ptx::SharedAddress target, const std::byte* source) {
-  constexpr int kBytes = tile_bytes(Tile::kFormat);
-#pragma unroll
-  for (int offset = 0; offset < kBytes; offset += 512) {
-    if (offset + 512 <= kBytes || lane_index() * 16 < kBytes - offset) {
-      ptx::copy_16(target + offset, source + offset);
-    }
-  }
+// The same for either layout of native FP4.
+template <class Use>
+bool with_native_word_tile(const PackedWeight& weight, Use use) {
+  if (weight.shape.activations != Activations::kNativeFp4) return with_rows_tile(weight, use);
+  const bool nvfp4 = weight.shape.format == WeightFormat::kNvfp4;
+  nvfp4 ? use(NativeWordTile<WeightFormat::kNvfp4>{}) : use(NativeWordTile<WeightFormat::kMxfp4>{});
+  return true;
 }
 
 }  // namespace nybble::cuda

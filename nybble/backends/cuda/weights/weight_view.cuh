@@ -15,7 +15,7 @@ namespace nybble::cuda {
 inline bool has_wide_exponents(const PackedWeight& weight, DType input) {
   constexpr int kWidestBFloat16Span = 64;
   constexpr int kWidestFloat16Span = 24;
-  if (weight.shape.activations == Activations::kNativeFp4) return true;  // such weights are never shifted
+  if (is_native_fp4(weight.shape.activations)) return true;  // such weights are never shifted
   return weight.exponents.span() > (input == DType::kFloat16 ? kWidestFloat16Span : kWidestBFloat16Span);
 }
 

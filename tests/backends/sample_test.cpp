@@ -1,3 +1,4 @@
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -64,6 +65,24 @@ TEST_P(Sample, RealShapes) {
   expect_agreement(151936, 13, true);
   expect_agreement(201088, 26, false);
   expect_agreement(201088, 1, false);
+}
+
+// A trained model's likely tokens have neighbouring ids, so a few parts of a row hold all that a filter
+// keeps.
+TEST_P(Sample, AgreesWhenTheLikelyTokensAreNeighbours) {
+  constexpr int64_t kVocabulary = 270001;
+  const std::vector<SamplingRow> rows =
+      seeded({{0.6F, 20, 0.95F}, {4, 3, 1}, {4, 300, 1}, {1, 0, 0.9F}, {4, 2000, 0.9F}}, 15);
+  HostMatrix logits = random_matrix(std::ssize(rows), kVocabulary, 1, 1);
+  for (int64_t row = 0; row < logits.rows; ++row) {
+    const int64_t first = std::array<int64_t, 3>{0, 100000, kVocabulary - 400}[row % 3];
+    for (int64_t token = first; token < first + 400; ++token) {
+      logits.at(row, token) += 12 + random_unit(row, token);
+    }
+  }
+  const auto& expected = shared_result([&] { return run(reference_target<SampleOp>(), logits, rows); });
+  if (!admits({kVocabulary}, logits.rows)) return;
+  EXPECT_EQ(run(target(), logits, rows), expected);
 }
 
 NYBBLE_TEST_AGAINST_REFERENCE(Sample, SampleOp);

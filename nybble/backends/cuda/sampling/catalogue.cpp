@@ -7,7 +7,7 @@ namespace {
 
 Assessment assess_sample(const SampleOp& op, int64_t tokens, const DeviceDescription& device) {
   return {.microseconds = roofline_microseconds(device, static_cast<double>(tokens * op.vocabulary * 4), 0),
-          .shared_memory_bytes = 33 << 10,  // a histogram each for top-k and top-p
+          .shared_memory_bytes = 18 << 10,  // the histogram of top-k and top-p
           .workspace_bytes = sample_workspace_bytes(op, tokens),
           .precision = "float32"};
 }

@@ -7,7 +7,7 @@
 
 namespace nybble::cuda {
 
-constexpr int kLogitsPerChunk = 2048;
+constexpr int kLogitsPerChunk = 256;  // which one warp reads
 
 // What the first sampling kernel finds in one chunk of a row.
 struct ChunkSummary {

@@ -10,9 +10,9 @@ namespace {
 
 constexpr int kThreads = 1024;
 
-__device__ uint64_t own_best_below(const float* logits, int vocabulary, uint64_t limit) {
+__device__ uint64_t own_best_below(const LogitRow& row, uint64_t limit) {
   uint64_t best = 0;
-  for_own_logits<kThreads>(logits, vocabulary, [&](int token, float logit) {
+  row.for_own<kThreads>([&](int token, float logit) {
     if (ranked(logit, token) < limit) best = max(best, ranked(logit, token));
   });
   return best;
@@ -30,20 +30,20 @@ __global__ void __launch_bounds__(kThreads) logprobs_kernel(const SampleOp::Argu
   const int32_t token = arguments.token_ids[blockIdx.x];
   if (places < 0 || token == kNoToken) return;
 
-  const float* logits = row_logits(arguments);
-  uint64_t own = own_best_below(logits, vocabulary, UINT64_MAX);
+  const LogitRow row{row_logits(arguments), vocabulary};
+  uint64_t own = own_best_below(row, UINT64_MAX);
   const float largest = score_of(block_best(own));
   float mass = 0;
-  for_own_logits<kThreads>(logits, vocabulary, [&](int, float logit) { mass += __expf(logit - largest); });
+  row.for_own<kThreads>([&](int, float logit) { mass += __expf(logit - largest); });
   const float log_mass = logf(block_sum(mass));
 
   LogprobReport& report = arguments.reports[blockIdx.x];
-  if (threadIdx.x == 0) report.logprob = logits[token] - largest - log_mass;
+  if (threadIdx.x == 0) report.logprob = row.logits[token] - largest - log_mass;
   for (int place = 0; place < places; ++place) {
     if (block_best(own) != own) continue;
     report.top_tokens[place] = token_of(own);
     report.top_logprobs[place] = score_of(own) - largest - log_mass;
-    if (place + 1 < places) own = own_best_below(logits, vocabulary, own);
+    if (place + 1 < places) own = own_best_below(row, own);
   }
 }
 

@@ -36,34 +36,49 @@ __device__ Value reduce_block(Value own, WarpReduce reduce_warp) {
   return reduce_warp(lane_index() < blockDim.x / 32 ? warps[lane_index()] : Value{});
 }
 
-// Every kStride-th logit from `first` on, and -infinity past the row's end. A mask is applied as the logits
-// are read, which leaves them as they are for the log-probabilities, and costs a row without one a branch.
-template <int kStride, int kCount>
-__device__ void load_logits(const float* row, int vocabulary, TokenMask mask, int first,
-                            float (&logits)[kCount]) {
-#pragma unroll
-  for (int index = 0; index < kCount; ++index) {
-    const int token = first + index * kStride;
-    logits[index] = token < vocabulary ? row[token] : -INFINITY;
-  }
-  if (mask.words == nullptr) return;
-#pragma unroll
-  for (int index = 0; index < kCount; ++index) {
-    logits[index] = mask.apply(min(first + index * kStride, vocabulary - 1), logits[index]);
-  }
-}
+// The block's row of logits. A mask is applied as they are read, which leaves them as they are for the
+// log-probabilities, and costs a row without one a branch.
+struct LogitRow {
+  const float* logits;
+  int vocabulary;
+  TokenMask mask = {};
 
-// Calls visit(token, logit) for this thread's share of a row, which ends with some logits of -infinity.
-template <int kThreads, class Visit>
-__device__ void for_own_logits(const float* row, int vocabulary, Visit visit, TokenMask mask = {}) {
-  constexpr int kInFlight = 8;
-  for (int first = threadIdx.x; first < vocabulary; first += kInFlight * kThreads) {
-    float logits[kInFlight];
-    load_logits<kThreads>(row, vocabulary, mask, first, logits);
+  // Calls visit(token, logit) for eight tokens, every kStride-th from `first` on, whose loads overlap.
+  // Those past the row's end have -infinity.
+  static constexpr int kInFlight = 8;
+  template <int kStride, class Visit>
+  __device__ void for_batch(int first, Visit visit) const {
+    float batch[kInFlight];
 #pragma unroll
-    for (int index = 0; index < kInFlight; ++index) visit(first + index * kThreads, logits[index]);
+    for (int index = 0; index < kInFlight; ++index) {
+      const int token = first + index * kStride;
+      batch[index] = token < vocabulary ? logits[token] : -INFINITY;
+    }
+    if (mask.words != nullptr) {
+#pragma unroll
+      for (int index = 0; index < kInFlight; ++index) {
+        batch[index] = mask.apply(min(first + index * kStride, vocabulary - 1), batch[index]);
+      }
+    }
+#pragma unroll
+    for (int index = 0; index < kInFlight; ++index) visit(first + index * kStride, batch[index]);
   }
-}
+
+  // This lane's share of a chunk.
+  template <class Visit>
+  __device__ void for_chunk(int chunk, Visit visit) const {
+    static_assert(kLogitsPerChunk == 32 * kInFlight);
+    for_batch<32>(chunk * kLogitsPerChunk + lane_index(), visit);
+  }
+
+  // This thread's share of the row.
+  template <int kThreads, class Visit>
+  __device__ void for_own(Visit visit) const {
+    for (int first = threadIdx.x; first < vocabulary; first += kInFlight * kThreads) {
+      for_batch<kThreads>(first, visit);
+    }
+  }
+};
 
 // The launches before and after the draw, for the arguments that ask for them.
 void launch_adjustment(const SampleOp::Arguments& arguments, const LaunchContext& context);

@@ -193,4 +193,4 @@ def test_the_command_line(chat_model):
     complaint = refusal(
         "plan", str(chat_model), "--device", "a100", "--quantize", "fp8", "--activations", "fp8"
     )
-    assert "FP8 activations need Hopper" in complaint
+    assert "FP8 activations need the tensor cores of Ada, Hopper or sm_120" in complaint

@@ -304,7 +304,7 @@ def test_attention_is_quantised_as_the_engine_would(model_type, options, expecte
     ("change", "options", "complaint"),
     [
         ({}, {"activations": "fp8"}, "or mxfp4 experts"),
-        ({}, {"activations": "fp8", "quantize": "mxfp4"}, "need Hopper"),
+        ({}, {"activations": "fp8", "quantize": "mxfp4"}, "need the tensor cores of Ada"),
         ({"model_type": "mistral", "architectures": None}, {"activations": "fp8"}, "no layer can"),
         ({"num_local_experts": None, "moe_num_experts": 8}, {}, "num_local_experts must be"),
         ({"architectures": ["MixtralForSequenceClassification"]}, {}, "Classification.* no outline"),

@@ -50,10 +50,9 @@ std::string why_unwanted(ActivationRequest request, WeightFormat format) {
                 format == WeightFormat::kNvfp4 ? "" : "; --activations can ask to quantise it all the same");
 }
 
-// Whether the plan would quantise at some token count. Asking the planner takes in every gate, any kernel
-// that the user chose, and any that failed its check.
+// Asking the planner takes in every gate, any kernel that the user chose, and any that failed its check.
 template <class Op>
-bool would_quantize(const Op& op, const DeviceDescription& device, const PlanOptions& options) {
+bool plan_quantizes(const Op& op, const DeviceDescription& device, const PlanOptions& options) {
   try {
     return std::ranges::any_of(
         Operation<Op>(op, device, options).plan().ranges,
@@ -67,6 +66,15 @@ bool would_quantize(const Op& op, const DeviceDescription& device, const PlanOpt
 
 Activations fp8_activations_for(WeightFormat format, const DeviceDescription& device) {
   return format == WeightFormat::kMxfp4 && has_native_fp4(device) ? as_taken_by(device, kNativeFp4) : kFp8;
+}
+
+template <class Op>
+bool ActivationChooser::would_quantize(const Op& op, const DeviceDescription& device,
+                                       const PlanOptions& options) {
+  const Question question{op, options.max_tokens};
+  const auto known = std::ranges::find(answers_, question, &std::pair<Question, bool>::first);
+  if (known != answers_.end()) return known->second;
+  return answers_.emplace_back(question, plan_quantizes(op, device, options)).second;
 }
 
 template <class Op>

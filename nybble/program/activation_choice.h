@@ -2,6 +2,9 @@
 #pragma once
 
 #include <string>
+#include <utility>
+#include <variant>
+#include <vector>
 
 #include "nybble/ops/linear.h"
 #include "nybble/ops/moe.h"
@@ -30,6 +33,7 @@ struct ActivationChoice {
   std::string why_unquantized = {};  // for the plan; empty if the weights' format allows nothing else
 };
 
+// For the layers of one model, on one device and with one choice of kernels.
 class ActivationChooser {
  public:
   explicit ActivationChooser(ActivationRequest request) : request_(request) {}
@@ -51,10 +55,17 @@ class ActivationChooser {
   ActivationChoice choose_for(const Op& op, WeightFormat format, const Calibration& calibration,
                               const DeviceDescription& device, const PlanOptions& options);
 
+  // Whether the plan would quantise at some token count. Layers that are alike are planned once.
+  template <class Op>
+  bool would_quantize(const Op& op, const DeviceDescription& device, const PlanOptions& options);
+
   template <class Op>
   ActivationChoice pass_over(const Op& op, std::string why);
 
+  using Question = std::pair<std::variant<LinearOp, MoeOp>, int64_t>;  // and the most tokens
+
   ActivationRequest request_;
+  std::vector<std::pair<Question, bool>> answers_;
   bool quantizes_any_ = false;
   std::string passed_over_;  // the first such layer, and why
 };

@@ -32,6 +32,8 @@ run: install
 # ctest counts a program whose cases skip as passed, so the skips are listed from its log.
 # One pytest worker runs a whole file, whose tests share servers and models. Hundreds of them start `nybble`, which
 # takes twice as long without bytecode, and many containers set PYTHONDONTWRITEBYTECODE.
+# Without huge pages, torch spends a third of a trained model's test on page faults.
+test: export THP_MEM_ALLOC_ENABLE := 1
 test: install
 	"$(BIN)/ctest" --test-dir build/dev --output-on-failure --no-tests=error --parallel $(JOBS)
 	@sed -n '/: Skipped$$/{n; p;}' build/dev/Testing/Temporary/LastTest.log | sort | uniq -c | sed 's/^ */SKIPPED C++ cases: /'

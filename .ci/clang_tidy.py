@@ -13,6 +13,7 @@ from functools import cache, partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+CLANG_TIDY = os.environ.get("CLANG_TIDY", "clang-tidy")
 OWN_FOLDERS = [ROOT / name for name in ("benchmarks", "nybble", "python", "tests")]
 PASSED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nybble" / "clang-tidy"
 
@@ -44,7 +45,7 @@ def check(build: str, settings: bytes, entry: dict[str, str], fingerprint: bytes
     if stamp.exists():
         return True
     # The build's flags are g++'s, and warnings are the compiler's business.
-    command = ["clang-tidy", "-p", build, "--quiet", "--extra-arg=-w", entry["file"]]
+    command = [CLANG_TIDY, "-p", build, "--quiet", "--extra-arg=-w", entry["file"]]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         print(result.stdout or result.stderr, flush=True)
@@ -57,7 +58,7 @@ def main(build: str) -> int:
     entries = json.loads(Path(build, "compile_commands.json").read_text())
     entries = [entry for entry in entries if is_host_source(Path(entry["file"]).resolve())]
     settings = (ROOT / ".clang-tidy").read_bytes()
-    settings += subprocess.check_output(["clang-tidy", "--version"]).partition(b"Host CPU")[0]
+    settings += subprocess.check_output([CLANG_TIDY, "--version"]).partition(b"Host CPU")[0]
     PASSED.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(partial(check, build, settings), entries, fingerprints(build, entries)))

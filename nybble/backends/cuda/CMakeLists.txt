@@ -115,4 +115,5 @@ if(TARGET nybble_tcgen05)
 endif()
 if(TARGET nybble_tcgen05_gemm)
   target_compile_definitions(nybble_tcgen05 PRIVATE NYBBLE_HAS_CUTLASS_GEMM)
+  target_compile_options(nybble_tcgen05_gemm PRIVATE --threads=2)  # it starts last, and takes minutes for each GPU
 endif()

@@ -243,8 +243,9 @@ SiluAndMulOp::Arguments arguments(const SiluAndMulOp& op, Trial& trial) {
 }
 
 SampleOp::Arguments arguments(const SampleOp& op, Trial& trial) {
+  // One top-k is below the number of chunks that a GPU cuts the row into, and one is above.
   const std::vector<SamplingRow> settings = {
-      {1, 40, 0.9F}, {0}, {0.7F}, {1, 0, 0.5F}, {.temperature = 1, .min_p = 0.1F}};
+      {1, 10, 0.9F}, {0}, {0.7F}, {1, 0, 0.5F}, {.temperature = 1, .min_p = 0.1F}, {2, 40}};
   std::vector<SamplingRow> rows(trial.tokens());
   for (size_t row = 0; row < rows.size(); ++row) {
     rows[row] = settings[row % settings.size()];

@@ -4,6 +4,7 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 QUANTIZE ?= nvfp4
 PROMPT ?= Why is the sky blue? Answer in two sentences.
 WARNINGS_AS_ERRORS ?= OFF
+export CLANG_TIDY ?= $(if $(shell command -v clang-tidy-22),clang-tidy-22,clang-tidy)
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH):/usr/local/cuda/bin

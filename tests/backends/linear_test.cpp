@@ -38,6 +38,20 @@ TEST_P(Linear, MoreTokensThanOnePassTakes) {
     expect_agreement({random_weights({format, 1, 48, 64}, 3)}, {513, 1100});
 }
 
+// A block may then take several strips, and the last block fewer.
+TEST_P(Linear, MoreStripsThanMultiprocessors) {
+  for (const WeightFormat format : kResidentFormats) {
+    for (const bool gated : {false, true})
+      expect_agreement({random_weights({format, 1, 4426, 544, gated}, 3).with_bias()}, {11, 39});
+  }
+}
+
+// Several tiles of tokens fill the GPU, so a block takes several strips, each longer than its ring of stages.
+TEST_P(Linear, LongStripsForManyTokens) {
+  for (const WeightFormat format : kResidentFormats)
+    expect_agreement({random_weights({format, 1, 264, 2624}, 3)}, {300});
+}
+
 TEST_P(Linear, AwkwardWidths) {
   for (const WeightFormat format : kResidentFormats) {
     for (const int64_t columns : {32, 160, 352, 672, 2880}) {

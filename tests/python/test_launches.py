@@ -28,6 +28,7 @@ FUNCTIONS = {
     "moe_pipelined": ["pipeline", "combine"],
     "moe_pipelined_fp8": ["quantize_input", "pipeline in fp8", "combine"],
     **{f"linear_strip_{tokens}": [f"strip_linear {tokens}"] for tokens in (1, 8)},
+    **{f"linear_bundle_{tokens}": [f"bundle_linear {tokens}"] for tokens in (16, 32)},
     **{f"linear_tiled_{tokens}": [f"tiled_linear {tokens}"] for tokens in (16, 64)},
     **{f"linear_native_{tokens}": ["quantize", f"native_product {tokens}"] for tokens in (16, 64)},
     **{
@@ -40,7 +41,7 @@ FUNCTIONS = {
 }
 # A kernel launches these or not, by its token count.
 HELPERS = {"count", "place", "merge_few", "merge_busy"}
-TILED = {"strip_linear", "tiled_linear", "grouped_product", "native_product"}
+TILED = {"strip_linear", "bundle_linear", "tiled_linear", "grouped_product", "native_product"}
 
 
 def function_of(traced):

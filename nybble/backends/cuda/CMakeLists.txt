@@ -44,6 +44,7 @@ target_sources(nybble_cuda PRIVATE
   latent/store.cu
   limits.cu
   linear/native.cpp
+  linear/bundle.cu
   linear/norm_strip.cu
   linear/pipelined.cpp
   linear/split.cu

@@ -34,6 +34,18 @@ Assessment assess_strip(const LinearOp& op, int64_t tokens, const DeviceDescript
 }
 
 template <int kTokens>
+Assessment assess_bundle(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+  const BundleShape shape = BundleShape::of(op.weight, group_strips(op), tokens, kTokens, device);
+  Assessment assessment{.microseconds = bundle_product_microseconds(op.weight, shape, kTokens, device),
+                        .shared_memory_bytes = shape.shared_bytes()};
+  // The estimate was fitted up to 64 tokens. At 128 the kernel gained nothing.
+  if (tokens > 64) assessment.microseconds *= 2;
+  assess_product(op.weight, ProductKind::kPipelined, device, assessment);
+  assess_groups(op, 1, assessment);
+  return assessment;
+}
+
+template <int kTokens>
 Assessment assess_tiled(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
   Assessment assessment{
       .microseconds =
@@ -179,6 +191,12 @@ void add_linear_kernels(Catalogue& catalogue) {
       NYBBLE_LAUNCHER(launch_after_norm<launch_tiled_linear<16>>));
   add("cuda_linear_tiled_64", assess_after_norm<assess_tiled<64>>,
       NYBBLE_LAUNCHER(launch_after_norm<launch_tiled_linear<64>>));
+  // Compiled only from sm_90 on, where they fill their rings while the kernel before them runs.
+  const std::vector<Feature> overlapping = {Feature::kDependentLaunch};
+  add("cuda_linear_bundle_16", assess_after_norm<assess_bundle<16>>,
+      NYBBLE_LAUNCHER(launch_after_norm<launch_bundle_linear<16>>), overlapping);
+  add("cuda_linear_bundle_32", assess_after_norm<assess_bundle<32>>,
+      NYBBLE_LAUNCHER(launch_after_norm<launch_bundle_linear<32>>), overlapping);
   const std::vector<Feature> hopper = {Feature::kWarpgroupMma};
   add("cuda_linear_pipelined", assess_after_norm<assess_pipelined>,
       NYBBLE_LAUNCHER(launch_after_norm<launch_pipelined_linear>), hopper);

@@ -62,6 +62,11 @@ inline int linear_ring_stride(const WeightShape& shape, int warps, int tokens) {
   return strip_ring_bytes(staged_format(shape), tokens) / stages * used;
 }
 
+// kTokens is 16 or 32.
+template <int kTokens>
+void launch_bundle_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
+                          const LaunchContext& context);
+
 // kTokens is 1 or 8.
 template <int kTokens>
 void launch_strip_linear(const LinearOp& op, const LinearOp::Arguments& arguments,

@@ -87,6 +87,18 @@ double strip_product_microseconds(const WeightShape& shape, double blocks, doubl
   return at_least_memory_time(tiles * tile_cycles(shape, 8, device), distinct_bytes, device);
 }
 
+double bundle_product_microseconds(const WeightShape& shape, const BundleShape& bundle, int tile_tokens,
+                                   const DeviceDescription& device) {
+  constexpr double kInputBytesPerCycle = 64;  // from L2 to a multiprocessor
+  // A wave fills the GPU's shared memory, so the next one starts as a new launch would.
+  const auto waves = static_cast<double>(ceil_div(bundle.blocks, device.processors));
+  const double cycles =
+      StripGeometry::of(shape).tiles * (bundle.strips * tile_cycles(shape, tile_tokens, device) +
+                                        tile_tokens * kInputTileBytes / kInputBytesPerCycle);
+  return (waves - 1) * kLaunchMicroseconds +
+         at_least_memory_time(waves * cycles, static_cast<double>(shape.bytes_per_expert()), device);
+}
+
 double tiled_product_microseconds(const WeightShape& shape, int tile_tokens, double token_tiles,
                                   double distinct_bytes, const DeviceDescription& device) {
   return at_least_memory_time(

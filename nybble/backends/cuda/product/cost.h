@@ -1,4 +1,4 @@
-// Rough times of the two products, fitted to an H100 and scaled by a device's nominal rates.
+// Rough times of the products, fitted to an H100 and scaled by a device's nominal rates.
 #pragma once
 
 #include "nybble/backends/cuda/product/shapes.h"
@@ -10,6 +10,9 @@ constexpr double kLaunchMicroseconds = 2;
 // `blocks` blocks each read a strip and multiply it by up to 8 tokens. `distinct_bytes` come from memory.
 double strip_product_microseconds(const WeightShape& shape, double blocks, double distinct_bytes,
                                   const DeviceDescription& device);
+
+double bundle_product_microseconds(const WeightShape& shape, const BundleShape& bundle, int tile_tokens,
+                                   const DeviceDescription& device);
 
 // `token_tiles` tiles of `tile_tokens` each meet all of one expert's strips.
 double tiled_product_microseconds(const WeightShape& shape, int tile_tokens, double token_tiles,

@@ -1,4 +1,4 @@
-// Launch shapes of the two ways to multiply by a packed weight. Plain C++, shared by planner and launchers.
+// Launch shapes of the ways to multiply by a packed weight. Plain C++, shared by planner and launchers.
 #pragma once
 
 #include <algorithm>
@@ -58,6 +58,50 @@ inline int warps_per_strip(const WeightShape& shape, int64_t strips, int tokens,
       std::max<int64_t>(kFewestStripWarps, warps_per_processor * int64_t{device.processors} / strips);
   return static_cast<int>(std::max<int64_t>(1, std::min(wanted, most)));
 }
+
+// Bundles (linear/bundle.cu): a block takes several strips and a tile of tokens, and its warps split the
+// columns.
+
+constexpr int kMostBundleWarps = 8;
+constexpr int kMostBundleStrips = 5;
+constexpr int kMostBundleStages = 4;
+
+struct BundleShape {
+  int strips;  // of a block
+  int warps;
+  int stages;
+  int stage_bytes;
+  int token_tiles;
+  int64_t blocks;
+
+  // A block takes as few strips as let all blocks run at once, and none of two groups.
+  static BundleShape of(const WeightShape& shape, int group_strips, int64_t tokens, int tile_tokens,
+                        const DeviceDescription& device) {
+    const StripGeometry geometry = StripGeometry::of(shape);
+    const auto token_tiles = static_cast<int>(ceil_div(tokens, tile_tokens));
+    const int warps = std::min(kMostBundleWarps, geometry.tiles);
+    const auto stage_bytes = [&](int strips) {
+      return round_up(tile_tokens * kInputTileBytes + strips * tile_bytes(shape.format), 128);
+    };
+    const auto affordable_stages = [&](int strips) {
+      return static_cast<int>(device.shared_memory_per_block / warps / stage_bytes(strips));
+    };
+    const auto suits = [&](int strips) {
+      return affordable_stages(strips) >= 2 &&
+             (group_strips == kUngroupedStrips || group_strips % strips == 0);
+    };
+    int strips = std::min(
+        {ceil_div(geometry.strips, std::max(1, device.processors / token_tiles)), kMostBundleStrips, warps});
+    while (strips > 1 && !suits(strips)) --strips;
+    const int stages = std::clamp(std::min(affordable_stages(strips), ceil_div(geometry.tiles, warps)), 2,
+                                  kMostBundleStages);
+    return {strips,      warps,
+            stages,      stage_bytes(strips),
+            token_tiles, int64_t{ceil_div(geometry.strips, strips)} * token_tiles};
+  }
+
+  [[nodiscard]] int64_t shared_bytes() const { return int64_t{warps} * stages * stage_bytes; }
+};
 
 // Tiled products (tiled_product.cuh): a block multiplies several strips by a tile of tokens that it shares.
 

@@ -133,6 +133,16 @@ TEST_P(Attention, ManyShortPrompts) {
   for (const int group : {1, 3, 8}) expect_agreement(random_case({group, 1, 32}, runs));
 }
 
+// The blocks then run in several waves, each of one round or a few.
+TEST_P(Attention, MoreTilesThanMultiprocessors) {
+  std::vector<SequenceRun> runs(110);
+  for (int index = 0; index < std::ssize(runs); ++index) runs[index] = {index * 37 % 150, 1 + index % 3};
+  for (const KvFormat format : {KvFormat::kBFloat16, KvFormat::kFp8E4m3}) {
+    for (const int dimension : {64, 128, 256})
+      expect_agreement(random_case({4, 4, dimension}, runs).in(format));
+  }
+}
+
 TEST_P(Attention, ANanKeyOrValueReachesEveryLaterTokenOfItsSequenceAlone) {
   const std::vector<SequenceRun> runs = {{37, 1}, {900, 1}, {20, 1}, {5, 40}, {3, 9}};
   for (const KvFormat format : kKvFormats) {

@@ -120,7 +120,7 @@ StateLoad load_that_fits(const ProgramPlan& plan, int64_t room, int64_t max_posi
 int64_t pages_that_fit(const StateLayout& layout, const StateLoad& load, int64_t room) {
   int64_t pages = 0;
   for (int64_t step = layout.pages_for(kLongestRequest); step > 0; step /= 2) {
-    if (layout.bytes(layout.capacity(pages + step, load)) <= room) pages += step;
+    if (layout.bytes(layout.least_capacity(pages + step, load)) <= room) pages += step;
   }
   return std::min(pages, layout.pages_for(kLongestRequest));
 }
@@ -175,7 +175,7 @@ MemoryBudget budget_memory(const ProgramPlan& plan, int64_t max_positions, const
     const int64_t least_pages = layout.pages_for(std::min(least_tokens, kLongestRequest));
     fail("not enough memory on ", device.name, ": the weights need ", describe_bytes(plan.weight_bytes),
          ", activations ", describe_bytes(plan.activation_bytes), " and a KV cache of ", least_tokens,
-         " tokens ", describe_bytes(layout.bytes(layout.capacity(least_pages, load))), ", but only ",
+         " tokens ", describe_bytes(layout.bytes(layout.least_capacity(least_pages, load))), ", but only ",
          describe_bytes(usable), " may be used (gpu_memory_utilization ", options.gpu_memory_utilization,
          " of ", describe_bytes(free_bytes), " free",
          device.integrated
@@ -220,6 +220,10 @@ MemoryBudget budget_memory(const ProgramPlan& plan, int64_t max_positions, const
       pages = std::min(pages, std::max(request_pages, layout.pages_for(kHostCacheTokens)));
   }
   budget.capacity = layout.capacity(pages, load);
+  if (layout.pools_pages()) {
+    int64_t& window_pages = budget.capacity.pages[1];
+    window_pages = std::min(window_pages, room / layout.tables().front().page_bytes - pages);
+  }
   return budget;
 }
 

@@ -14,9 +14,9 @@ ProgramPlan plan_with(const MemoryFit& fit, const Model& model, const EngineOpti
   return Executor(model.program, device, executor_options(options, device, model, fit)).plan();
 }
 
-MemoryFit fit_step(const Model& model, const EngineOptions& options, const DeviceDescription& device,
-                   FreeMemory free, ExpertOffload offload) {
-  MemoryFit fit{step_limits(options, device).tokens, offload};
+MemoryFit with_step(MemoryFit fit, const Model& model, const EngineOptions& options,
+                    const DeviceDescription& device, FreeMemory free) {
+  fit.step_tokens = step_limits(options, device).tokens;
   // Only beside compressed rows is a step ever cut, so other models are spared a round of planning.
   for (; model.has_latent_cache; fit.step_tokens /= 2) {
     const ProgramPlan plan = plan_with(fit, model, options, device);
@@ -26,27 +26,29 @@ MemoryFit fit_step(const Model& model, const EngineOptions& options, const Devic
   return fit;
 }
 
-ExpertOffload choose_offload(const Model& model, const EngineOptions& options,
-                             const DeviceDescription& device, FreeMemory free) {
+MemoryFit choose_offload(const Model& model, const EngineOptions& options, const DeviceDescription& device,
+                         FreeMemory free) {
   if (!options.offload_experts) return {};
   const ProgramPlan plan = plan_program(model, options, device);
   const OffloadPlan& experts = plan.offload;
+  MemoryFit fit{.usable_host_bytes = free.host_bytes};
   if (const std::optional<int64_t> size = options.expert_cache_size) {
     require(*size >= experts.experts_per_layer, "expert_cache_size must be at least ",
             experts.experts_per_layer, ", the experts of one layer, not ", *size);
-    const int64_t needed = experts.possible_layers * experts.layer_bytes();
-    require(needed <= free.host_bytes,
-            "not enough host memory for expert_cache_size, which offloads every layer: ", "the experts need ",
-            describe_bytes(needed), ", but only ", describe_bytes(free.host_bytes), " may be used");
-    return {experts.possible_layers, *size};
+    fit.offload = {experts.possible_layers, *size};
+  } else {
+    const ProgramPlan resident =
+        plan_with(with_step({}, model, options, device, free), model, options, device);
+    if (excess_weight_bytes(resident, model.max_positions, options, device, free.device_bytes) <= 0)
+      return {};
+    if (device.backend != Backend::kCuda || device.integrated)
+      fit.usable_host_bytes -= std::min(usable_bytes(options, free.device_bytes, device), free.host_bytes);
+    const int64_t excess_bytes =
+        excess_weight_bytes(plan, model.max_positions, options, device, free.device_bytes);
+    fit.offload = place_experts(experts, excess_bytes, fit.usable_host_bytes);
   }
-  const ProgramPlan resident = plan_with(fit_step(model, options, device, free, {}), model, options, device);
-  if (excess_weight_bytes(resident, model.max_positions, options, device, free.device_bytes) <= 0) return {};
-  const int64_t usable = usable_bytes(options, free.device_bytes, device);
-  const int64_t excess_bytes =
-      excess_weight_bytes(plan, model.max_positions, options, device, free.device_bytes);
-  const bool shares_memory = device.backend != Backend::kCuda || device.integrated;
-  return place_experts(experts, excess_bytes, free.host_bytes - (shares_memory ? usable : 0));
+  fit.needed_host_bytes = fit.offload.layers * experts.layer_bytes();
+  return fit;
 }
 
 }  // namespace
@@ -62,16 +64,22 @@ ExpertOffload place_experts(const OffloadPlan& experts, int64_t excess_bytes, in
   // The cache holds at least one layer.
   const int64_t fewest = std::min(ceil_div(uncached, experts.experts_per_layer) + 1, experts.possible_layers);
   const int64_t most = std::min(host_bytes / experts.layer_bytes(), experts.possible_layers);
-  require(fewest <= most, "not enough host memory for offload_experts: the experts of ", fewest,
-          " layers need ", describe_bytes(fewest * experts.layer_bytes()), ", but only ",
-          describe_bytes(std::max<int64_t>(host_bytes, 0)), " may be used");
-  const int64_t layers = std::clamp(ceil_div(2 * uncached, experts.experts_per_layer), fewest, most);
+  const int64_t layers = std::max(std::min(ceil_div(2 * uncached, experts.experts_per_layer), most), fewest);
   return {layers, std::max(layers * experts.experts_per_layer - uncached, experts.experts_per_layer)};
 }
 
 MemoryFit fit_to_memory(const Model& model, const EngineOptions& options, const DeviceDescription& device,
                         FreeMemory free) {
-  return fit_step(model, options, device, free, choose_offload(model, options, device, free));
+  return with_step(choose_offload(model, options, device, free), model, options, device, free);
+}
+
+void require_host_memory(const MemoryFit& fit, const EngineOptions& options) {
+  const bool is_sized = options.expert_cache_size.has_value();
+  require(fit.needed_host_bytes <= fit.usable_host_bytes, "not enough host memory for ",
+          is_sized ? "expert_cache_size, which offloads every layer" : "offload_experts", ": the experts of ",
+          fit.offload.layers, " layers need ", describe_bytes(fit.needed_host_bytes), ", but only ",
+          describe_bytes(fit.usable_host_bytes), " may be used",
+          is_sized ? "" : "; free some, or use more GPUs with tensor_parallel_size");
 }
 
 ExecutorOptions executor_options(EngineOptions options, const DeviceDescription& device, const Model& model,

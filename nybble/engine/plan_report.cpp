@@ -51,9 +51,16 @@ int64_t describe_target(const std::string& device, const PlanQuestion& question,
 ContextEstimate estimate(const PlanReport& report, int64_t tokens) {
   const StateLayout& layout = report.program.state;
   ContextEstimate result{.tokens = tokens, .limit_tokens_per_second = report.limit_tokens_per_second(tokens)};
-  // The pools of windows and slots are sized for all the sequences, so only this one can run out.
-  if (tokens <= report.max_model_len)
-    result.requests = std::min(report.sequences, report.capacity.pages.front() / layout.pages_for(tokens));
+  // Other pools are sized for all the sequences, so only the first can run out.
+  if (tokens <= report.max_model_len) {
+    int64_t pages = report.capacity.pages.front();
+    int64_t request_pages = layout.pages_for(tokens);
+    if (layout.pools_pages()) {
+      pages += report.capacity.pages[1];
+      request_pages += std::min(request_pages, layout.window_pages(layout.tables()[1]));
+    }
+    result.requests = std::min(report.sequences, pages / request_pages);
+  }
   if (report.step_microseconds) {
     const auto cache_bytes = static_cast<double>(layout.row_bytes_read(tokens));
     result.expected_tokens_per_second =
@@ -141,13 +148,13 @@ PlanReport plan_model(const Model& model, const EngineOptions& options, const Pl
   // The host of a preset, or of a device with other memory, is not known.
   const FreeMemory free = report.build || question.memory_bytes ? FreeMemory{free_bytes}
                                                                 : FreeMemory::here(free_bytes, report.ranks);
-  const Executor executor(
-      model.program, report.device,
-      executor_options(options, report.device, model, fit_to_memory(model, options, report.device, free)));
+  const MemoryFit fit = fit_to_memory(model, options, report.device, free);
+  const Executor executor(model.program, report.device, executor_options(options, report.device, model, fit));
   report.program = executor.plan();
   if (question.with_speed && report.device.backend == Backend::kCuda)
     report.step_microseconds = model_microseconds(executor, 1);
   try {
+    require_host_memory(fit, options);
     const MemoryBudget budget =
         budget_memory(report.program, model.max_positions, options, report.device, free_bytes);
     report.capacity = budget.capacity;

@@ -15,8 +15,11 @@ int64_t least_free(Group& group, const Device& device) {
 Executor agree_on_executor(Group& group, Model& model, const EngineOptions& options,
                            const DeviceDescription& device, int64_t free_bytes) {
   Message message;
-  if (group.leads())
-    message.put(fit_to_memory(model, options, device, FreeMemory::here(free_bytes, group.ranks())));
+  if (group.leads()) {
+    const MemoryFit fit = fit_to_memory(model, options, device, FreeMemory::here(free_bytes, group.ranks()));
+    require_host_memory(fit, options);
+    message.put(fit);
+  }
   message.broadcast(group);
   const ExecutorOptions agreed = executor_options(options, device, model, message.take<MemoryFit>());
   return {std::move(model.program), device, agreed};

@@ -14,9 +14,7 @@ class StateMemory {
  public:
   StateMemory(Device& device, std::vector<StateKind> kinds, StateCapacity capacity);
 
-  [[nodiscard]] int32_t scratch_page(size_t table) const {
-    return static_cast<int32_t>(capacity_.pages[table]);
-  }
+  [[nodiscard]] int32_t scratch_page(size_t table) const { return static_cast<int32_t>(pool_pages(table)); }
   [[nodiscard]] int32_t scratch_slot() const { return static_cast<int32_t>(capacity_.slots); }
 
   [[nodiscard]] std::byte* pages(StateId rows) const { return starts_[static_cast<size_t>(rows)]; }
@@ -24,6 +22,8 @@ class StateMemory {
   [[nodiscard]] SlotView slots(StateId slot, const SlotRow* rows) const;
 
  private:
+  [[nodiscard]] int64_t pool_pages(size_t table) const;
+  [[nodiscard]] bool lodges(const Rows& rows) const { return layout_.pools_pages() && rows.window > 0; }
   [[nodiscard]] int64_t bytes_of(const Rows& rows) const;
   [[nodiscard]] int64_t all_slot_bytes() const;
   [[nodiscard]] int64_t arena_bytes() const;

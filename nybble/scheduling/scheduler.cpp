@@ -120,15 +120,10 @@ std::vector<RequestOutput> Scheduler::finish_step(Runner& runner) {
 
 // A window never needs more than its pool, however long the sequence.
 void Scheduler::make_room(int64_t tokens) {
-  const auto has_room = [&] {
-    for (size_t table = 0; table < pools_->tables(); ++table) {
-      const BlockPool& pool = pools_->pages(table);
-      if (pool.available() < std::min(pools_->layout().pages_for(tokens, table), pool.capacity()))
-        return false;
-    }
-    return pools_->has_room({}, {});
+  const auto needed = [&](size_t table) {
+    return std::min(pools_->layout().pages_for(tokens, table), pools_->pages(table).capacity());
   };
-  while (!has_room() && !queue_.running().empty()) preempt();
+  while (!(pools_->can_take(needed) && pools_->has_room({}, {})) && !queue_.running().empty()) preempt();
 }
 
 EngineStatistics Scheduler::statistics() const {
@@ -136,16 +131,21 @@ EngineStatistics Scheduler::statistics() const {
   statistics.waiting = queue_.waiting();
   statistics.running = std::ssize(sequences_) - statistics.waiting;
   statistics.kv_pages = pools_->pages(0).capacity();
-  statistics.kv_pages_in_use = statistics.kv_pages - pools_->pages(0).available();
-  const auto note_usage = [&](const BlockPool& pool, int64_t usable) {
-    const auto held = static_cast<double>(pool.capacity() - pool.available());
-    statistics.state_usage = std::clamp(held / static_cast<double>(usable), statistics.state_usage, 1.0);
+  statistics.kv_pages_in_use = std::min(pools_->pages(0).held(), statistics.kv_pages);
+  const auto note_usage = [&](int64_t held, int64_t usable) {
+    statistics.state_usage =
+        std::clamp(static_cast<double>(held) / static_cast<double>(usable), statistics.state_usage, 1.0);
   };
-  for (size_t table = 0; table < pools_->tables(); ++table)
-    note_usage(pools_->pages(table), pools_->pages(table).capacity());
+  if (pools_->layout().pools_pages()) {
+    note_usage(pools_->pages(0).held() + pools_->pages(1).held(),
+               statistics.kv_pages + pools_->pages(1).capacity());
+  } else {
+    for (size_t table = 0; table < pools_->tables(); ++table)
+      note_usage(pools_->pages(table).held(), pools_->pages(table).capacity());
+  }
   // The other slots are only for snapshots.
   if (pools_->has_slots())
-    note_usage(pools_->slots(), std::min(pools_->slots().capacity(), options_.limits.sequences));
+    note_usage(pools_->slots().held(), std::min(pools_->slots().capacity(), options_.limits.sequences));
   return statistics;
 }
 
@@ -158,12 +158,11 @@ bool Scheduler::grow_running() {
 }
 
 bool Scheduler::running_can_grow() const {
-  for (size_t table = 0; table < pools_->tables(); ++table) {
+  return pools_->can_take([&](size_t table) {
     int64_t missing = 0;
     for (const Sequence* sequence : queue_.running()) missing += sequence->missing_pages(table);
-    if (missing > pools_->pages(table).available()) return false;
-  }
-  return true;
+    return missing;
+  });
 }
 
 // For one waiting sequence a step, so that a burst of arrivals does not throw away much work at once.

@@ -81,7 +81,8 @@ DraftRequest Sequence::draft_request(int64_t most_tokens) const {
 }
 
 void Sequence::add_draft(const Draft& draft, SequenceRun& run) {
-  const int64_t length = std::min(std::ssize(draft), state_->longest_reach() - known_);
+  int64_t length = std::ssize(draft);
+  while (length > 0 && !state_->can_grow({known_ + length, known_ + length})) --length;
   if (length == 0) return;
   state_->grow({known_ + length, known_ + length});
   drafted_run_ = {tokens_.back()};
@@ -108,7 +109,7 @@ void Sequence::order_draft(int64_t tokens, SequenceRun& run) {
   // This step gives a token, and so does the next, with or without a draft.
   if (tokens == 0 || std::ssize(tokens_) + 2 >= request_.final_length) return;
   const int64_t reach = run.end_position() + tokens - 1;
-  if (reach > std::min(state_->longest_reach(), options_->max_model_len)) return;
+  if (reach > options_->max_model_len || !state_->can_grow({reach, reach})) return;
   state_->grow({reach, reach});
   order.tokens = static_cast<int32_t>(tokens);
 }

@@ -6,9 +6,16 @@
 
 namespace nybble {
 
+void BlockPool::pool_with(BlockPool& lesser) {
+  partner_ = &lesser;
+  lesser.partner_ = this;
+  lesser.first_ = capacity_;
+}
+
 int32_t BlockPool::take() {
   require(available() > 0, "the cache has no free block");
   const int32_t block = free_block();
+  if (block >= std::ssize(blocks_)) blocks_.resize(block + 1);
   blocks_[block] = {.holders = 1};
   ++held_;
   return block;
@@ -19,7 +26,7 @@ void BlockPool::give_back(int32_t block) {
   if (--entry.holders > 0) return;
   --held_;
   if (entry.prefix == kEmptyPrefix) return blank_.push_back(block);
-  entry.idle_since = ++clock_;
+  entry.idle_since = ++(is_lesser() ? partner_ : this)->clock_;
   idle_like(entry).emplace(entry.idle_since, block);
 }
 
@@ -61,16 +68,31 @@ BlockPool::IdleBlocks& BlockPool::next_to_lose_a_block() {
 }
 
 int32_t BlockPool::free_block() {
-  if (!blank_.empty()) {
-    const int32_t block = blank_.back();
-    blank_.pop_back();
-    return block;
-  }
-  if (std::ssize(blocks_) < capacity_) {
-    blocks_.emplace_back();
-    return static_cast<int32_t>(blocks_.size() - 1);
-  }
-  IdleBlocks& idle = next_to_lose_a_block();
+  if (has_blank_block()) return take_blank_block();
+  if (partner_ == nullptr) return evict(next_to_lose_a_block());
+  if (partner_->has_blank_block()) return partner_->take_blank_block();
+  return (is_lesser() ? partner_ : this)->evict_from_either();
+}
+
+int32_t BlockPool::take_blank_block() {
+  if (blank_.empty()) return static_cast<int32_t>(first_ + used_++);
+  const int32_t block = blank_.back();
+  blank_.pop_back();
+  return block;
+}
+
+int32_t BlockPool::evict_from_either() {
+  BlockPool& lesser = *partner_;
+  if (std::ssize(lesser.idle_) * capacity_ > idle_count() * lesser.capacity_)
+    return lesser.evict(lesser.idle_);
+  if (idle_count() == 0) return lesser.evict(lesser.idle_favoured_);
+  IdleBlocks& own = next_to_lose_a_block();
+  IdleBlocks& favoured = lesser.idle_favoured_;
+  return !favoured.empty() && favoured.begin()->first < own.begin()->first ? lesser.evict(favoured)
+                                                                           : evict(own);
+}
+
+int32_t BlockPool::evict(IdleBlocks& idle) {
   const int32_t block = idle.extract(idle.begin()).mapped();
   published_.erase(blocks_[block].prefix);
   if (on_eviction_) on_eviction_(blocks_[block].prefix);

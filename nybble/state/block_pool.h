@@ -22,7 +22,15 @@ class BlockPool {
       : capacity_(blocks), on_eviction_(std::move(on_eviction)) {}
 
   [[nodiscard]] int64_t capacity() const { return capacity_; }
-  [[nodiscard]] int64_t available() const { return capacity_ - held_; }
+  [[nodiscard]] int64_t held() const { return held_; }
+  [[nodiscard]] int64_t available() const {
+    return capacity_ - held_ + (partner_ != nullptr ? partner_->capacity_ - partner_->held_ : 0);
+  }
+
+  // From now on either takes the other's blocks too, and those of `lesser` are numbered after these. Its idle
+  // blocks are kept in proportion to its capacity, but favoured ones for as long as this pool's. Neither may
+  // have been used, or may move afterwards.
+  void pool_with(BlockPool& lesser);
 
   // A block for the caller alone.
   int32_t take();
@@ -51,15 +59,24 @@ class BlockPool {
     uint64_t idle_since = 0;
   };
 
+  [[nodiscard]] bool has_blank_block() const { return !blank_.empty() || used_ < capacity_; }
+  [[nodiscard]] int64_t idle_count() const { return std::ssize(idle_) + std::ssize(idle_favoured_); }
+  [[nodiscard]] bool is_lesser() const { return first_ > 0; }
   int32_t free_block();
+  int32_t take_blank_block();
+  int32_t evict_from_either();
+  int32_t evict(IdleBlocks& idle);
   IdleBlocks& idle_like(const Block& block) { return block.is_favoured ? idle_favoured_ : idle_; }
   IdleBlocks& next_to_lose_a_block();
 
   int64_t capacity_;
   std::function<void(PrefixId)> on_eviction_;
+  BlockPool* partner_ = nullptr;
+  int64_t first_ = 0;  // the number of its first block
+  int64_t used_ = 0;   // of its own blocks, ever
   int64_t held_ = 0;
   uint64_t clock_ = 0;
-  std::vector<Block> blocks_;  // those that have ever been used
+  std::vector<Block> blocks_;  // by number, as far as it has ever taken one
   std::vector<int32_t> blank_;
   IdleBlocks idle_;
   IdleBlocks idle_favoured_;

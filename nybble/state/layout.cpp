@@ -1,6 +1,8 @@
 #include "nybble/state/layout.h"
 
 #include <algorithm>
+#include <array>
+#include <set>
 
 namespace nybble {
 
@@ -17,6 +19,15 @@ StateLayout::StateLayout(std::span<const StateKind> kinds, int64_t lookahead) : 
       slot_bytes_ += std::get<Slot>(kind).padded_bytes();
     }
   }
+  pools_pages_ = can_pool_pages();
+}
+
+// A window's page then takes as much as any other, so it must be nearly that size.
+bool StateLayout::can_pool_pages() const {
+  if (tables_.size() != 2 || is_compressed() || slot_bytes_ > 0) return false;
+  std::array<std::multiset<int64_t>, 2> sizes;
+  for (const Rows& rows : rows_) sizes.at(table_of(rows)).insert(page_bytes(rows));
+  return std::ranges::includes(sizes[0], sizes[1]) && 4 * tables_[1].page_bytes >= 3 * tables_[0].page_bytes;
 }
 
 size_t StateLayout::table_of(const Rows& rows) const {
@@ -58,10 +69,15 @@ StateCapacity StateLayout::capacity(int64_t pages, const StateLoad& load) const 
   return capacity;
 }
 
+StateCapacity StateLayout::least_capacity(int64_t pages, const StateLoad& load) const {
+  // capacity() counts two steps' pages, and a sequence alone takes one's.
+  return capacity(pages, pools_pages_ ? StateLoad{1, ceil_div(load.step_tokens, 2)} : load);
+}
+
 int64_t StateLayout::bytes(const StateCapacity& capacity) const {
   int64_t total = (capacity.slots + kUnpooledSlots) * slot_bytes_;
   for (size_t table = 0; table < tables_.size(); ++table)
-    total += capacity.pages[table] * tables_[table].page_bytes;
+    total += capacity.pages[table] * tables_[pools_pages_ ? 0 : table].page_bytes;
   return total;
 }
 

@@ -63,6 +63,9 @@ class StateLayout {
   // A cached page is named by its tokens and this many more.
   [[nodiscard]] int64_t lookahead() const { return lookahead_; }
   [[nodiscard]] bool is_compressed() const { return page_tokens_ > kPageTokens; }
+  // Whether there is no slot, and one window, each of whose rows can lie in the memory of a row without one.
+  // A page then serves either table, so memory goes to long contexts or to many windows as the load asks.
+  [[nodiscard]] bool pools_pages() const { return pools_pages_; }
   // The first has no window. It names the prefixes in the cache, so it exists even if no rows use it.
   [[nodiscard]] const std::vector<Table>& tables() const { return tables_; }
   [[nodiscard]] int64_t slot_bytes() const { return slot_bytes_; }
@@ -76,6 +79,10 @@ class StateLayout {
   }
   // The first page of a table that is read by the tokens in its page of `position`, or by any later one.
   [[nodiscard]] int64_t first_page_read(size_t table, int64_t position) const;
+  // The most that a decoding sequence holds of a table with a window.
+  [[nodiscard]] int64_t window_pages(const Table& table) const {
+    return ceil_div(table.window - 1, kPageTokens) + 1;
+  }
 
   // What each further token of a long context takes.
   [[nodiscard]] int64_t bytes_per_token() const { return tables_.front().page_bytes / page_tokens_; }
@@ -88,15 +95,15 @@ class StateLayout {
   // With `pages` in the first table. A window gets at least what `load` needs, but never more tokens than the
   // first.
   [[nodiscard]] StateCapacity capacity(int64_t pages, const StateLoad& load) const;
+  // The same, but a window that can take the first table's pages gets only what one sequence needs.
+  [[nodiscard]] StateCapacity least_capacity(int64_t pages, const StateLoad& load) const;
   [[nodiscard]] int64_t bytes(const StateCapacity& capacity) const;
 
  private:
-  // The most that a decoding sequence holds of a table with a window.
-  [[nodiscard]] int64_t window_pages(const Table& table) const {
-    return ceil_div(table.window - 1, kPageTokens) + 1;
-  }
+  [[nodiscard]] bool can_pool_pages() const;
 
   int64_t lookahead_;
+  bool pools_pages_ = false;
   int64_t page_tokens_ = kPageTokens;
   std::vector<Table> tables_ = {Table{}};
   std::vector<Rows> rows_;

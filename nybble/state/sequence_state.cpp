@@ -59,13 +59,8 @@ void SequenceState::grow(Reach reach) {
   }
 }
 
-int64_t SequenceState::longest_reach() const {
-  int64_t tokens = std::numeric_limits<int64_t>::max();
-  for (size_t table = 0; table < tables_.size(); ++table) {
-    const int64_t pages = std::ssize(tables_[table]) + pools_->pages(table).available();
-    tokens = std::min(tokens, pages * layout_->page_tokens(table));
-  }
-  return tokens;
+bool SequenceState::can_grow(Reach reach) const {
+  return pools_->can_take([&](size_t table) { return missing_pages(table, reach); });
 }
 
 void SequenceState::shorten(int64_t length) {

@@ -32,8 +32,7 @@ class SequenceState {
 
   [[nodiscard]] int64_t missing_pages(size_t table, Reach reach) const;
   void grow(Reach reach);
-  // The most tokens that it could have pages for, if it took all that are free.
-  [[nodiscard]] int64_t longest_reach() const;
+  [[nodiscard]] bool can_grow(Reach reach) const;
   // Rolls back. What was written past `length` in the last page is written again before any run reads it.
   void shorten(int64_t length);
   // Frees the pages that have left their windows, given where the next run starts.

@@ -6,6 +6,7 @@ StatePools::StatePools(StateLayout layout, const StateCapacity& capacity)
     : layout_(std::move(layout)), slots_(capacity.slots) {
   pages_.emplace_back(capacity.pages.front(), [this](PrefixId prefix) { prefixes_.forget(prefix); });
   for (const int64_t pages : std::span(capacity.pages).subspan(1)) pages_.emplace_back(pages);
+  if (layout_.pools_pages()) pages_[0].pool_with(pages_[1]);
 }
 
 PrefixId StatePools::name_of_page(size_t table, int64_t page, std::span<const PrefixId> prefixes) const {
@@ -47,14 +48,15 @@ CachedPrefix StatePools::find(std::span<const int32_t> tokens, std::string_view 
 bool StatePools::has_room(const CachedPrefix& prefix, Reach reach, int64_t spare_pages) const {
   const int64_t cached = std::ssize(prefix.pages);
   const auto is_idle = [](const BlockPool& pool, PrefixId id) { return pool.is_idle(pool.find(id)); };
-  for (size_t table = 0; table < tables(); ++table) {
+  const auto missing = [&](size_t table) {
     const PageRange shared = pages_to_resume(table, cached);
-    int64_t needed = layout_.pages_for(reach.of(table), table) - shared.end + (table == 0 ? spare_pages : 0);
+    int64_t needed = layout_.pages_for(reach.of(table), table) - shared.end;
     for (int64_t page = shared.first; page < shared.end; ++page) {
       if (is_idle(pages_[table], name_of_page(table, page, prefix.pages))) ++needed;
     }
-    if (needed > pages_[table].available()) return false;
-  }
+    return needed + (table == 0 || layout_.pools_pages() ? spare_pages : 0);
+  };
+  if (!can_take(missing)) return false;
   return !has_slots() || slots_.available() >= (cached > 0 && is_idle(slots_, prefix.pages.back()) ? 2 : 1);
 }
 

@@ -47,7 +47,16 @@ class StatePools {
 
   // A hit needs every page without a window, the last window of each other table, and a snapshot of the slot.
   [[nodiscard]] CachedPrefix find(std::span<const int32_t> tokens, std::string_view scope = {}) const;
-  // Whether a sequence could start from `prefix`, and leave `spare_pages` in the first table.
+  // Whether each table could take missing(table) more pages, all at once.
+  template <class Missing>
+  [[nodiscard]] bool can_take(Missing missing) const {
+    if (layout_.pools_pages()) return missing(0) + missing(1) <= pages_[0].available();
+    for (size_t table = 0; table < tables(); ++table) {
+      if (missing(table) > pages_[table].available()) return false;
+    }
+    return true;
+  }
+  // Whether a sequence could start from `prefix`, and leave `spare_pages` for each table of the first pool.
   [[nodiscard]] bool has_room(const CachedPrefix& prefix, Reach reach, int64_t spare_pages = 0) const;
   void forget_prefixes();
 

@@ -74,7 +74,7 @@ TEST_P(BatchingTest, InABatchWithChunkedPrompts) {
 
 TEST_P(BatchingTest, AfterPreemption) {
   Engine engine(tiny_model(),
-                {.device = device(), .max_num_batched_tokens = 24, .num_gpu_blocks_override = 9});
+                {.device = device(), .max_num_batched_tokens = 24, .num_gpu_blocks_override = 8});
   expect_as_alone(engine, prompts({.prompt_logprobs = 0}));
   EXPECT_GT(engine.loop().statistics().preemptions, 0);
   EXPECT_EQ(engine.loop().statistics().kv_pages_in_use, 0);
@@ -103,7 +103,7 @@ TEST_P(BatchingTest, AtEveryPositionOfADenseModel) {
                                                        .kv_cache_dtype = type,
                                                        .max_num_batched_tokens = 24,
                                                        .enable_prefix_caching = true,
-                                                       .num_gpu_blocks_override = 9});
+                                                       .num_gpu_blocks_override = 8});
     EXPECT_LE(sorted_errors(engine, alone, prompts()).back(), rounding()) << type;
     EXPECT_GT(engine.loop().statistics().preemptions, 0);
   }

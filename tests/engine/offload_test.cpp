@@ -166,7 +166,7 @@ TEST(Placement, CachesHalfOfTheOffloadedExpertsWhereItCan) {
 
 TEST(Placement, FixesMoreLayersOnTheDeviceIfTheHostIsSmall) {
   EXPECT_THAT(placed(300, 450), testing::FieldsAre(4, 100));
-  EXPECT_THAT([] { placed(300, 399); }, refuses_with("not enough host memory for offload_experts"));
+  EXPECT_THAT(placed(300, 399), testing::FieldsAre(4, 100));  // which require_host_memory() then refuses
 }
 
 TEST(Placement, SplitsALargeCacheIntoOnesThatAGpusKernelsTake) {

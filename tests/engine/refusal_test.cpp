@@ -216,13 +216,18 @@ TEST(Budget, GptOssHoldsNearlyTwiceTheTokensThatItWouldWithoutItsWindows) {
   const EngineOptions serving{
       .max_num_batched_tokens = 8192, .max_num_seqs = 1024, .enable_prefix_caching = true};
   const DeviceDescription h100 = describe_device("h100");
-  ProgramPlan plan = plan_program(open_model("gpt-oss-20b", {.generate_weights = true}), serving, h100);
-  const auto pages = [&] {
-    return budget_memory(plan, 131072, serving, h100, h100.memory_bytes).capacity.pages[0];
-  };
-  const int64_t with_windows = pages();
-  plan.state = StateLayout(std::array<StateKind, 1>{Rows{2 * plan.state.bytes_per_token()}});
-  EXPECT_GE(10 * with_windows, 18 * pages());
+  for (const auto& [name, gibibytes] :
+       {std::pair{"gpt-oss-20b", 79}, {"gpt-oss-20b", 23}, {"gpt-oss-120b", 79}}) {
+    ProgramPlan plan = plan_program(open_model(name, {.generate_weights = true}), serving, h100);
+    const int64_t free_bytes = int64_t{gibibytes} << 30;
+    const MemoryBudget budget = budget_memory(plan, 131072, serving, h100, free_bytes);
+    EXPECT_EQ(budget.max_model_len, 131072) << name;
+    EXPECT_LE(plan.weight_bytes + plan.activation_bytes + plan.state.bytes(budget.capacity),
+              usable_bytes(serving, free_bytes));
+    plan.state = StateLayout(std::array<StateKind, 1>{Rows{2 * plan.state.bytes_per_token()}});
+    const MemoryBudget without_windows = budget_memory(plan, 131072, serving, h100, free_bytes);
+    EXPECT_GE(10 * budget.capacity.pages[0], 18 * without_windows.capacity.pages[0]) << name;
+  }
 }
 
 TEST_F(BudgetTest, SomeMemoryIsLeftHoweverMuchMayBeUsed) {

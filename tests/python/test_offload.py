@@ -1,6 +1,7 @@
 """Experts in host memory give the bits that they give on the device."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from checkpoints import TOKENS, deepseek_v4, load, make_checkpoint
 from command_line import succeed
 from nybble import _options
 from nybble._checkpoint import Checkpoint
+from ranks import share_a_lone_gpu  # noqa: F401
 from text_files import write_json
 
 NVFP4 = {"quantize": "nvfp4", "quantize_attention": "nvfp4"}
@@ -80,7 +82,7 @@ def test_the_commands_take_the_options(tmp_path):
 
 @pytest.mark.parametrize(("model", "device"), [("deepseek-v4-flash", "h100"), ("gpt-oss-120b", "rtx-4090")])
 def test_a_model_that_does_not_fit_is_told_of_offloading(model, device):
-    assert "--offload-experts " in succeed("plan", model, "--device", device).stdout
+    assert re.search(r"--offload-experts +\d+\n", succeed("plan", model, "--device", device).stdout)
     with pytest.raises(nybble.Error, match=r"^not enough memory on .*; offload_experts would run it"):
         Checkpoint(model, load_format="dummy")._check_memory(
             _options.for_engine({"device": device}, only_to_plan=True)
@@ -89,6 +91,22 @@ def test_a_model_that_does_not_fit_is_told_of_offloading(model, device):
     assert plan["fits"]
     # The link is some tens of times slower than the GPU's own memory.
     assert 5 < plan["capacity"]["contexts"][0]["expected_tokens_per_second"] < 60
+
+
+@pytest.mark.parametrize("sized", [{}, {"expert_cache_size": 256}])
+def test_experts_that_the_host_cannot_hold_are_planned_but_not_loaded(tmp_path, sized):
+    folder = write(tmp_path, "qwen3_moe", "modelopt")
+    config = json.loads((folder / "config.json").read_text())
+    sizes = {"hidden_size": 16384, "moe_intermediate_size": 16384, "num_hidden_layers": 64}
+    experts = {name: 256 for name in ("num_experts", "num_local_experts") if name in config}
+    write_json(folder / "config.json", config | sizes | experts | {"layer_types": None})
+    options = {"device": "cpu", "offload_experts": True, **sized}
+    plan = nybble.plan(folder, **options)
+    assert plan["fits"] is False
+    assert plan["memory_note"].startswith("not enough host memory for ")
+    assert plan["offload"]["host_bytes"] > 1 << 42
+    with pytest.raises(nybble.Error, match=r"^not enough host memory for .* layers need "):
+        nybble.LLM(folder, load_format="dummy", **options)
 
 
 def test_a_dense_model_is_not_told_of_offloading(tmp_path):

@@ -94,7 +94,7 @@ TEST_F(DraftingTest, BadLogitsMatterOnlyAfterAcceptedTokens) {
   const RequestOutput output = step().at(0);
   EXPECT_THAT(output.tokens, SizeIs(2));
   EXPECT_EQ(output.finish_reason, FinishReason::kError);
-  EXPECT_EQ(pools.pages(0).available(), pools.pages(0).capacity());
+  EXPECT_EQ(pools.pages(0).held(), 0);
 }
 
 TEST_F(DraftingTest, ATokenOutsideTheVocabularyNeverReachesTheRunner) {

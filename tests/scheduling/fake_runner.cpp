@@ -180,7 +180,7 @@ StepResult FakeRunner::wait() {
 FakeRunner::Page FakeRunner::page_at(const SequenceRun& run, size_t table, int64_t position) const {
   const int32_t page = run.tables[table].at(position / layout_.page_tokens(table));
   require(page != kNoBlock, "a run needs a page that was freed");
-  return {table, page};
+  return {layout_.pools_pages() ? 0 : table, page};
 }
 
 int32_t& FakeRunner::row(const SequenceRun& run, size_t table, int64_t position) {

@@ -65,7 +65,7 @@ class FakeRunner : public Runner {
     std::vector<int32_t> history;
     size_t first_draw;
   };
-  using Page = std::pair<size_t, int32_t>;  // its table and its number
+  using Page = std::pair<size_t, int32_t>;  // its pool and its number
 
   [[nodiscard]] Page page_at(const SequenceRun& run, size_t table, int64_t position) const;
   int32_t& row(const SequenceRun& run, size_t table, int64_t position);

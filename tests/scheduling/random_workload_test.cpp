@@ -14,11 +14,11 @@ using testing::IsEmpty;
 // Adds, cancels and steps at random, with one step open or none.
 class RandomWorkload {
  public:
-  // `drafter` is "none", "host" or "model".
-  RandomWorkload(uint64_t seed, std::string_view drafter, bool every_kind)
+  // `drafter` is "none", "host" or "model". `state` is "one_table", "pooled_tables" or "every_kind".
+  RandomWorkload(uint64_t seed, std::string_view drafter, std::string_view state)
       : random_(seed),
         draft_tokens_(drafter == "none" ? 0 : between(1, 18)),
-        layout_(every_kind ? every_kind_of_state() : std::vector<StateKind>(), drafter == "model" ? 1 : 0) {
+        layout_(kinds_of(state), drafter == "model" ? 1 : 0) {
     if (drafter == "host") scheduler_.use_drafter(drafter_);
     if (drafter != "model") return;
     // Costs at random make the length change with the load, and often to 0.
@@ -37,8 +37,7 @@ class RandomWorkload {
     for (int turn = 0; turn < 10'000 && !scheduler_.is_idle(); ++turn) step();
     EXPECT_THAT(expected_, IsEmpty());
     EXPECT_THAT(drafter_->remembered, IsEmpty());
-    for (size_t table = 0; table < pools_.tables(); ++table)
-      EXPECT_EQ(pools_.pages(table).available(), pools_.pages(table).capacity());
+    for (size_t table = 0; table < pools_.tables(); ++table) EXPECT_EQ(pools_.pages(table).held(), 0);
     EXPECT_EQ(pools_.slots().available(), pools_.slots().capacity());
     return scheduler_.statistics();
   }
@@ -50,7 +49,10 @@ class RandomWorkload {
   bool one_in(int64_t count) { return between(1, count) == 1; }
   int32_t any_token() { return static_cast<int32_t>(between(0, kFakeVocabulary - 1)); }
 
-  std::vector<StateKind> every_kind_of_state() {
+  std::vector<StateKind> kinds_of(std::string_view state) {
+    if (state == "one_table") return {};
+    if (state == "pooled_tables")
+      return {Rows{.row_bytes = 1}, Rows{.row_bytes = 1, .window = between(1, 40)}};
     return {Rows{.row_bytes = 1, .ratio = 4, .page_tokens = one_in(4) ? 32 : 16},
             Rows{.row_bytes = 1, .window = between(1, 8)}, Rows{.row_bytes = 1, .window = between(9, 40)},
             Slot{1}};
@@ -140,8 +142,8 @@ class RandomWorkload {
                      .sequences = sequences_,
                      .draft_tokens = draft_tokens_};
   // Sized for fewer sequences than may run, so that any pool can be the one that runs out.
-  StatePools pools_{layout_, layout_.capacity(layout_.pages_for(between(64, 224)),
-                                              {between(1, sequences_), limits_.tokens, between(0, 4)})};
+  StatePools pools_{layout_, layout_.least_capacity(layout_.pages_for(between(64, 224)),
+                                                    {between(1, sequences_), limits_.tokens, between(0, 4)})};
   Scheduler scheduler_{{limits_, kFakeVocabulary, !one_in(4)}, pools_};
   FakeRunner runner_{true, layout_};
   RequestId next_id_ = 0;
@@ -152,10 +154,10 @@ class RandomWorkload {
   std::map<RequestId, RequestOutput> received_;
 };
 
-class SchedulerProperty : public testing::TestWithParam<std::tuple<std::string, bool>> {};
+class SchedulerProperty : public testing::TestWithParam<std::tuple<std::string, std::string>> {};
 
 TEST_P(SchedulerProperty, EveryRequestGetsWhatItWouldAloneAndEveryBlockComesBack) {
-  const auto [drafter, every_kind] = GetParam();
+  const auto [drafter, state] = GetParam();
   int64_t accepted_tokens = 0;
   int64_t draft_tokens = 0;
   int64_t preemptions = 0;
@@ -164,7 +166,7 @@ TEST_P(SchedulerProperty, EveryRequestGetsWhatItWouldAloneAndEveryBlockComesBack
   const int64_t seeds = drafter == "model" ? 120 : 400;
   for (int64_t seed = 0; seed < seeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    const EngineStatistics statistics = RandomWorkload(seed, drafter, every_kind).run();
+    const EngineStatistics statistics = RandomWorkload(seed, drafter, state).run();
     preemptions += statistics.preemptions;
     cached_tokens += statistics.cached_prompt_tokens;
     accepted_tokens += std::reduce(statistics.accepted_tokens.begin(), statistics.accepted_tokens.end());
@@ -176,10 +178,11 @@ TEST_P(SchedulerProperty, EveryRequestGetsWhatItWouldAloneAndEveryBlockComesBack
 }
 
 INSTANTIATE_TEST_SUITE_P(, SchedulerProperty,
-                         testing::Combine(testing::Values("none", "host", "model"), testing::Bool()),
+                         testing::Combine(testing::Values("none", "host", "model"),
+                                          testing::Values("one_table", "pooled_tables", "every_kind")),
                          [](const auto& test) {
-                           return concat("drafter_", std::get<0>(test.param),
-                                         std::get<1>(test.param) ? "_with_every_kind_of_state" : "");
+                           return concat("drafter_", std::get<0>(test.param), "_with_",
+                                         std::get<1>(test.param));
                          });
 
 }  // namespace

@@ -108,7 +108,7 @@ Request chat_of(int64_t tokens, uint64_t question) {
 }
 
 TEST(Scheduler, AWindowNeedsFewPagesAndKeepsThoseThatAHitIsLikelyToNeed) {
-  Bench bench({Rows{1}, Rows{.row_bytes = 1, .window = 20}}, {{100, 12}});
+  Bench bench({Rows{2}, Rows{.row_bytes = 1, .window = 20}}, {{100, 12}});
   EXPECT_EQ(bench.cached_tokens_of(chat_of(400, 1)), 0);
   EXPECT_EQ(bench.cached_tokens_of(request_of(300, 1, 9)), 0);  // passes through the whole pool
   EXPECT_EQ(bench.cached_tokens_of(chat_of(400, 1)), 432);
@@ -117,7 +117,7 @@ TEST(Scheduler, AWindowNeedsFewPagesAndKeepsThoseThatAHitIsLikelyToNeed) {
 }
 
 TEST(Scheduler, ARequestThatEndsWithItsPromptKeepsOnlyItsLastWindow) {
-  Bench bench({Rows{1}, Rows{.row_bytes = 1, .window = 20}}, {{100, 16}}, {.tokens = 100, .sequences = 1});
+  Bench bench({Rows{2}, Rows{.row_bytes = 1, .window = 20}}, {{100, 16}}, {.tokens = 100, .sequences = 1});
   for (const int64_t cached_tokens : {0, 96}) {
     for (uint64_t seed = 0; seed < 4; ++seed)
       EXPECT_EQ(bench.cached_tokens_of(request_of(100, 1, seed)), cached_tokens);
@@ -125,10 +125,38 @@ TEST(Scheduler, ARequestThatEndsWithItsPromptKeepsOnlyItsLastWindow) {
 }
 
 TEST(Scheduler, OldConversationsLeaveRoomForTheWindowsOfANewPrefix) {
-  Bench bench({Rows{1}, Rows{.row_bytes = 1, .window = 20}}, {{1000, 160}}, {.tokens = 32, .sequences = 1});
+  Bench bench({Rows{2}, Rows{.row_bytes = 1, .window = 20}}, {{1000, 160}}, {.tokens = 32, .sequences = 1});
   for (uint64_t seed = 100; seed < 200; ++seed) bench.cached_tokens_of(request_of(40, 1, seed));
   EXPECT_EQ(bench.cached_tokens_of(request_of(300, 1, 1)), 0);
   EXPECT_EQ(bench.cached_tokens_of(request_of(170, 1, 1)), 160);
+}
+
+TEST(Scheduler, WindowsTakeThePagesThatShortContextsLeave) {
+  Bench bench({Rows{1}, Rows{.row_bytes = 1, .window = 20}}, {{100, 4}}, {.tokens = 100, .sequences = 20});
+  for (uint64_t seed = 0; seed < 13; ++seed) bench.add(request_of(3, 9, seed));
+  EXPECT_EQ(bench.advanced().size(), 13);
+  EXPECT_EQ(bench.scheduler.statistics().state_usage, 0.25);
+}
+
+TEST(Scheduler, PagesBehindAWindowGiveWayToCachedContexts) {
+  Bench bench({Rows{1}, Rows{.row_bytes = 1, .window = 20}}, {{130, 10}}, {.tokens = 32, .sequences = 1});
+  for (const int64_t cached_tokens : {0, 384}) {
+    for (uint64_t seed = 0; seed < 4; ++seed)
+      EXPECT_EQ(bench.cached_tokens_of(request_of(390, 1, seed)), cached_tokens);
+  }
+}
+
+TEST(Scheduler, ShortConversationsKeepTheirWindowsAsLongAsTheirContexts) {
+  Bench bench({Rows{1}, Rows{.row_bytes = 1, .window = 20}}, {{130, 10}}, {.tokens = 32, .sequences = 1});
+  for (uint64_t seed = 0; seed < 100; ++seed) bench.cached_tokens_of(request_of(70, 1, seed));
+  for (uint64_t seed = 99; seed >= 85; --seed) EXPECT_EQ(bench.cached_tokens_of(request_of(70, 1, seed)), 64);
+}
+
+TEST(Scheduler, PagesAreNotPooledBesideSlots) {
+  std::vector<StateKind> kinds = {Rows{1}, Rows{.row_bytes = 1, .window = 20}};
+  EXPECT_TRUE(StateLayout(kinds).pools_pages());
+  kinds.emplace_back(Slot{1});
+  EXPECT_FALSE(StateLayout(kinds).pools_pages());
 }
 
 TEST(Scheduler, BesideCompressedRowsAChatResumesAtItsLastLongPageWithOnlyAFewShortOnes) {
@@ -218,7 +246,7 @@ TEST(Scheduler, TheChoicesOfALongPromptWaitAStepForItsSnapshot) {
 
 TEST(Scheduler, UsageIsThatOfTheFullestPool) {
   Bench slots({Rows{1}, Slot{1}}, {{100}, 6});
-  Bench windows({Rows{1}, Rows{.row_bytes = 1, .window = 20}}, {{100, 2}});
+  Bench windows({Rows{2}, Rows{.row_bytes = 1, .window = 20}}, {{100, 2}});
   for (Bench* bench : {&slots, &windows}) {
     bench->add(request_of(3, 9));
     bench->step();

@@ -155,6 +155,10 @@ def _rate(tokens_per_second: float) -> str:
     return f"{tokens_per_second:.{0 if tokens_per_second >= 100 else 1}f}"
 
 
+def _as_flag(name: str, value: object) -> str:
+    return _options.TABLE[name]["flag"] + ("" if value is True else f" {value}")
+
+
 def _write_remedies(planner: Planner, report: _reports.Plan, capacity: _reports.Capacity) -> None:
     given = planner.options
     wanted = given["context"] or given["max_model_len"] or report["max_position_embeddings"] or 0
@@ -162,7 +166,7 @@ def _write_remedies(planner: Planner, report: _reports.Plan, capacity: _reports.
         return
     rows = [
         [
-            " ".join(f"{_options.TABLE[name]['flag']} {value}" for name, value in remedy.options.items()),
+            " ".join(_as_flag(name, value) for name, value in remedy.options.items()),
             str(remedy.max_model_len),
         ]
         for remedy in remedies(planner, report, wanted)

@@ -53,11 +53,15 @@ void for_each_row(const WeightMatrix& matrix, const std::function<void(int64_t, 
   });
 }
 
+NYBBLE_ALSO_FOR_AVX2 float row_magnitude(const float* values, int64_t count) {
+  return largest_magnitude(values, count);
+}
+
 // The largest magnitude in the matrix. Refuses infinity and NaN, which no quantised weight may be.
 float finite_magnitude(const WeightMatrix& matrix, WeightFormat format) {
   std::vector<float> magnitudes(matrix.rows);
   for_each_row(matrix, [&](int64_t row, const float* values) {
-    magnitudes[row] = largest_magnitude(values, matrix.columns);
+    magnitudes[row] = row_magnitude(values, matrix.columns);
   });
   for (int64_t row = 0; row < matrix.rows; ++row) {
     require(std::isfinite(magnitudes[row]), matrix.name, " cannot be quantised to ", name_of(format),
@@ -84,7 +88,7 @@ float nearest_e4m3(float magnitude) {
 
 // A row's few largest weights make most of its error, and some scales put them nearer to codes than others.
 // Doubling a scale moves no code, so the candidates span one octave, from the least that does not clip.
-NYBBLE_ALSO_FOR_AVX2 float least_error_fp8_scale(const float* values, int64_t count) {
+float least_error_fp8_scale(const float* values, int64_t count) {
   constexpr int kCount = 16;
   const float least =
       std::max(largest_magnitude(values, count) / E4M3::kMax, std::numeric_limits<float>::min());
@@ -107,14 +111,12 @@ NYBBLE_ALSO_FOR_AVX2 float least_error_fp8_scale(const float* values, int64_t co
 }
 
 // One scale a row is enough: E4M3's relative error is the same over a range of 28,000 to 1.
-void round_to_fp8(const WeightMatrix& matrix, OwnedWeightMatrix& result) {
-  result.add_fp8_scales(1, 1);
-  for_each_row(matrix, [&, columns = matrix.columns](int64_t row, const float* values) {
-    const float scale = result.fp8_scales[row] = least_error_fp8_scale(values, columns);
-    auto* codes = reinterpret_cast<uint8_t*>(result.values.data()) + row * columns;
-    std::transform(values, values + columns, codes,
-                   [scale](float value) { return E4M3::encode(value / scale); });
-  });
+NYBBLE_ALSO_FOR_AVX2 void round_row_to_fp8(const float* values, int64_t row, OwnedWeightMatrix& result) {
+  const int64_t columns = result.matrix.columns;
+  const float scale = result.fp8_scales[row] = least_error_fp8_scale(values, columns);
+  auto* codes = reinterpret_cast<uint8_t*>(result.values.data()) + row * columns;
+  std::transform(values, values + columns, codes,
+                 [scale](float value) { return E4M3::encode(value / scale); });
 }
 
 NYBBLE_ALSO_FOR_AVX2 void quantize_row(const float* values, int64_t row, OwnedWeightMatrix& result) {
@@ -166,7 +168,8 @@ OwnedWeightMatrix convert(const WeightMatrix& matrix, WeightFormat format,
   // Refuses weights that are not finite, as nvfp4_global_scale() does for NVFP4.
   if (format != WeightFormat::kNvfp4) finite_magnitude(matrix, format);
   if (format == WeightFormat::kFp8) {
-    round_to_fp8(matrix, result);
+    result.add_fp8_scales(1, 1);
+    for_each_row(matrix, [&](int64_t row, const float* values) { round_row_to_fp8(values, row, result); });
     return result;
   }
   if (format == WeightFormat::kNvfp4) {

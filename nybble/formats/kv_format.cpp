@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "nybble/core/error.h"
+#include "nybble/formats/code_values.h"
 
 namespace nybble {
 namespace {
@@ -23,9 +24,13 @@ void store_code(KvFormat format, uint8_t* codes, size_t index, uint8_t code) {
   }
 }
 
-float decode_code(KvFormat format, const uint8_t* codes, size_t index) {
-  if (code_bits(format) == 4) return E2M1::decode(codes[index / 2] >> index % 2 * 4 & 15);
-  return format == KvFormat::kFp8E5m2 ? E5M2::decode(codes[index]) : E4M3::decode(codes[index]);
+uint8_t load_code(KvFormat format, const uint8_t* codes, size_t index) {
+  return code_bits(format) == 8 ? codes[index] : codes[index / 2] >> index % 2 * 4 & 15;
+}
+
+const std::array<float, 256>& code_values_of(KvFormat format) {
+  if (code_bits(format) == 4) return code_values<E2M1>();
+  return format == KvFormat::kFp8E5m2 ? code_values<E5M2>() : code_values<E4M3>();
 }
 
 void quantize_row(KvFormat format, float tensor_scale, std::span<const float> values, KvRow row) {
@@ -50,10 +55,11 @@ void quantize_row(KvFormat format, float tensor_scale, std::span<const float> va
 
 void dequantize_row(KvFormat format, float tensor_scale, KvRow row, std::span<float> values) {
   const size_t size = block_size(format) > 0 ? block_size(format) : values.size();
+  const auto& value_of = code_values_of(format);
   for (size_t first = 0; first < values.size(); first += size) {
     const float scale = block_size(format) > 0 ? decode_kv_scale(format, row.scales[first / size]) : 1;
     for (size_t index = first; index < first + size; ++index) {
-      values[index] = decode_code(format, row.codes, index) * scale * tensor_scale;
+      values[index] = value_of[load_code(format, row.codes, index)] * scale * tensor_scale;
     }
   }
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "nybble/formats/code_values.h"
 #include "nybble/formats/fp4_block.h"
 
 namespace nybble {
@@ -43,14 +44,10 @@ void LatentRow::decode(uint8_t* row, std::span<float> values) const {
     decode_kv_row(stored, 1, {row + first}, values.subspan(first));
   };
   if (!is_quantized(format)) return plain(format, 0);
-  static const auto kCodeValues = [] {
-    std::array<float, 256> decoded;
-    for (int code = 0; code < 256; ++code) decoded[code] = E4M3::decode(static_cast<uint8_t>(code));
-    return decoded;
-  }();
+  const auto& value_of = code_values<E4M3>();
   for (int first = 0; first < codes(); first += kBlock) {
     const float step = UE8M0::decode(row[scales_offset() + first / kBlock]);
-    for (int index = first; index < first + kBlock; ++index) values[index] = kCodeValues[row[index]] * step;
+    for (int index = first; index < first + kBlock; ++index) values[index] = value_of[row[index]] * step;
   }
   plain(KvFormat::kBFloat16, codes());
 }

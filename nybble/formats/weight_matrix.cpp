@@ -9,6 +9,7 @@
 #include "nybble/core/error.h"
 #include "nybble/core/parallel_for.h"
 #include "nybble/formats/also_for_avx2.h"
+#include "nybble/formats/code_values.h"
 #include "nybble/formats/fp4_block.h"
 
 namespace nybble {
@@ -42,10 +43,11 @@ void decode_fp4_row(const WeightMatrix& matrix, int64_t row, std::span<float> va
 
 void decode_fp8_row(const WeightMatrix& matrix, int64_t row, std::span<float> values) {
   const auto* codes = reinterpret_cast<const uint8_t*>(matrix.values + row * matrix.row_stride);
+  const auto& value_of = code_values<E4M3>();
   for (int64_t first = 0; first < matrix.columns; first += kFp8WeightBlock) {
     const float scale = matrix.fp8_scales.at(row, first / kFp8WeightBlock);
     std::transform(codes + first, codes + std::min(first + kFp8WeightBlock, matrix.columns), &values[first],
-                   [scale](uint8_t code) { return E4M3::decode(code) * scale; });
+                   [&, scale](uint8_t code) { return value_of[code] * scale; });
   }
 }
 

@@ -57,12 +57,11 @@ Calibration calibration_of(const Program& program, const Node& node) {
 // Nodes are planned on the cache, so it must learn their weights' layouts before that.
 std::unique_ptr<ExpertCache> plan_expert_cache(const Program& program, const DeviceDescription& device,
                                                const ExecutorOptions& options) {
-  return std::make_unique<ExpertCache>(program, device.backend, options.offload,
-                                       [&](const Node& node, const MoeOp& op) {
-                                         return ActivationChooser(options.activations)
-                                             .choose(op, calibration_of(program, node), device, options.plan)
-                                             .activations;
-                                       });
+  ActivationChooser chooser(options.activations);
+  return std::make_unique<ExpertCache>(
+      program, device.backend, options.offload, [&](const Node& node, const MoeOp& op) {
+        return chooser.choose(op, calibration_of(program, node), device, options.plan).activations;
+      });
 }
 
 int64_t source_bytes(const WeightMatrix& matrix) {

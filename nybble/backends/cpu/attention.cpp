@@ -5,6 +5,7 @@
 #include "nybble/backends/cpu/kernels.h"
 #include "nybble/backends/cpu/vector_routines.h"
 #include "nybble/core/parallel_for.h"
+#include "nybble/formats/code_values.h"
 
 namespace nybble::cpu {
 namespace {
@@ -30,23 +31,15 @@ CacheCodes codes_of(KvFormat format) {
   return format == KvFormat::kFp8E5m2 ? CacheCodes::kE5m2 : CacheCodes::kE4m3;
 }
 
-std::array<float, 256> decode_every_scale(KvFormat format) {
-  std::array<float, 256> scales;
-  for (int code = 0; code < 256; ++code) scales[code] = decode_kv_scale(format, static_cast<uint8_t>(code));
-  return scales;
-}
-
 PagedHead paged_head(const AttentionOp& op, const AttentionOp::Arguments& arguments, int sequence,
                      int kv_head) {
-  static const auto kE4m3Scales = decode_every_scale(KvFormat::kNvfp4);
-  static const auto kUe8m0Scales = decode_every_scale(KvFormat::kMxfp8);
   const KvLayout layout(op.kv_format, op.heads);
   return {.keys = layout.row(arguments.cache.keys, 0, kv_head, 0).codes,
           .values = layout.row(arguments.cache.values, 0, kv_head, 0).codes,
           .pages = arguments.batch.pages_of(sequence),
           .page_bytes = layout.page_bytes(),
           .format = {codes_of(op.kv_format), op.heads.dimension, layout.row_bytes, layout.row_scales,
-                     (op.kv_format == KvFormat::kNvfp4 ? kE4m3Scales : kUe8m0Scales).data()},
+                     (op.kv_format == KvFormat::kNvfp4 ? code_values<E4M3>() : code_values<UE8M0>()).data()},
           .value_scale = arguments.cache.scales.values};
 }
 

@@ -29,7 +29,7 @@ std::optional<int64_t> read_field(const fs::path& path, const std::string& key) 
   for (std::string line; std::getline(file, line);) {
     std::string word;
     int64_t number = 0;
-    if (std::istringstream(line) >> word >> number && word == key) return number;
+    if (line.starts_with(key) && std::istringstream(line) >> word >> number && word == key) return number;
   }
   return std::nullopt;
 }

@@ -10,7 +10,9 @@ namespace nybble {
 bool FirstUseCheck::passes(const OperationPlan& plan) {
   if (device_.run_on_hardware) return true;
   verify::SelftestOptions quick{.token_counts = {1, 37}};
-  if (plan.operation == MoeOp::kName) quick.token_counts.push_back(verify::kCrowdedTokens);
+  // Products work in tiles of up to 128 tokens, and their second tile takes a path of its own.
+  if (plan.operation == MoeOp::kName || plan.operation == LinearOp::kName)
+    quick.token_counts.push_back(verify::kCrowdedTokens);
   for (const TokenRangePlan& range : plan.ranges) {
     if (!checked_.contains(range.chosen().kernel)) quick.kernels.insert(range.chosen().kernel);
   }

@@ -39,6 +39,12 @@ class Configs:
         self._model_options = _options.for_model(options)
         config = options.get("speculative_config")
         speculation = None if config is None else Speculation.read("speculative_config", config)
+        ranks = options.get("tensor_parallel_size") or 1
+        if speculation and speculation.ranks not in (None, ranks):
+            raise Error(
+                f"draft_tensor_parallel_size in speculative_config must be {ranks}, not {speculation.ranks}: "
+                "a drafter is split as its model is"
+            )
         self.name = _arguments.text(
             "model", os.fspath(location) if isinstance(location, os.PathLike) else location
         )
@@ -48,7 +54,7 @@ class Configs:
         self._fetch_present(_CONFIG_FILES)
         self._drafter: Configs | None = None
         if speculation and speculation.model is not None:
-            self._drafter = Configs(speculation.model, revision=speculation.revision)
+            self._drafter = _HeadConfigs(speculation.model, revision=speculation.revision)
         # The keywords of `_core.Model` that name the drafter, with any folder of its own.
         self.drafter_options: dict[str, Any] = (
             {"speculative_config": speculation.for_core(self._drafter.folder if self._drafter else None)}
@@ -75,17 +81,25 @@ class Configs:
                 raise Error(f"a revision needs a Hugging Face id, and {self.name} is local")
             return None
         if not (may_be_on_hub and _is_hub_id(self.name)):
-            raise Error(
-                f"'{self.name}' is not a folder, a Hugging Face id (OWNER/NAME) or a built-in config "
-                f"({', '.join(_core.built_in_models())})"
-            )
+            raise Error(self._describe_unknown_name())
         from nybble._hub import Repository  # Slow to import, and a folder does not need it.
 
         return Repository(self.name, None if revision is None else _arguments.text("revision", revision))
 
+    def _describe_unknown_name(self) -> str:
+        return (
+            f"'{self.name}' is not a folder, a Hugging Face id (OWNER/NAME) or a built-in config "
+            f"({', '.join(_core.built_in_models())})"
+        )
+
     def _fetch_present(self, names: tuple[str, ...]) -> None:
         if self._repository:
             self._repository.fetch(name for name in names if name in self._repository.files)
+
+
+class _HeadConfigs(Configs):
+    def _describe_unknown_name(self) -> str:
+        return f"the model in speculative_config, '{self.name}', is not a folder or a Hugging Face id"
 
 
 class Checkpoint(Configs):
@@ -188,7 +202,7 @@ class Checkpoint(Configs):
     def _fits(self, options: _core.EngineOptions, **changes: Any) -> bool:
         try:
             return bool(self.plan(options, **changes)["fits"])
-        except Error:  # The model cannot be split so, or has no experts, or the host is too small.
+        except Error:  # The model cannot be split so, or has no experts.
             return False
 
 

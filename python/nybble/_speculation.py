@@ -12,8 +12,8 @@ from nybble._core import Error
 
 _KEYS = {
     "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
-    "mtp": ("quantization", "adaptive"),
-    "eagle3": ("model", "revision", "quantization", "adaptive"),
+    "mtp": ("quantization", "adaptive", "draft_tensor_parallel_size"),
+    "eagle3": ("model", "revision", "quantization", "adaptive", "draft_tensor_parallel_size"),
 }
 _OLDER_NAMES = dict.fromkeys(("deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp"), "mtp")  # In vLLM's recipes.
 
@@ -34,6 +34,7 @@ class Speculation:
     settings: dict[str, Any]  # the keywords of `_core.SpeculationOptions`
     model: str | os.PathLike[str] | None  # a drafter's own folder or Hugging Face id
     revision: str | None
+    ranks: int | None  # that the config expects
 
     @staticmethod
     def read(name: str, config: Any) -> "Speculation":
@@ -63,7 +64,8 @@ class Speculation:
         adaptive = _arguments.flag("adaptive", given.pop("adaptive", True))
         numbers = {key: _arguments.integer(key, setting) for key, setting in given.items()}
         settings = {"method": method, "exact": quantization == "none", "adaptive": adaptive}
-        return Speculation(settings | numbers, model, revision)
+        ranks = numbers.pop("draft_tensor_parallel_size", None)
+        return Speculation(settings | numbers, model, revision, ranks)
 
     def for_core(self, folder: Path | None = None) -> _core.SpeculationOptions:
         """`folder` is where `model` was found, which only opening the weights needs."""

@@ -12,6 +12,8 @@ foreach(name ${targets})
 endforeach()
 list(TRANSFORM targets PREPEND nybble_)
 target_compile_features(nybble_layers INTERFACE cxx_std_20)
+# Building nybble_layers must make all that is installed. CMake allows this cycle among static libraries.
+add_dependencies(nybble_layers nybble_verify)
 install(TARGETS ${targets} EXPORT nybble ARCHIVE ${component} INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 
 # The back ends' own headers stay private.

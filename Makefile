@@ -19,10 +19,13 @@ JOBS ?= $(if $(HAS_GPU),1,$(shell cores=$$(nproc); echo $$((cores < 8 ? cores : 
 TESTS := $(if $(filter test lint,$(MAKECMDGOALS)),ON,OFF)
 DEFINES := NYBBLE_CUDA=$(CUDA);NYBBLE_TESTS=$(TESTS);NYBBLE_WARNINGS_AS_ERRORS=$(WARNINGS_AS_ERRORS)
 BUILD_REQUIREMENTS := $(shell sed -n '/^requires = /{s/.*\[//; s/\]//; s/", "/" "/g; p;}' pyproject.toml)
-# Only its headers are used, so its own requirements are left out.
+# Only its headers are used, so its own requirements are left out, and pip is told not to warn of that.
 CUTLASS := $(filter "nvidia-cutlass%,$(BUILD_REQUIREMENTS))
 NATIVE_SOURCES := CMakeLists.txt $(shell find cmake nybble python/bindings tests -type f -not -path 'tests/python/*')
-PIP_INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check
+# Bytecode is written at the first import, since most of torch and transformers is never imported. Many
+# containers forbid that, and each of the hundreds of programs that the tests start would compile again.
+PIP_INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check --no-compile --no-warn-conflicts
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test check lint install wheel clean FORCE
 
@@ -31,14 +34,12 @@ run: install
 	@"$(BIN)/nybble" run "$(MODEL)" $(if $(QUANTIZE),--quantize $(QUANTIZE)) --max-tokens 256 -p "$$NYBBLE_PROMPT"
 
 # ctest counts a program whose cases skip as passed, so the skips are listed from its log.
-# One pytest worker runs a whole file, whose tests share servers and models. Hundreds of them start `nybble`, which
-# takes twice as long without bytecode, and many containers set PYTHONDONTWRITEBYTECODE.
+# One pytest worker runs a whole file, whose tests share servers and models.
 # Without huge pages, torch spends a third of a trained model's test on page faults.
 test: export THP_MEM_ALLOC_ENABLE := 1
 test: install
 	"$(BIN)/ctest" --test-dir build/dev --output-on-failure --no-tests=error --parallel $(JOBS)
 	@sed -n '/: Skipped$$/{n; p;}' build/dev/Testing/Temporary/LastTest.log | sort | uniq -c | sed 's/^ */SKIPPED C++ cases: /'
-	@"$(BIN)/python" -m compileall -q python
 	"$(BIN)/python" -m pytest $(if $(filter 1,$(JOBS)),,--numprocesses $(JOBS) --dist loadfile)
 
 check: .venv/.extras

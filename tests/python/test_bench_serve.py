@@ -4,7 +4,6 @@ import asyncio
 import json
 import socket
 import subprocess
-import sys
 import threading
 
 import numpy as np
@@ -370,11 +369,6 @@ def test_api_key_and_a_server_without_a_model_list(mock):
 def test_bad_options(mock, option, value):
     assert option in refusal(*command(mock, option, value))
     assert mock.bodies == []
-
-
-def test_other_commands_do_not_import_the_http_client():
-    program = "import sys, nybble._cli; print({'aiohttp', 'uvloop', 'msgspec'} & sys.modules.keys())"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 
 @pytest.mark.parametrize("endpoint", ["completions", "chat"])

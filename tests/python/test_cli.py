@@ -5,6 +5,7 @@ import re
 import select
 import signal
 import subprocess
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -65,6 +66,12 @@ def test_version():
 )
 def test_help(command):
     assert f"Usage: nybble {command}" in succeed(*command.split(), "--help").stdout
+
+
+def test_a_command_starts_without_the_slow_imports_of_others():
+    slow = {"aiohttp", "asyncio", "huggingface_hub", "msgspec", "numpy", "rich", "torch", "uvloop"}
+    program = "import sys, nybble._cli; print(*sys.modules)"
+    assert slow & set(subprocess.check_output([sys.executable, "-c", program], text=True).split()) == set()
 
 
 def test_the_reply_goes_to_stdout_and_its_speed_to_stderr(chat_model):

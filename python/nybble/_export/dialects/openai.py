@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from nybble._export.shards import Part, Sink, Tensor
 from nybble._export.weights import Group, Weights
 
@@ -48,4 +46,6 @@ def _produce(name: str, experts: list[Group], sink: Sink) -> None:
 
 def _alternate_rows(matrices: Sequence[bytes], rows: int) -> bytes:
     """Gate's first row, up's first row, gate's second, and so on."""
+    import numpy as np  # It would add a third to the start of every command.
+
     return np.hstack([np.frombuffer(matrix, np.uint8).reshape(rows, -1) for matrix in matrices]).tobytes()

@@ -66,6 +66,17 @@ def test_an_idle_server_reports_a_lost_rank(pristine_chat_model):
         assert "rank 1 has died" in server.request(COMPLETIONS, {"prompt": "Hi"}).error()["message"]
 
 
+def test_a_busy_server_reports_a_stopped_rank(pristine_chat_model):
+    with serve(pristine_chat_model, "--device", "cpu", "-tp", 2, "-ep") as server:
+        [follower] = followers_of(server.process.pid)
+        os.kill(follower, signal.SIGSTOP)
+        # It is taken, since nothing is known yet, and then waits for the rank.
+        reply = server.request(COMPLETIONS, {"prompt": "Hi"})
+        assert "rank 1 has stopped answering" in reply.error()["message"]
+        assert server.request("/health").status == 503
+        wait_until(lambda: not is_running(follower))
+
+
 # It has no __main__ guard.
 PROGRAM = """
 import sys, nybble

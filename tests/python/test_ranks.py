@@ -7,6 +7,7 @@ import pytest
 
 import nybble
 from checkpoints import TOKENS, assert_agrees, deepseek_v4, load, make_checkpoint
+from checkpoints.oracle import assert_small, reply_errors
 from command_line import succeed
 from drafters.comparing import record_drafts
 from drafters.deepseek_v4_mtp import make_deepseek_v4_mtp
@@ -32,16 +33,17 @@ CASES = {
         (2, 4, 8),
     ),
     "biases and sinks": ("gpt_oss", "gpt-oss-mxfp4", WIDE, {}, (2, 4, 8)),
-    "biases of whole experts": ("gpt_oss", "gpt-oss-mxfp4", {}, EXPERT_PARALLEL, (2, 8)),
+    "biases of whole experts": ("gpt_oss", "gpt-oss-mxfp4", {}, EXPERT_PARALLEL, (2, 4, 8)),
     "transposed experts": ("gpt_oss", "bf16", {}, {}, (3,)),
     "a tied head and uneven heads": ("llama", "fp32", {"mlp_bias": True}, {}, (2, 4)),
+    "a head for each rank": ("llama", "bf16", WIDE | {"num_key_value_heads": 8, "head_dim": 64}, {}, (8,)),
     "uneven KV heads": ("qwen3", "fp16", {"num_attention_heads": 6, "num_key_value_heads": 3}, {}, (2,)),
     "quantised as it loads": (
         "granitemoe",
         "bf16",
         WIDE,
         {"quantize": "nvfp4", "quantize_head": "fp8"},
-        (2, 4),
+        (2, 4, 8),
     ),
     "unfused": ("qwen3", "bf16", WIDE, {"quantize": "mxfp4", "fuse": False}, (8,)),
     "a narrow shared expert": ("qwen3_5_moe", "modelopt-mixed", HYBRID, {}, (2, 4, 8)),
@@ -56,7 +58,7 @@ CASES = {
     "blocks of FP8": ("qwen3_5", "block-fp8", HYBRID | {"intermediate_size": 608}, {}, (2, 4)),
     "DeepSeek-V4": ("deepseek_v4", "deepseek", V4 | deepseek_v4.SELECTING, {}, (2, 4, 8)),
     "heads that two ranks attend for": ("deepseek_v4", "bf16", V4 | {"num_attention_heads": 32}, {}, (3, 8)),
-    "hashed whole experts": ("deepseek_v4", "nvidia", V4, EXPERT_PARALLEL, (2, 8)),
+    "hashed whole experts": ("deepseek_v4", "nvidia", V4, EXPERT_PARALLEL, (2, 4, 8)),
 }
 V4_ON_GPUS = deepseek_v4.GPU_SIZES | {"num_attention_heads": 32, "o_groups": 2, "moe_intermediate_size": 256}
 
@@ -92,22 +94,16 @@ def test_the_fast_kernels_take_each_share(tmp_path, name, fast_device):
 
 
 # The bias decides the draws, which rounding then cannot change. Log-probabilities are the model's own.
-STEERED = {
-    "temperature": 1,
-    "seed": 3,
-    "logit_bias": {7: 100},
-    "logprobs": 0,
-    "max_tokens": 12,
-}
+STEERED = {"temperature": 1, "seed": 3, "logit_bias": {7: 100}, "logprobs": 20, "max_tokens": 12}
 
 
-def assert_same_replies(replies, expected_replies, device):
-    assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in expected_replies]
-    actual, expected = (
-        np.array([[token.logprob] for reply in batch for token in reply.logprobs])
-        for batch in (replies, expected_replies)
-    )
-    assert_agrees(actual, expected, device)
+def assert_steps_give_the_logits_of(whole, split, prompts, device):
+    errors = []
+    for prompt, reply in zip(prompts, split.generate(prompts, **STEERED), strict=True):
+        assert reply.token_ids == [7] * 12
+        errors += reply_errors(reply, whole.logits(prompt + reply.token_ids[:-1])[len(prompt) - 1 :])
+    assert np.isfinite(errors).all()
+    assert_small(errors, device)
 
 
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
@@ -117,40 +113,39 @@ def test_requests_share_steps_state_and_the_leaders_draws(tmp_path, device, eage
     options = {"enforce_eager": eager, "enable_prefix_caching": True, "max_num_batched_tokens": 40}
     prompts = [TOKENS[:3], TOKENS, TOKENS[:66]]
     with load_ranks(folder, device, 2, max_num_seqs=2, **options) as llm:
-        expected = load(folder, device).generate(prompts, **STEERED)
-        assert_same_replies(llm.generate(prompts, **STEERED), expected, device)
+        assert_steps_give_the_logits_of(load(folder, device), llm, prompts, device)
         assert llm._generator.engine.statistics()["cached_prompt_tokens"] > 0
 
 
-def test_deepseek_v4_drafts_over_its_rounded_cache(tmp_path, device):
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_deepseek_v4_drafts_over_its_rounded_cache(tmp_path, device, eager):
     changes = V4_ON_GPUS if device == "cuda" else V4
     checkpoint, _ = make_deepseek_v4_mtp("deepseek", **changes | deepseek_v4.SELECTING)
     folder, prompts = checkpoint.write(tmp_path), [deepseek_v4.TOKENS[:130], TOKENS[:5]]
     config = {"method": "mtp", "num_speculative_tokens": 2, "adaptive": False}
-    options = {"speculative_config": config, "max_model_len": 160, "max_num_seqs": 2}
-    with load_ranks(folder, device, 2, **options) as llm:
+    options = {"max_model_len": 160, "max_num_seqs": 2}
+    with load_ranks(folder, device, 2, speculative_config=config, enforce_eager=eager, **options) as llm:
         llm._generator.engine.warm_up()
-        expected = load(folder, device, **options).generate(prompts, **STEERED)
         # Even on the reference, a rare value falls into the next code.
-        assert_same_replies(llm.generate(prompts, **STEERED), expected, "cpu")
+        assert_steps_give_the_logits_of(load(folder, device, **options), llm, prompts, "cpu")
         assert llm._generator.engine.statistics()["draft_tokens"] > 0
 
 
+@pytest.mark.parametrize("ranks", [2, 4, 8])
 @pytest.mark.parametrize("drafter", ["qwen", "eagle3", "deepseek"])
-def test_drafters_are_split_too(tmp_path, drafter):
-    config, options = {"method": "mtp"}, {"tensor_parallel_size": 2}
+def test_drafters_are_split_too(tmp_path, drafter, ranks):
+    config, options = {"method": "mtp"}, {"tensor_parallel_size": ranks}
     if drafter == "qwen":
-        checkpoint, oracle = make_qwen_mtp("qwen3_5_moe", "modelopt-mixed", "stacked")
+        checkpoint, oracle = make_qwen_mtp("qwen3_5_moe", "modelopt-mixed", "stacked", **HYBRID)
         options |= EXPERT_PARALLEL
     elif drafter == "deepseek":
-        checkpoint, oracle = make_deepseek_v4_mtp("deepseek")
+        checkpoint, oracle = make_deepseek_v4_mtp("deepseek", **V4)
         options["kv_cache_dtype"] = "bf16"
     else:
-        checkpoint = make_checkpoint("qwen3", num_hidden_layers=TARGET_LAYERS)
-        head = Eagle3(checkpoint)
+        checkpoint = make_checkpoint("qwen3", num_hidden_layers=TARGET_LAYERS, **WIDE)
+        head = Eagle3(checkpoint, num_attention_heads=8, intermediate_size=288)
         oracle = head.oracle()
         config = {"method": "eagle3", "model": head.checkpoint("specforge").write(tmp_path / "head")}
-        options["tensor_parallel_size"] = 4
     folder = checkpoint.write(tmp_path / "model")
     record_drafts(folder, "reference", config, oracle, **options).assert_agree("reference")
 

@@ -40,16 +40,23 @@ def position_errors(actual, expected):
     return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
 
 
+def reply_errors(reply, logits):
+    """The same for a reply, which shows only its likeliest logits. `logits` has a row for each token."""
+    errors = []
+    for row, token in zip(logits, reply.logprobs, strict=True):
+        expected = torch.from_numpy(row).log_softmax(0).numpy()
+        differences = [logprob - expected[top] for top, logprob in dict(token.top).items()]
+        errors.append(np.sqrt(np.mean(np.square(differences)) / np.mean(np.square(row))))
+    return errors
+
+
 def decoding_errors(llm, oracle, prompts):
-    """The same through the steps that generate, for 20 tokens. A reply shows only its likeliest logits."""
+    """The errors of the steps that generate, for 20 tokens."""
     replies = llm.generate(prompts, max_tokens=20, logprobs=20, seed=1, ignore_eos=True)
     errors = []
     for prompt, reply in zip(prompts, replies, strict=True):
         logits = run_oracle(oracle, tokens=prompt + reply.token_ids[:-1])[len(prompt) - 1 :]
-        for row, token in zip(logits, reply.logprobs, strict=True):
-            expected = torch.from_numpy(row).log_softmax(0).numpy()
-            differences = [logprob - expected[top] for top, logprob in dict(token.top).items()]
-            errors.append(np.sqrt(np.mean(np.square(differences)) / np.mean(np.square(row))))
+        errors += reply_errors(reply, logits)
     assert len(errors) == 20 * len(prompts)
     return errors
 
@@ -59,8 +66,13 @@ def is_within_tolerance(errors, share=1.0):
     return np.median(errors) <= 0.04 * share and np.quantile(errors, 0.9) <= 0.08 * share
 
 
+def assert_small(errors, device):
+    summary = (
+        f"median {np.median(errors):.2g}, 90% {np.quantile(errors, 0.9):.2g}, worst {np.max(errors):.2g}"
+    )
+    assert np.max(errors) <= 1e-4 if device == "reference" else is_within_tolerance(errors), summary
+
+
 def assert_agrees(actual, expected, device):
-    errors = position_errors(actual, expected)
-    summary = f"median {np.median(errors):.2g}, 90% {np.quantile(errors, 0.9):.2g}, worst {errors.max():.2g}"
     assert np.isfinite(actual).all()
-    assert errors.max() <= 1e-4 if device == "reference" else is_within_tolerance(errors), summary
+    assert_small(position_errors(actual, expected), device)

@@ -13,9 +13,11 @@ from .comparing import Oracle
 _SPARE_LAYER = 4  # Weights are seeded by their names, and no tiny model has this one.
 
 
-def _make_head(family):
+def _make_head(family, config_changes):
     config = make_config(
-        family, num_hidden_layers=_SPARE_LAYER + 1, layer_types=["full_attention"] * (_SPARE_LAYER + 1)
+        family,
+        **config_changes
+        | {"num_hidden_layers": _SPARE_LAYER + 1, "layer_types": ["full_attention"] * (_SPARE_LAYER + 1)},
     )
     spare, hidden = f"model.layers.{_SPARE_LAYER}.", config["hidden_size"]
     weights = Weights(
@@ -33,7 +35,7 @@ def _make_head(family):
 
 def make_qwen_mtp(family, dialect, layout, **config_changes):
     """A checkpoint and its oracle. The head's `layout` is apart, stacked, block-fp8 or nvfp4."""
-    checkpoint, head = make_checkpoint(family, dialect, **config_changes), _make_head(family)
+    checkpoint, head = make_checkpoint(family, dialect, **config_changes), _make_head(family, config_changes)
     for module in [name.removesuffix(".weight") for name in head.weights if is_projection(name)]:
         if layout == "block-fp8":
             head.store_fp8(module, (128, 128), "weight_scale_inv")

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,7 +26,7 @@ _ANNOUNCEMENT = "nybble runs"
 class Contender(NamedTuple):
     name: str
     program: list[str]
-    flags: list[str]
+    serve: list[str]  # its arguments
 
 
 @dataclass
@@ -51,6 +52,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--vllm", default="vllm", metavar="PROGRAM", help="it may be another environment's")
     parser.add_argument("--plugin", action="store_true", help="also run vLLM with --quantization nybble")
     parser.add_argument("--trace", action="store_true", help="count nybble's kernels in a profile of that")
+    parser.add_argument("--start-together", action="store_true", help="start both vLLMs at once")
     parser.add_argument("--no-engine", action="store_true", help="leave out nybble's own server")
     parser.add_argument("--data", type=Path, metavar="FILE", help="text to compare log-probabilities on")
     parser.add_argument("--num-passages", type=int, default=32)
@@ -68,8 +70,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--rounds, --waves and --num-passages must be at least 1")
     if arguments.passage_tokens < 2:
         parser.error("--passage-tokens must be at least 2")
-    if arguments.trace and not arguments.plugin:
-        parser.error("--trace needs --plugin")
+    if (arguments.trace or arguments.start_together) and not arguments.plugin:
+        parser.error("--trace and --start-together need --plugin")
     if not (arguments.loads or arguments.data or arguments.trace):
         parser.error("there is nothing to measure without a load, --data or --trace")
     if not (arguments.checkpoint / "config.json").is_file():
@@ -77,16 +79,19 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def list_contenders(arguments: argparse.Namespace) -> list[Contender]:
-    """vLLM is first: it is the baseline, and the likelier not to start."""
-    contenders = [Contender("vLLM", [arguments.vllm], arguments.vllm_flags)]
+def list_groups(arguments: argparse.Namespace) -> list[list[Contender]]:
+    """Servers that are up at once. vLLM is first: it is the baseline, and the likelier not to start."""
+    serve = ["serve", str(arguments.checkpoint), *_SHARED_FLAGS]
+    peers = [Contender("vLLM", [arguments.vllm], [*serve, *arguments.vllm_flags])]
     if arguments.plugin:
         profiling = kernel_trace.flags(arguments.output) if arguments.trace else []
         flags = [*arguments.vllm_flags, "--quantization", "nybble", *profiling]
-        contenders.append(Contender(_WITH_PLUGIN, [arguments.vllm], flags))
+        peers.append(Contender(_WITH_PLUGIN, [arguments.vllm], [*serve, *flags]))
+    groups = [peers] if arguments.start_together else [[peer] for peer in peers]
     if not arguments.no_engine:
-        contenders.append(Contender("nybble", [sys.executable, "-m", "nybble"], arguments.nybble_flags))
-    return contenders
+        own = Contender("nybble", [sys.executable, "-m", "nybble"], [*serve, *arguments.nybble_flags])
+        groups.append([own])
+    return groups
 
 
 def print_plugin_layers(log: Path) -> None:
@@ -99,40 +104,60 @@ def print_plugin_layers(log: Path) -> None:
 
 
 def measure(
-    contender: Contender, arguments: argparse.Namespace, passages: agreement.Passages, results: Results
+    contender: Contender,
+    version: str,
+    url: str,
+    arguments: argparse.Namespace,
+    passages: agreement.Passages,
+    results: Results,
 ) -> None:
-    name, serve = contender.name, ["serve", str(arguments.checkpoint), *_SHARED_FLAGS, *contender.flags]
-    version, log = servers.version_of(contender.program), arguments.output / f"{name}.log"
+    name = contender.name
     config = json.loads((arguments.checkpoint / "config.json").read_text())
     vocabulary = config.get("text_config", config)["vocab_size"]
 
     def save(file: str, records: Iterable[dict[str, Any]]) -> None:
-        identity = {"server": name, "version": version, "flags": serve}
+        identity = {"server": name, "version": version, "flags": contender.serve}
         with (arguments.output / file).open("a") as lines:
             lines.writelines(json.dumps(identity | record) + "\n" for record in records)
 
-    print(f"- {name}, {version}: `{shlex.join(serve)}`", end="", flush=True)
-    with servers.running([*contender.program, *serve], log, arguments.start_seconds) as (url, seconds):
-        print(f", ready in {seconds:.0f} s", flush=True)
-        if name == _WITH_PLUGIN:
-            print_plugin_layers(log)
-        by_load = {}
-        for load in dict.fromkeys(arguments.loads):
-            rounds = by_load[load] = throughput.time_rounds(
-                url, load, vocabulary, arguments.rounds, arguments.waves
-            )
-            results.failures += [
-                f"{name}, {load.prompts} at once: {why}" for why in throughput.problems(rounds)
-            ]
-            save("rounds.jsonl", rounds)
-        results.rounds[name] = by_load
-        if passages:
-            with results.noting_failure(f"{name}, log-probabilities"):
-                results.scores[name] = agreement.score(url, passages)
-                save("logprobs.jsonl", [results.scores[name]._asdict()])
-        if name == _WITH_PLUGIN and arguments.trace:  # Last, since a profiler slows later launches.
-            with results.noting_failure(f"{name}, trace"):
-                print(f"  - {kernel_trace.describe(url, arguments.output)}", flush=True)
+    by_load = {}
+    for load in dict.fromkeys(arguments.loads):
+        rounds = by_load[load] = throughput.time_rounds(
+            url, load, vocabulary, arguments.rounds, arguments.waves
+        )
+        results.failures += [f"{name}, {load.prompts} at once: {why}" for why in throughput.problems(rounds)]
+        save("rounds.jsonl", rounds)
+    results.rounds[name] = by_load
+    if passages:
+        with results.noting_failure(f"{name}, log-probabilities"):
+            results.scores[name] = agreement.score(url, passages)
+            save("logprobs.jsonl", [results.scores[name]._asdict()])
+    if name == _WITH_PLUGIN and arguments.trace:  # Last, since a profiler slows later launches.
+        with results.noting_failure(f"{name}, trace"):
+            print(f"  - {kernel_trace.describe(url, arguments.output)}", flush=True)
+
+
+def run_group(
+    group: list[Contender],
+    version: str,
+    arguments: argparse.Namespace,
+    passages: agreement.Passages,
+    results: Results,
+) -> None:
+    """None is timed until all are ready, and the others are then idle."""
+    with contextlib.ExitStack() as stack:
+        started = [
+            stack.enter_context(servers.running([*program, *serve], arguments.output / f"{name}.log"))
+            for name, program, serve in group
+        ]
+        urls = [server.wait_until_ready(arguments.start_seconds) for server in started]
+        seconds = time.monotonic() - started[0].launched
+        for contender, server, url in zip(group, started, urls, strict=True):
+            command = shlex.join(contender.serve)
+            print(f"- {contender.name}, {version}: `{command}`, ready in {seconds:.0f} s", flush=True)
+            if contender.name == _WITH_PLUGIN:
+                print_plugin_layers(server.log)
+            measure(contender, version, url, arguments, passages, results)
 
 
 def print_setting(arguments: argparse.Namespace) -> None:
@@ -158,8 +183,8 @@ def main() -> None:
     print_setting(arguments)
     results = Results()
     try:
-        for contender in list_contenders(arguments):
-            measure(contender, arguments, passages, results)
+        for group in list_groups(arguments):
+            run_group(group, servers.version_of(group[0].program), arguments, passages, results)
     finally:  # A server that does not start leaves the figures of those before it.
         if any(results.rounds.values()):
             print(

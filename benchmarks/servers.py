@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 HOST = "127.0.0.1"
 # Without these, vLLM reports its use, opens a socket to find its own address, and looks for NVIDIA's host.
@@ -44,7 +44,7 @@ def version_of(program: Sequence[str]) -> str:
 
 
 def post(url: str, path: str, body: dict[str, Any] | None = None) -> bytes:
-    """`url` is one that `running` gave."""
+    """`url` is a `Server`'s."""
     connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=_REPLY_SECONDS)
     with contextlib.closing(connection):
         try:
@@ -75,10 +75,27 @@ def _is_healthy(port: int) -> bool:
             return False
 
 
+class Server(NamedTuple):
+    process: subprocess.Popen[bytes]
+    port: int
+    log: Path
+    launched: float  # by time.monotonic()
+
+    def wait_until_ready(self, start_seconds: float) -> str:
+        """Gives its address."""
+        while not _is_healthy(self.port):
+            stopped = self.process.poll() is not None
+            if stopped or time.monotonic() - self.launched > start_seconds:
+                what = "stopped" if stopped else f"was not ready in {start_seconds:g} s"
+                ending = self.log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+                sys.exit("\n".join([f"The server {what}. {self.log} ends:", *ending]))
+            time.sleep(0.2)
+        return f"http://{HOST}:{self.port}"
+
+
 @contextlib.contextmanager
-def running(command: Sequence[str], log: Path, start_seconds: float) -> Iterator[tuple[str, float]]:
-    """The server's address, and its seconds from launch to ready."""
-    port, start = _free_port(), time.monotonic()
+def running(command: Sequence[str], log: Path) -> Iterator[Server]:
+    port = _free_port()
     with log.open("w") as output:
         server = subprocess.Popen(
             [*command, "--host", HOST, "--port", str(port)],
@@ -88,13 +105,7 @@ def running(command: Sequence[str], log: Path, start_seconds: float) -> Iterator
             start_new_session=True,
         )
     try:
-        while not _is_healthy(port):
-            if server.poll() is not None or time.monotonic() - start > start_seconds:
-                what = f"was not ready in {start_seconds:g} s" if server.poll() is None else "stopped"
-                ending = log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
-                sys.exit("\n".join([f"The server {what}. {log} ends:", *ending]))
-            time.sleep(0.2)
-        yield f"http://{HOST}:{port}", time.monotonic() - start
+        yield Server(server, port, log, time.monotonic())
     finally:
         server.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):

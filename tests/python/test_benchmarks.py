@@ -49,6 +49,14 @@ def test_the_commands_time_and_check_nybble(tmp_path):
     assert all(text in report for text in ("uniform routing", "skew 1.2", "**48x64**", "| nybble-sigmoid |"))
 
 
+def test_steps_are_timed_by_load_prompt_and_sampling(pristine_chat_model):
+    sizes = ["--streams", 1, 3, "--prompts", 9, "--context", 20, "--steps", 2, "--rounds", 1]
+    printed = python("-m", "benchmarks.steps", pristine_chat_model, "--device", "cpu", "--sampling", *sizes)
+    _, _, *rows = (line.split(" | ") for line in printed.splitlines() if line.startswith("|"))
+    assert [(row[0], len(row)) for row in rows] == [("| 1", 6), ("| 3", 6)]
+    assert "The first token after 9: " in printed
+
+
 def test_the_reference_has_biases_and_the_gpt_oss_activation(load):
     problems = load("problem")
     problem = problems.Problem(problems.Shape("small", "mxfp4", 64, 32, 9, 2, True, problems.GPT_OSS), CPU)

@@ -70,7 +70,7 @@ def test_a_server_that_does_less_work_gets_no_figure(compare):
 
 
 def test_log_probabilities_are_compared_without_a_load(compare, data, pristine_chat_model):
-    result = compare("--plugin", "--trace", *data)
+    result = compare("--plugin", "--trace", "--start-together", *data)
     assert result.returncode == 0, result.stderr
     assert "  - nybble runs MoE()\n" in result.stdout
     assert "3 of a request's 4 kernels were nybble's, 2 of them in CUDA graphs" in result.stdout

@@ -64,7 +64,7 @@ std::vector<Option> make_table() {
       {.name = "offload_experts",
        .member = &EngineOptions::offload_experts,
        .commands = everywhere,
-       .help = "Keep the experts that do not fit in host memory. No GPU has a kernel for this yet."},
+       .help = "Keep the experts that do not fit in host memory."},
       {.name = "expert_cache_size",
        .member = &EngineOptions::expert_cache_size,
        .range = OptionRange{1},

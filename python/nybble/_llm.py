@@ -47,9 +47,9 @@ class LLM:
         quantize_attention: The same for attention's projections, or "bf16" to leave them. By default they
             follow `quantize`, but take "fp8" beside FP4 experts.
         quantize_head: The same as `quantize`, for the output head.
-        activations: "bf16" insists on what a GPU uses by default. "fp8" lets MXFP4 MoE layers round
-            activations to FP8, on a GPU that multiplies them.
-        fuse: False runs q, k and v, and a dense MLP's activation, as separate operations.
+        activations: What a GPU may round activations to: "bf16", "fp8" or "fp4". "auto" follows the
+            checkpoint, where that is faster.
+        fuse: False runs the norms, q, k, v, RoPE, a dense activation and mHC's halves apart.
         load_format: "auto", or "dummy" to generate weights from the config alone.
         tensor_parallel_size: How many GPUs to split the model among. Each but the first gets a process,
             which ends with the `LLM`.

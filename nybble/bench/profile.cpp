@@ -36,7 +36,9 @@ auto with_step(Engine& engine, int64_t context, int64_t draft_tokens, const Use&
   for (size_t table = 0; table < layout.tables().size(); ++table) {
     const int64_t pages = layout.pages_for(context, table);
     PageTable& numbers = tables.emplace_back(pages, kNoBlock);
-    std::iota(numbers.begin() + layout.first_page_read(table, context - count), numbers.end(), 0);
+    // Tables that share a pool must not share pages, which would be read from L2.
+    const auto first = static_cast<int32_t>(table > 0 && layout.pools_pages() ? tables[0].size() : 0);
+    std::iota(numbers.begin() + layout.first_page_read(table, context - count), numbers.end(), first);
   }
   const int32_t slot = executor.state().scratch_slot();
   const SequenceRun run{.tokens = tokens,

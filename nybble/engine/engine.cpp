@@ -171,6 +171,7 @@ PlanReport Engine::plan() const {
   report.memory_note = rank_->budget().note();
   report.capacity = rank_->budget().capacity;
   report.sequences = rank_->budget().sequences;
+  report.step_tokens = rank_->budget().step_tokens;
   report.warnings.insert(report.warnings.end(), warnings_.begin(), warnings_.end());
   return report;
 }

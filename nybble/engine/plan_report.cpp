@@ -56,8 +56,12 @@ ContextEstimate estimate(const PlanReport& report, int64_t tokens) {
     int64_t pages = report.capacity.pages.front();
     int64_t request_pages = layout.pages_for(tokens);
     if (layout.pools_pages()) {
-      pages += report.capacity.pages[1];
-      request_pages += std::min(request_pages, layout.window_pages(layout.tables()[1]));
+      const auto window_pages = [&](int64_t chunk_tokens) {
+        return std::min(layout.pages_for(tokens), layout.window_pages(layout.tables()[1], chunk_tokens));
+      };
+      // The last to start holds more while it reads its prompt.
+      pages += report.capacity.pages[1] - (window_pages(report.step_tokens) - window_pages(0));
+      request_pages += window_pages(0);
     }
     result.requests = std::min(report.sequences, pages / request_pages);
   }
@@ -159,6 +163,7 @@ PlanReport plan_model(const Model& model, const EngineOptions& options, const Pl
         budget_memory(report.program, model.max_positions, options, report.device, free_bytes);
     report.capacity = budget.capacity;
     report.sequences = budget.sequences;
+    report.step_tokens = budget.step_tokens;
     report.max_model_len = budget.max_model_len;
     report.memory_note = budget.note();
   } catch (const Error& too_little) {

@@ -49,7 +49,8 @@ struct PlanReport {
   std::vector<std::string> warnings = {};       // that note, and all others that the user should see
   int64_t max_positions = 0;                    // the model's own limit
   StateCapacity capacity = {};
-  int64_t sequences = 0;  // that may run at once
+  int64_t sequences = 0;    // that may run at once
+  int64_t step_tokens = 0;  // the most in a step
   // One stream's step, apart from reading the KV cache. Only a GPU's kernels have costs that predict it.
   std::optional<double> step_microseconds = {};
   std::optional<int64_t> context_tokens = {};  // the question's

@@ -41,7 +41,8 @@ int64_t StateLayout::first_page_read(size_t table, int64_t position) const {
 
 int64_t StateLayout::bytes_per_sequence() const {
   int64_t total = slot_bytes_;
-  for (const Table& table : std::span(tables_).subspan(1)) total += window_pages(table) * table.page_bytes;
+  for (size_t table = 1; table < tables_.size(); ++table)
+    total += window_pages(tables_[table]) * memory_of_page(table);
   return total;
 }
 
@@ -77,7 +78,7 @@ StateCapacity StateLayout::least_capacity(int64_t pages, const StateLoad& load) 
 int64_t StateLayout::bytes(const StateCapacity& capacity) const {
   int64_t total = (capacity.slots + kUnpooledSlots) * slot_bytes_;
   for (size_t table = 0; table < tables_.size(); ++table)
-    total += capacity.pages[table] * tables_[pools_pages_ ? 0 : table].page_bytes;
+    total += capacity.pages[table] * memory_of_page(table);
   return total;
 }
 

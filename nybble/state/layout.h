@@ -79,9 +79,9 @@ class StateLayout {
   }
   // The first page of a table that is read by the tokens in its page of `position`, or by any later one.
   [[nodiscard]] int64_t first_page_read(size_t table, int64_t position) const;
-  // The most that a decoding sequence holds of a table with a window.
-  [[nodiscard]] int64_t window_pages(const Table& table) const {
-    return ceil_div(table.window - 1, kPageTokens) + 1;
+  // The most that a sequence holds of a table with a window, as it decodes or reads a chunk of its prompt.
+  [[nodiscard]] int64_t window_pages(const Table& table, int64_t chunk_tokens = 0) const {
+    return ceil_div(table.window - 1, kPageTokens) + 1 + ceil_div(chunk_tokens, kPageTokens);
   }
 
   // What each further token of a long context takes.
@@ -101,6 +101,9 @@ class StateLayout {
 
  private:
   [[nodiscard]] bool can_pool_pages() const;
+  [[nodiscard]] int64_t memory_of_page(size_t table) const {
+    return tables_[pools_pages_ ? 0 : table].page_bytes;
+  }
 
   int64_t lookahead_;
   bool pools_pages_ = false;

@@ -50,10 +50,13 @@ bool StatePools::has_room(const CachedPrefix& prefix, Reach reach, int64_t spare
   const auto is_idle = [](const BlockPool& pool, PrefixId id) { return pool.is_idle(pool.find(id)); };
   const auto missing = [&](size_t table) {
     const PageRange shared = pages_to_resume(table, cached);
-    int64_t needed = layout_.pages_for(reach.of(table), table) - shared.end;
+    int64_t needed = layout_.pages_for(reach.all, table) - shared.end;
     for (int64_t page = shared.first; page < shared.end; ++page) {
       if (is_idle(pages_[table], name_of_page(table, page, prefix.pages))) ++needed;
     }
+    // A later chunk holds a window beside its own pages, so room for the first one is not enough.
+    const int64_t chunk_tokens = reach.step - cached * layout_.page_tokens();
+    if (table > 0) needed = std::min(needed, layout_.window_pages(layout_.tables()[table], chunk_tokens));
     return needed + (table == 0 || layout_.pools_pages() ? spare_pages : 0);
   };
   if (!can_take(missing)) return false;

@@ -56,7 +56,8 @@ class StatePools {
     }
     return true;
   }
-  // Whether a sequence could start from `prefix`, and leave `spare_pages` for each table of the first pool.
+  // Whether a sequence could read its prompt from `prefix` on, and leave `spare_pages` for each table of the
+  // first pool.
   [[nodiscard]] bool has_room(const CachedPrefix& prefix, Reach reach, int64_t spare_pages = 0) const;
   void forget_prefixes();
 

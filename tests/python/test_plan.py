@@ -157,6 +157,15 @@ def test_users_are_bound_by_the_cache_and_by_serves_sequences():
         assert [row["requests"] for row in short["contexts"]] == [users]
 
 
+def test_users_leave_room_for_a_step_in_a_pool_that_windows_share():
+    def capacity(**question):
+        return nybble.plan("gpt-oss-20b", "rtx-5060-ti", **question)["capacity"]
+
+    longest = capacity()["max_model_len"]
+    for share, users in ((1, 1), (0.52, 1), (0.48, 2)):
+        assert [row["requests"] for row in capacity(context=int(share * longest))["contexts"]] == [users]
+
+
 def test_the_capacity_is_the_servers(chat_model):
     planned = nybble.plan(chat_model, "cpu")["capacity"]
     with serve(chat_model, "--device", "cpu") as server:

@@ -138,6 +138,16 @@ TEST(Scheduler, WindowsTakeThePagesThatShortContextsLeave) {
   EXPECT_EQ(bench.scheduler.statistics().state_usage, 0.25);
 }
 
+TEST(Scheduler, ALongPromptWaitsForThePagesOfItsLaterChunks) {
+  // The first request leaves 25 pages. The second's first chunk takes 22, and its later ones up to 30.
+  Bench bench({Rows{1}, Rows{.row_bytes = 1, .window = 100}}, {{23, 10}}, {.tokens = 32, .sequences = 2});
+  bench.add(request_of(49, 14));
+  bench.add(request_of(320, 1, 1));
+  for (int turn = 0; turn < 30; ++turn) bench.step();
+  EXPECT_TRUE(bench.scheduler.is_idle());
+  EXPECT_EQ(bench.scheduler.statistics().preemptions, 0);
+}
+
 TEST(Scheduler, PagesBehindAWindowGiveWayToCachedContexts) {
   Bench bench({Rows{1}, Rows{.row_bytes = 1, .window = 20}}, {{130, 10}}, {.tokens = 32, .sequences = 1});
   for (const int64_t cached_tokens : {0, 384}) {

@@ -167,11 +167,7 @@ PlanReport Engine::plan() const {
   report.device = rank_->description();
   report.program = executor().plan();
   report.fits = true;
-  report.max_model_len = rank_->budget().max_model_len;
-  report.memory_note = rank_->budget().note();
-  report.capacity = rank_->budget().capacity;
-  report.sequences = rank_->budget().sequences;
-  report.step_tokens = rank_->budget().step_tokens;
+  report.set_budget(rank_->budget());
   report.warnings.insert(report.warnings.end(), warnings_.begin(), warnings_.end());
   return report;
 }

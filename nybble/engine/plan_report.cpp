@@ -114,6 +114,14 @@ PlanReport plan_outlined(const Outline& outline, const EngineOptions& options, c
 
 }  // namespace
 
+void PlanReport::set_budget(const MemoryBudget& budget) {
+  capacity = budget.capacity;
+  sequences = budget.sequences;
+  step_tokens = budget.step_tokens;
+  max_model_len = budget.max_model_len;
+  memory_note = budget.note();
+}
+
 double PlanReport::limit_tokens_per_second(int64_t context) const {
   const int64_t bytes = program.bytes_per_decoded_token + program.state.slot_bytes_moved() +
                         program.state.row_bytes_read(context);
@@ -159,13 +167,7 @@ PlanReport plan_model(const Model& model, const EngineOptions& options, const Pl
     report.step_microseconds = model_microseconds(executor, 1);
   try {
     require_host_memory(fit, options);
-    const MemoryBudget budget =
-        budget_memory(report.program, model.max_positions, options, report.device, free_bytes);
-    report.capacity = budget.capacity;
-    report.sequences = budget.sequences;
-    report.step_tokens = budget.step_tokens;
-    report.max_model_len = budget.max_model_len;
-    report.memory_note = budget.note();
+    report.set_budget(budget_memory(report.program, model.max_positions, options, report.device, free_bytes));
   } catch (const Error& too_little) {
     report.memory_note = too_little.what();
   }

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "nybble/engine/memory_budget.h"
 #include "nybble/engine/options.h"
 #include "nybble/models/outline/outline_plan.h"
 
@@ -55,6 +56,8 @@ struct PlanReport {
   std::optional<double> step_microseconds = {};
   std::optional<int64_t> context_tokens = {};  // the question's
   int64_t ranks = 1;                           // if there are several, all else is of one of them
+
+  void set_budget(const MemoryBudget& budget);
 
   // One stream's, if nothing took time but reading the weights and `context` tokens of the KV cache, and
   // reading and writing its slot.

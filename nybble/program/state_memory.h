@@ -23,6 +23,7 @@ class StateMemory {
 
  private:
   [[nodiscard]] int64_t pool_pages(size_t table) const;
+  // Whether these rows lie in the memory of others, and take none of their own.
   [[nodiscard]] bool lodges(const Rows& rows) const { return layout_.pools_pages() && rows.window > 0; }
   [[nodiscard]] int64_t bytes_of(const Rows& rows) const;
   [[nodiscard]] int64_t all_slot_bytes() const;

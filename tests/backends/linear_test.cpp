@@ -52,6 +52,14 @@ TEST_P(Linear, LongStripsForManyTokens) {
     expect_agreement({random_weights({format, 1, 264, 2624}, 3)}, {300});
 }
 
+// The counts suit ever longer tiles of tokens, of which a block takes several in turn.
+TEST_P(Linear, LargeProductsOfMoreTilesThanMultiprocessors) {
+  for (const WeightFormat format : kResidentFormats) {
+    expect_agreement({random_weights({format, 1, 17000, 352}, 3).with_bias()}, {20, 60, 120, 250});
+    expect_agreement({random_weights({format, 1, 1032, 608}, 3)}, {3500});
+  }
+}
+
 TEST_P(Linear, AwkwardWidths) {
   for (const WeightFormat format : kResidentFormats) {
     for (const int64_t columns : {32, 160, 352, 672, 2880}) {

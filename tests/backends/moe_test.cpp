@@ -55,9 +55,15 @@ TEST_P(Moe, ExpertCountsAndTopK) {
     MoeProblem problem = generated_moe({experts, top_k, 128, 64}, WeightFormat::kNvfp4);
     for (const bool renormalize : {true, false}) {
       problem.settings.renormalize = renormalize;
-      expect_agreement(problem, {1, 8, 65});
+      expect_agreement(problem, {1, 8, 16, 65});
     }
   }
+}
+
+// A warp may then take several strips in turn, of different experts, each longer than its ring of stages.
+TEST_P(Moe, MoreStripsThanWarps) {
+  for (const WeightFormat format : kResidentFormats)
+    expect_agreement(generated_moe({48, 6, 1120, 608}, format), {3, 13});
 }
 
 TEST_P(Moe, GateUpAndDownInDifferentFormats) {
@@ -83,7 +89,7 @@ TEST_P(Moe, EveryTokenPicksTheSameExperts) {
   for (int64_t token = 0; token < 300; ++token) {
     for (const int64_t expert : {3, 4, 17, 31}) inputs.logits.at(token, expert) += 16;
   }
-  expect_agreement_on(problem, inputs, {2, 8, 17, 130, 300});
+  expect_agreement_on(problem, inputs, {2, 8, 9, 16, 17, 130, 300});
 }
 
 TEST_P(Moe, TiedAndExtremeLogits) {

@@ -31,7 +31,7 @@ TEST(GpuPlan, FewTokensKeepTheirKernels) {
   for (const std::string_view device : {"a100", "h100"}) {
     for (const MoeOp& op : {kQwen, kGptOss}) {
       EXPECT_EQ(choice(op, device, 1), "cuda_moe_direct");
-      EXPECT_EQ(choice(op, device, 8), device == "h100" ? "cuda_moe_pipelined" : "cuda_moe_grouped_8");
+      EXPECT_EQ(choice(op, device, 8), device == "h100" ? "cuda_moe_streamed" : "cuda_moe_grouped_8");
     }
     const LinearOp qkv{{WeightFormat::kNvfp4, 1, 5120, 2048}};
     EXPECT_EQ(choice(qkv, device, 1), "cuda_linear_strip_1");

@@ -44,6 +44,7 @@ target_sources(nybble_cuda PRIVATE
   latent/store.cu
   limits.cu
   linear/native.cpp
+  linear/boxed.cu
   linear/bundle.cu
   linear/norm_strip.cu
   linear/pipelined.cpp
@@ -62,6 +63,7 @@ target_sources(nybble_cuda PRIVATE
   moe/native.cpp
   moe/pipelined.cpp
   moe/routing.cu
+  moe/streamed.cu
   native/product.cu
   offload/fetch.cu
   pipeline/fp8_quantizer.cu
@@ -82,6 +84,7 @@ target_sources(nybble_cuda PRIVATE
   sampling/drafting.cu
   sampling/logprobs.cu
   sampling/sample.cu
+  tensor_map.cu
   weights/pack.cu)
 
 # Ada runs sm_80 code, which cannot hold FP8 products. plan/cuda_build.cpp assumes this.

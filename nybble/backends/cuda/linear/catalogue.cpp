@@ -1,5 +1,7 @@
 #include "nybble/backends/cuda/catalogue.h"
 
+#include <cmath>
+
 #include "nybble/backends/cuda/fp8/launchers.h"
 #include "nybble/backends/cuda/linear/launchers.h"
 #include "nybble/backends/cuda/product/cost.h"
@@ -137,6 +139,20 @@ Assessment assess_pipelined(const LinearOp& op, int64_t tokens, const DeviceDesc
   return assessment;
 }
 
+Assessment assess_boxed(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+  const auto [shape, microseconds] = plan_boxes(op.weight, tokens, device);
+  Assessment assessment{
+      .microseconds = microseconds,
+      .shared_memory_bytes =
+          kBoxedStaticBytes + shape.stages * BoxedShape::stage_bytes(op.weight.format, shape.tile_tokens)};
+  assess_product(op.weight, ProductKind::kPipelined, device, assessment);
+  const bool takes_weight = op.weight.format != WeightFormat::kFp8 && !op.weight.gated;
+  assessment.reject_unless(takes_weight, "takes neither fp8 nor gated weights");
+  if (!takes_weight) assessment.microseconds = INFINITY;  // the kernel that does is no fallback
+  assess_groups(op, kBoxStrips, assessment);
+  return assessment;
+}
+
 Assessment assess_split(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
   Assessment assessment = assess_pipelined(op, tokens, device);
   assessment.microseconds = plan_split_pipeline(op.weight, tokens, device).microseconds;
@@ -200,6 +216,8 @@ void add_linear_kernels(Catalogue& catalogue) {
   const std::vector<Feature> hopper = {Feature::kWarpgroupMma};
   add("cuda_linear_pipelined", assess_after_norm<assess_pipelined>,
       NYBBLE_LAUNCHER(launch_after_norm<launch_pipelined_linear>), hopper);
+  add("cuda_linear_boxed", assess_after_norm<assess_boxed>,
+      NYBBLE_LAUNCHER(launch_after_norm<launch_boxed_linear>), hopper);
   add("cuda_linear_split", assess_after_norm<assess_split>,
       NYBBLE_LAUNCHER(launch_after_norm<launch_split_linear>), hopper);
   add("cuda_linear_pipelined_fp8", assess_after_norm<assess_fp8>,

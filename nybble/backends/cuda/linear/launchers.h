@@ -96,6 +96,9 @@ void launch_fp8_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
 void launch_pipelined_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
                              const LaunchContext& context);
 
+void launch_boxed_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
+                         const LaunchContext& context);
+
 void launch_split_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
                          const LaunchContext& context);
 

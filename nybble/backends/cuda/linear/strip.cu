@@ -55,13 +55,12 @@ void launch_strip_linear(const LinearOp& op, const LinearOp::Arguments& argument
   const int token_groups = ceil_div(tokens, kTokens);
   const int64_t blocks = int64_t{StripGeometry::of(op.weight).strips} * token_groups;
   const int warps = linear_strip_warps(op.weight, blocks, kTokens, *context.device);
-  // FP8 strips that are about one to a multiprocessor would start early on the first ones to come free, two
-  // on each. So they reserve more than half of its shared memory, and the next kernel waits until they have
-  // their input.
+  // Strips that are about one to a multiprocessor would start early on the first ones to come free, two on
+  // each. So they reserve more than half of its shared memory. After FP8 ones, the next kernel also waits
+  // until they have their input.
   const DeviceDescription& device = *context.device;
-  const bool spreads = kTokens == 1 && op.weight.format == WeightFormat::kFp8 &&
-                       device.has(Feature::kDependentLaunch) && 2 * blocks > device.processors &&
-                       blocks <= device.processors;
+  const bool gains = is_fp4(op.weight.format) || (kTokens == 1 && op.weight.format == WeightFormat::kFp8);
+  const bool spreads = gains && takes_a_processor_each(blocks, device);
   const Parameters parameters{WeightView::of(arguments.weight, arguments.input.dtype),
                               {arguments.input.row<Bits16>(0), arguments.input.row_stride, tokens},
                               OutputView::of(arguments.output),
@@ -70,8 +69,8 @@ void launch_strip_linear(const LinearOp& op, const LinearOp::Arguments& argument
                               group_strips(op),
                               linear_ring_stride(op.weight, warps, kTokens),
                               spreads};
-  const int64_t shared_bytes = std::max<int64_t>(warps * parameters.ring_stride,
-                                                 spreads ? device.shared_memory_per_block / 2 + 1024 : 0);
+  const int64_t shared_bytes =
+      std::max<int64_t>(warps * parameters.ring_stride, spreads ? lone_block_shared_bytes(device) : 0);
   const auto launch_for = [&]<class Tile>(Tile) {
     launch(strip_linear_kernel<Tile, kTokens>, {dim3(blocks), warps * 32, shared_bytes}, context, parameters);
   };

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "nybble/backends/cuda/moe/launchers.h"
+#include "nybble/backends/cuda/moe/streamed_shape.h"
 #include "nybble/backends/cuda/pipeline/launchers.h"
 #include "nybble/backends/cuda/product/cost.h"
 #include "nybble/backends/cuda/product/gates.h"
@@ -33,8 +34,7 @@ Assessment assess_direct(const MoeOp& op, int64_t tokens, const DeviceDescriptio
         strip_product_microseconds(shape, filled * StripGeometry::of(shape).strips,
                                    filled * static_cast<double>(shape.bytes_per_expert()), device);
   }
-  const int gate_up_warps =
-      warps_per_strip(op.gate_up, assignments * StripGeometry::of(op.gate_up).strips, 1, device);
+  const int gate_up_warps = direct_gate_up_warps(op, tokens, device);
   assessment.shared_memory_bytes =
       std::max(gate_up_warps * strip_ring_bytes(staged_format(op.gate_up), 1),
                op.slots() * direct_down_parts(op, device) * strip_ring_bytes(staged_format(op.down), 1) +
@@ -54,6 +54,27 @@ double expected_tiles_per_expert(const MoeOp& op, int64_t tokens, int tile_token
     tiles += 0.5 * std::erfc((full + 0.5 - mean) / (deviation * std::sqrt(2.0)));
   }
   return tiles;
+}
+
+Assessment assess_streamed(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment = assess_common(op, ProductKind::kPipelined, device);
+  assessment.reject_unless(tokens <= kMostStreamedTokens, "takes at most ", kMostStreamedTokens, " tokens");
+  const double token_tiles =
+      static_cast<double>(op.experts()) * expected_tiles_per_expert(op, tokens, kStreamedTileTokens);
+  assessment.microseconds = kLaunchMicroseconds;  // the combine
+  for (const WeightShape& weight : {op.gate_up, op.down}) {
+    const StreamedShape shape =
+        StreamedShape::of(op, weight, std::min<int64_t>(tokens, kMostStreamedTokens), device);
+    const int strips = StripGeometry::of(weight).strips;
+    const double bytes = op.expected_experts(tokens) * static_cast<double>(weight.bytes_per_expert());
+    assessment.microseconds += streamed_product_microseconds(weight, token_tiles * strips, bytes, device);
+    assessment.shared_memory_bytes =
+        std::max<int64_t>(assessment.shared_memory_bytes, kStreamedStaticBytes + shape.shared_bytes);
+    assessment.reject_unless(int64_t{shape.routing.most_tiles} * strips < kMostStreamedStrips,
+                             "takes fewer than ", kMostStreamedStrips, " strips in all");
+  }
+  assessment.workspace_bytes = GroupedWorkspace(op, tokens, kStreamedTileTokens, nullptr).bytes;
+  return assessment;
 }
 
 template <int kTokens>
@@ -169,6 +190,7 @@ void add_moe_kernels(Catalogue& catalogue) {
   add("cuda_moe_grouped_32", assess_grouped<32>, NYBBLE_LAUNCHER(launch_grouped_moe<32>));
   add("cuda_moe_grouped_64", assess_grouped<64>, NYBBLE_LAUNCHER(launch_grouped_moe<64>));
   const std::vector<Feature> hopper = {Feature::kWarpgroupMma};
+  add("cuda_moe_streamed", assess_streamed, NYBBLE_LAUNCHER(launch_streamed_moe), hopper);
   add("cuda_moe_pipelined", assess_pipelined<false>, NYBBLE_LAUNCHER(launch_pipelined_moe<false>), hopper);
   add("cuda_moe_pipelined_fp8", assess_pipelined<true>, NYBBLE_LAUNCHER(launch_pipelined_moe<true>), hopper);
   const std::vector<Feature> native = {Feature::kBlockScaledMma};

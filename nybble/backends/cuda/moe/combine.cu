@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kThreadColumns = 8;
+constexpr int kSlotsAtOnce = 8;
 
 // The product before this lets it start only once routing is complete, so it reads that before it waits.
 template <class Element>
@@ -35,16 +36,16 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const GroupedWorkspac
     add_scaled(sums[0], weight, unpack<Element>(values.x, values.y));
     add_scaled(sums[1], weight, unpack<Element>(values.z, values.w));
   }
-  for (int first_slot = 0; first_slot < slots; first_slot += 4) {
-    uint4 values[4] = {};  // loaded together, to keep memory busy
+  for (int first_slot = 0; first_slot < slots; first_slot += kSlotsAtOnce) {
+    uint4 values[kSlotsAtOnce] = {};  // loaded together, to keep memory busy
 #pragma unroll
-    for (int index = 0; index < 4; ++index) {
+    for (int index = 0; index < kSlotsAtOnce; ++index) {
       const int position = __shfl_sync(kAllLanes, own_position, first_slot + index);
       if (first_slot + index < slots && position >= 0)
         values[index] = __ldcs(reinterpret_cast<const uint4*>(rows + position * output.columns));
     }
 #pragma unroll
-    for (int index = 0; index < 4; ++index) {
+    for (int index = 0; index < kSlotsAtOnce; ++index) {
       const float weight = __shfl_sync(kAllLanes, own_weight, first_slot + index);
       add_scaled(sums[0], weight, unpack<Element>(values[index].x, values[index].y));
       add_scaled(sums[1], weight, unpack<Element>(values[index].z, values[index].w));

@@ -157,7 +157,7 @@ void launch_products(const MoeOp& op, const Router& router, const MoeOp::Argumen
                                    op.activation,
                                    guesses_an_expert(op, arguments.tokens(), *context.device) ? 1 : 0};
   const int64_t strips = gate_up.weight.geometry.strips * arguments.tokens();
-  const int warps = warps_per_strip(op.gate_up, strips * op.slots(), 1, *context.device);
+  const int warps = direct_gate_up_warps(op, arguments.tokens(), *context.device);
   with_any_tile_type(arguments.gate_up, arguments.input.dtype, [&]<class Tile>(Tile) {
     launch(direct_gate_up_kernel<Tile, Router>,
            {dim3(strips, gate_up.guessing_slots + op.slots()), warps * 32,
@@ -172,10 +172,13 @@ void launch_products(const MoeOp& op, const Router& router, const MoeOp::Argumen
                                 OutputView::of(arguments.output),
                                 {}};
   const int down_warps = op.slots() * direct_down_parts(op, *context.device);
+  const int64_t down_blocks = down.weight.geometry.strips * arguments.tokens();
+  const int64_t least_bytes =
+      takes_a_processor_each(down_blocks, *context.device) ? lone_block_shared_bytes(*context.device) : 0;
   with_any_tile_type(arguments.down, arguments.input.dtype, [&]<class Tile>(Tile) {
     launch(direct_down_kernel<Tile, Router>,
-           {dim3(down.weight.geometry.strips * arguments.tokens()), down_warps * 32,
-            down_warps * strip_ring_bytes(Tile::kFormat, 1)},
+           {dim3(down_blocks), down_warps * 32,
+            std::max<int64_t>(down_warps * strip_ring_bytes(Tile::kFormat, 1), least_bytes)},
            context, down);
   });
 }

@@ -13,6 +13,16 @@ constexpr int kMostTopK = 32;  // a shared expert counts as one
 
 void launch_direct_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context);
 
+// Warps of the direct gate and up kernel that share a strip. Several tokens' blocks are narrower if that lets
+// all run at once.
+inline int direct_gate_up_warps(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
+  constexpr int64_t kResidentWarps = 40;
+  const int64_t blocks = tokens * op.slots() * StripGeometry::of(op.gate_up).strips;
+  const int warps = warps_per_strip(op.gate_up, blocks, 1, device);
+  const auto fitting = static_cast<int>(kResidentWarps * device.processors / blocks);
+  return tokens > 1 && is_fp4(op.gate_up.format) && fitting >= 3 ? std::min(warps, fitting) : warps;
+}
+
 // The direct down kernel's static shared memory, padded to where the dynamic part may start.
 constexpr int kDirectRoutingBytes = round_up(kMostTopK * 8 + kStripRows * 4, 1024);
 
@@ -23,6 +33,8 @@ inline int direct_down_parts(const MoeOp& op, const DeviceDescription& device) {
   const auto warps = static_cast<int>(std::min<int64_t>(kMostStripWarps, affordable));
   return std::clamp(warps / op.slots(), 1, StripGeometry::of(op.down).tiles);
 }
+
+void launch_streamed_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context);
 
 // kTokens is 8, 16, 32 or 64.
 template <int kTokens>

@@ -46,12 +46,12 @@ struct SoftmaxRouter {
   __device__ float weigh(int64_t token, float logit) const {
     const float largest = __shfl_sync(kAllLanes, logit, 0);
     const float own = lane_index() < top_k ? __expf(logit - largest) : 0;
-    if (renormalize) return own / warp_sum(own);
+    if (renormalize) return own * fast_reciprocal(warp_sum(own));
     float total = 0;
     for (int expert = lane_index(); expert < experts; expert += 32) {
       total += __expf(__ldcg(logits + token * row_stride + expert) - largest);
     }
-    return own / warp_sum(total);
+    return own * fast_reciprocal(warp_sum(total));
   }
 };
 

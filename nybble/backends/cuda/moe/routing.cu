@@ -4,6 +4,7 @@
 //
 // Atomics decide a token's place among its expert's tokens, and that place changes from run to run. Results
 // do not: a token's sums do not depend on which column of a tile it takes.
+#include "nybble/backends/cuda/block_scan.cuh"
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/moe/routers.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
@@ -38,30 +39,6 @@ __device__ void choose_and_count(const Parameters& parameters, const Router& rou
         is_empty_slot<Router>(slot.expert) ? -1 : atomicAdd(&counts[slot.expert], 1);
   }
   __syncthreads();
-}
-
-struct Scan {
-  int2 earlier;  // the sum over the threads before this one
-  int2 total;
-};
-
-__device__ Scan scan_block(int2 value) {
-  __shared__ int2 warp_totals[32];
-  int2 running = value;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int2 earlier{__shfl_up_sync(kAllLanes, running.x, distance),
-                       __shfl_up_sync(kAllLanes, running.y, distance)};
-    if (lane_index() >= distance) running = {running.x + earlier.x, running.y + earlier.y};
-  }
-  if (lane_index() == 31) warp_totals[threadIdx.x / 32] = running;
-  __syncthreads();
-  const auto sum_of_warps = [](int warps) {
-    const int2 own = lane_index() < warps ? warp_totals[lane_index()] : int2{};
-    return int2{integer_sum(own.x), integer_sum(own.y)};
-  };
-  const int2 before = sum_of_warps(threadIdx.x / 32);
-  return {{before.x + running.x - value.x, before.y + running.y - value.y}, sum_of_warps(blockDim.x / 32)};
 }
 
 // Shares an expert's tokens evenly among its tiles, in the groups of 8 that tensor cores take.

@@ -29,22 +29,34 @@ struct Ranked {
   }
 };
 
+// Each lane sorts its own experts, so that a round only compares the lanes' first ones.
 template <int kPerLane, class KeyOf>
 __device__ inline Choice choose_from_registers(KeyOf key_of, int slots) {
-  uint32_t keys[kPerLane];
+  Ranked own[kPerLane];
 #pragma unroll
-  for (int index = 0; index < kPerLane; ++index) keys[index] = key_of(index * 32 + lane_index());
+  for (int index = 0; index < kPerLane; ++index) {
+    const int expert = index * 32 + lane_index();
+    own[index] = {key_of(expert), expert};
+  }
+#pragma unroll
+  for (int pass = 0; pass < kPerLane; ++pass) {  // swaps of neighbours keep ties in order
+#pragma unroll
+    for (int index = pass % 2; index + 1 < kPerLane; index += 2) {
+      const Ranked early = own[index];
+      const Ranked late = own[index + 1];
+      own[index] = late.key > early.key ? late : early;
+      own[index + 1] = late.key > early.key ? early : late;
+    }
+  }
   Ranked chosen;
 #pragma unroll 1
   for (int slot = 0; slot < slots; ++slot) {
-    Ranked own;
-#pragma unroll
-    for (int index = 0; index < kPerLane; ++index) own.offer(keys[index], index * 32 + lane_index());
-    const Ranked best = own.best_of_warp();
+    const Ranked best = own[0].best_of_warp();
     if (lane_index() == slot) chosen = best;
+    const bool taken = own[0].expert == best.expert;
 #pragma unroll
     for (int index = 0; index < kPerLane; ++index) {
-      if (index * 32 + lane_index() == best.expert) keys[index] = 0;
+      if (taken) own[index] = index + 1 < kPerLane ? own[index + 1] : Ranked{};
     }
   }
   return {chosen.expert, from_ordered_key(chosen.key)};
@@ -80,6 +92,7 @@ __device__ inline Choice choose_by_rereading(KeyOf key_of, int experts, int slot
 template <class KeyOf>
 __device__ inline Choice choose_experts(KeyOf key_of, int experts, int slots) {
   static_assert(kMostExperts <= 32 * 32);
+  if (experts <= 32) return detail::choose_from_registers<1>(key_of, slots);
   if (experts <= 128) return detail::choose_from_registers<4>(key_of, slots);
   if (experts <= 256) return detail::choose_from_registers<8>(key_of, slots);
   return detail::choose_by_rereading(key_of, experts, slots);

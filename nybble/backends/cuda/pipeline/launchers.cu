@@ -1,45 +1,12 @@
 // Describes products to the pipeline's kernel, and launches it.
-#include <cudaTypedefs.h>
-
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/pipeline/state.cuh"
+#include "nybble/backends/cuda/tensor_map.h"
 
 namespace nybble::cuda {
 namespace {
 
 using namespace pipeline;
-
-// Through the runtime, so that the library loads on machines without a driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_map_encoder() {
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-        "find the driver's tensor maps");
-#else
-  check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault),
-        "find the driver's tensor maps");
-#endif
-  require(function != nullptr, "the NVIDIA driver has no tensor maps");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
-// In 8-byte elements, because a box may be only 256 elements wide. A box is one stage of an item's strips.
-CUtensorMap map_tiles(const PackedWeight& weight, PipelineShape shape) {
-  static const auto kEncode = find_map_encoder();
-  const StripGeometry geometry = StripGeometry::of(weight.shape);
-  const auto strip_bytes = static_cast<cuuint64_t>(geometry.strip_bytes);
-  const cuuint64_t sizes[] = {strip_bytes / 8, static_cast<cuuint64_t>(geometry.strips),
-                              static_cast<cuuint64_t>(weight.shape.experts)};
-  const cuuint64_t strides[] = {strip_bytes, strip_bytes * geometry.strips};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(shape.strip_bytes() / shape.boxes() / 8), kItemStrips, 1};
-  const cuuint32_t steps[] = {1, 1, 1};
-  CUtensorMap map;
-  const CUresult status = kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 3, weight.data, sizes, strides, box,
-                                  steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE,
-                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  require(status == CUDA_SUCCESS, "CUDA could not map a weight: driver error ", status);
-  return map;
-}
 
 // Reads `fp8_input`, if there is one, in place of the product's own.
 Product describe(const PipelineProduct& product, const std::byte* fp8_input = nullptr) {
@@ -47,7 +14,7 @@ Product describe(const PipelineProduct& product, const std::byte* fp8_input = nu
   const WeightView weight = WeightView::of(product.weight, product.input.dtype);
   const int row_bytes = weight.geometry.columns * (shape.fp8 ? 1 : 2);
   const MatrixView& output = product.output;
-  return {.tile_map = map_tiles(product.weight, shape),
+  return {.tile_map = map_tiles(product.weight, shape.strip_bytes() / shape.boxes(), kItemStrips),
           .weight = weight,
           .input = shape.fp8 ? fp8_input : static_cast<const std::byte*>(product.input.data),
           .input_stride_bytes = static_cast<uint32_t>(shape.fp8 ? row_bytes : product.input.row_stride * 2),
@@ -56,8 +23,7 @@ Product describe(const PipelineProduct& product, const std::byte* fp8_input = nu
           .output = OutputView::of(output),
           .strip_groups = ceil_div(weight.geometry.strips, kItemStrips),
           .stages = ceil_div(weight.geometry.tiles, shape.stage_tiles()),
-          .wide_stores = output.dtype != DType::kFloat32 && output.columns % 8 == 0 &&
-                         output.row_stride % 8 == 0 && reinterpret_cast<uintptr_t>(output.data) % 16 == 0};
+          .wide_stores = takes_wide_stores(output)};
 }
 
 void launch_pipeline(const PipelineProduct& first, const Parameters& parameters,

@@ -2,20 +2,9 @@
 #pragma once
 
 #include "nybble/backends/cuda/pipeline/results.cuh"
+#include "nybble/backends/cuda/weights/wgmma_tile.cuh"
 
 namespace nybble::cuda::pipeline {
-
-// A bf16 tile read one step at a time. Read whole, it would be carried round the loop in the very registers
-// that wgmma takes, and the assembler lets the next tile overwrite those while products still read them.
-struct SteppedBf16Tile {
-  const uint4* own;
-
-  SteppedBf16Tile() = default;
-  __device__ explicit SteppedBf16Tile(const std::byte* tile)
-      : own(reinterpret_cast<const uint4*>(tile) + lane_index()) {}
-
-  __device__ uint4 step(int index, const WeightView&) const { return own[index * 32]; }
-};
 
 constexpr int kStageSteps = 4;
 
@@ -33,7 +22,7 @@ struct Step {
 // One warp's weights of a stage, not yet expanded.
 template <class Tile>
 struct StageWeights {
-  std::conditional_t<std::is_same_v<Tile, Bf16Tile>, SteppedBf16Tile, Tile> tiles[kWarpStrips];
+  WgmmaTile<Tile> tiles[kWarpStrips];
 
   __device__ __forceinline__ Step expand(int index, const WeightView& weight) const {
     return {ptx::pinned(tiles[0].step(index, weight)), ptx::pinned(tiles[1].step(index, weight))};
@@ -54,8 +43,7 @@ class StageReader {
     StageWeights<Tile> weights;
 #pragma unroll
     for (int strip = 0; strip < kWarpStrips; ++strip) {
-      using Reader = std::remove_reference_t<decltype(weights.tiles[0])>;
-      weights.tiles[strip] = Reader{shared_.stages[slot()].weights[0][warp_ * kWarpStrips + strip]};
+      weights.tiles[strip] = WgmmaTile<Tile>{shared_.stages[slot()].weights[0][warp_ * kWarpStrips + strip]};
     }
     return weights;
   }

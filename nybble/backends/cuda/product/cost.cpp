@@ -58,14 +58,20 @@ double pipeline_item_microseconds(const WeightShape& shape, bool fp8, double tok
   return 1 + ceil_div(StripGeometry::of(shape).tiles, parts) * tile_cycles / kCyclesPerMicrosecond;
 }
 
+// With no wait for memory to hide in, expanding FP4 overlaps the products only in part.
+double dense_item_cycles(const WeightShape& shape, bool fp8, int tokens, int parts) {
+  if (!is_fp4(shape.format))
+    return pipeline_item_microseconds(shape, fp8, tokens, parts) * kCyclesPerMicrosecond;
+  return kCyclesPerMicrosecond + ceil_div(StripGeometry::of(shape).tiles, parts) * (480 + 5.8 * tokens);
+}
+
 DensePipelinePlan best_token_tile(const WeightShape& shape, bool fp8, int64_t tokens, int parts,
                                   const DeviceDescription& device) {
   const int strip_groups = ceil_div(StripGeometry::of(shape).strips, kItemStrips);
   DensePipelinePlan best{.microseconds = INFINITY};
   for (int tile_tokens = 8; tile_tokens <= kItemTokens; tile_tokens += 8) {
     const int64_t rounds = ceil_div(ceil_div(tokens, tile_tokens) * strip_groups * parts, device.processors);
-    const double cycles = static_cast<double>(rounds) *
-                          pipeline_item_microseconds(shape, fp8, tile_tokens, parts) * kCyclesPerMicrosecond;
+    const double cycles = static_cast<double>(rounds) * dense_item_cycles(shape, fp8, tile_tokens, parts);
     const double microseconds =
         at_least_memory_time(cycles, static_cast<double>(shape.bytes_per_expert()), device);
     if (microseconds < best.microseconds) best = {tile_tokens, parts, microseconds};
@@ -85,6 +91,17 @@ double strip_product_microseconds(const WeightShape& shape, double blocks, doubl
                                   const DeviceDescription& device) {
   const double tiles = std::ceil(blocks / device.processors) * StripGeometry::of(shape).tiles;
   return at_least_memory_time(tiles * tile_cycles(shape, 8, device), distinct_bytes, device);
+}
+
+double streamed_product_microseconds(const WeightShape& shape, double strips, double distinct_bytes,
+                                     const DeviceDescription& device) {
+  constexpr double kStartMicroseconds = 0.25;  // to share out the strips
+  constexpr double kShareOfBandwidth = 0.9;
+  const double cycles =
+      std::ceil(strips / device.processors) * StripGeometry::of(shape).tiles * tile_cycles(shape, 8, device);
+  return kLaunchMicroseconds + kStartMicroseconds +
+         std::max(roofline_microseconds(device, distinct_bytes / kShareOfBandwidth, 0),
+                  cycles / kCyclesPerMicrosecond);
 }
 
 double bundle_product_microseconds(const WeightShape& shape, const BundleShape& bundle, int tile_tokens,
@@ -159,6 +176,25 @@ int64_t split_workspace_bytes(const WeightShape& shape, int64_t tokens) {
   constexpr int64_t kStaysInCache = 16 << 20;
   const int64_t bytes = part_bytes(shape, tokens);
   return std::clamp(kStaysInCache, 2 * bytes, kMostParts * bytes);
+}
+
+BoxedPlan plan_boxes(const WeightShape& shape, int64_t tokens, const DeviceDescription& device,
+                     int most_tile_tokens) {
+  constexpr double kCopiedBytesPerCycle = 44;  // from L2, to each multiprocessor at once
+  BoxedPlan best{{}, INFINITY};
+  for (int tile_tokens = kFewestBoxTokens; tile_tokens <= most_tile_tokens; tile_tokens *= 2) {
+    const BoxedShape boxes = BoxedShape::of(shape, tokens, tile_tokens, device);
+    const int64_t rounds = ceil_div(boxes.items(), device.processors);
+    const int copied_bytes = tile_tokens * kInputTileBytes + kBoxStrips * tile_bytes(shape.format);
+    // Expanding, multiplying or copying is the limit.
+    const double cycles_a_tile =
+        std::max({300 + 1.2 * tile_tokens, 10 + 4.1 * tile_tokens, copied_bytes / kCopiedBytesPerCycle});
+    const double item_cycles = kCyclesPerMicrosecond + StripGeometry::of(shape).tiles * cycles_a_tile;
+    const double microseconds = at_least_memory_time(static_cast<double>(rounds) * item_cycles,
+                                                     static_cast<double>(shape.bytes_per_expert()), device);
+    if (microseconds < best.microseconds) best = {boxes, microseconds};
+  }
+  return best;
 }
 
 double quantizer_microseconds(double values, const DeviceDescription& device) {

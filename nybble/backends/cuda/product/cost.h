@@ -11,6 +11,10 @@ constexpr double kLaunchMicroseconds = 2;
 double strip_product_microseconds(const WeightShape& shape, double blocks, double distinct_bytes,
                                   const DeviceDescription& device);
 
+// `strips` in all are shared evenly among the multiprocessors, and each meets up to 8 tokens.
+double streamed_product_microseconds(const WeightShape& shape, double strips, double distinct_bytes,
+                                     const DeviceDescription& device);
+
 double bundle_product_microseconds(const WeightShape& shape, const BundleShape& bundle, int tile_tokens,
                                    const DeviceDescription& device);
 
@@ -50,5 +54,14 @@ int64_t split_workspace_bytes(const WeightShape& shape, int64_t tokens);
 
 // The time of a kernel that quantises `values` bf16 activations.
 double quantizer_microseconds(double values, const DeviceDescription& device);
+
+struct BoxedPlan {
+  BoxedShape shape;
+  double microseconds;
+};
+
+// The best token tile for a boxed product.
+BoxedPlan plan_boxes(const WeightShape& shape, int64_t tokens, const DeviceDescription& device,
+                     int most_tile_tokens = kMostBoxTokens);
 
 }  // namespace nybble::cuda

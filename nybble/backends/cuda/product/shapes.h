@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "nybble/backends/cuda/weights/layout.h"
+#include "nybble/core/matrix_view.h"
 #include "nybble/plan/kernel.h"
 
 namespace nybble::cuda {
@@ -11,6 +12,12 @@ namespace nybble::cuda {
 constexpr int kInputTileBytes = kTileColumns * 2;  // one token's share of a tile
 
 constexpr int kUngroupedStrips = 1 << 30;
+
+// It is of 16 bits, and can be written 16 bytes at a time.
+inline bool takes_wide_stores(const MatrixView& output) {
+  return output.dtype != DType::kFloat32 && output.columns % 8 == 0 && output.row_stride % 8 == 0 &&
+         reinterpret_cast<uintptr_t>(output.data) % 16 == 0;
+}
 
 // A run of rows that one block multiplies by one expert.
 struct alignas(16) TokenTile {
@@ -26,12 +33,24 @@ struct BandPlace {
 
 // The order of a dense product's work. Pieces that run together cover a band of token tiles, so that weights
 // and input both come mostly from L2.
-NYBBLE_HOST_DEVICE inline BandPlace place_in_band(int index, int token_tiles, int strip_groups) {
-  constexpr int kBandTiles = 16;
-  const int first_tile = index / (kBandTiles * strip_groups) * kBandTiles;
+NYBBLE_HOST_DEVICE inline BandPlace place_in_band(int index, int token_tiles, int strip_groups,
+                                                  int most_band_tiles = 16) {
+  const int first_tile = index / (most_band_tiles * strip_groups) * most_band_tiles;
   const int within_band = index - first_tile * strip_groups;
-  const int band_tiles = std::min(+kBandTiles, token_tiles - first_tile);
+  const int band_tiles = std::min(most_band_tiles, token_tiles - first_tile);
   return {first_tile + within_band % band_tiles, within_band / band_tiles};
+}
+
+// Blocks that start early go wherever there is room. With this much shared memory, no two share a
+// multiprocessor.
+inline int64_t lone_block_shared_bytes(const DeviceDescription& device) {
+  return device.shared_memory_per_block / 2 + 1024;
+}
+
+// Whether so many blocks are worth spreading that way.
+inline bool takes_a_processor_each(int64_t blocks, const DeviceDescription& device) {
+  return device.has(Feature::kDependentLaunch) && 2 * blocks > device.processors &&
+         blocks <= device.processors;
 }
 
 // Strip products (strip_product.cuh): each warp streams part of one strip past 1 or 8 tokens.
@@ -101,6 +120,43 @@ struct BundleShape {
   }
 
   [[nodiscard]] int64_t shared_bytes() const { return int64_t{warps} * stages * stage_bytes; }
+};
+
+// Boxes (linear/boxed.cu): a block takes kBoxStrips strips by a tile of tokens at a time.
+
+constexpr int kBoxStrips = 8;
+constexpr int kFewestBoxTokens = 32;
+constexpr int kMostBoxTokens = 256;
+constexpr int kMostBoxedStages = 16;
+constexpr int kBoxedStaticBytes = 9 * 1024;
+
+struct BoxedShape {
+  int tile_tokens;  // 32, 64, 128 or 256
+  int stages;
+  int token_tiles;
+  int strip_groups;
+
+  static BoxedShape of(const WeightShape& shape, int64_t tokens, int tile_tokens,
+                       const DeviceDescription& device) {
+    const int64_t stages =
+        (device.shared_memory_per_block - kBoxedStaticBytes) / stage_bytes(shape.format, tile_tokens);
+    return {tile_tokens, static_cast<int>(std::clamp<int64_t>(stages, 2, kMostBoxedStages)),
+            static_cast<int>(ceil_div(tokens, tile_tokens)),
+            ceil_div(StripGeometry::of(shape).strips, kBoxStrips)};
+  }
+
+  [[nodiscard]] NYBBLE_HOST_DEVICE int items() const { return token_tiles * strip_groups; }
+
+  // Short stages would spend their time on barriers.
+  static NYBBLE_HOST_DEVICE constexpr int stage_tiles(WeightFormat format, int tokens) {
+    return is_fp4(format) && tokens <= 128 ? 2 : 1;
+  }
+
+  // wgmma's swizzle repeats every 1024 bytes, so stages start on such boundaries.
+  static NYBBLE_HOST_DEVICE constexpr int stage_bytes(WeightFormat format, int tokens) {
+    return round_up(
+        stage_tiles(format, tokens) * (tokens * kInputTileBytes + kBoxStrips * tile_bytes(format)), 1024);
+  }
 };
 
 // Tiled products (tiled_product.cuh): a block multiplies several strips by a tile of tokens that it shares.

@@ -25,6 +25,11 @@ class Barrier {
         : "memory");
   }
 
+  __device__ void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
@@ -50,6 +55,27 @@ class Barrier {
  private:
   uint64_t state_;
 };
+
+// The addresses and the size are multiples of 16.
+__device__ inline void copy_bytes(SharedAddress target, const void* source, int bytes,
+                                  const Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+      "l"(source), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
+// The same from one lane of a whole warp, which also arrives, expecting the bytes.
+__device__ inline void copy_bytes_as_warp(SharedAddress target, const void* source, int bytes,
+                                          const Barrier& barrier) {
+  asm volatile(
+      "{ .reg .pred leads; elect.sync _|leads, 0xFFFFFFFF;\n"
+      "@leads mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
+      "@leads cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3]; }" ::
+          "r"(target),
+      "l"(source), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
 
 // The tensor memory accelerator copies the box at {x, y, z} of a tensor map. What lies outside becomes zeros.
 __device__ inline void copy_box(SharedAddress target, const void* tensor_map, int3 corner,

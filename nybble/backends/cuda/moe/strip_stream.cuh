@@ -1,0 +1,186 @@
+// A warp's way through its share of a block's strips, each of which meets up to 8 tokens that are in shared
+// memory. Its ring runs on from one strip into the next, so memory is never idle between them. Hopper only.
+//
+// Expanding FP4 takes two thirds of the time that memory does, so the loop over stages has room for little
+// else.
+#pragma once
+
+#include "nybble/backends/cuda/moe/streamed_shape.h"
+#include "nybble/backends/cuda/ptx/barrier.cuh"
+#include "nybble/backends/cuda/weights/tile.cuh"
+
+namespace nybble::cuda {
+
+// At the start of shared memory.
+__device__ inline TokenTile* token_tiles() { return reinterpret_cast<TokenTile*>(dynamic_shared_memory()); }
+
+// Exact below kMostStreamedStrips, in a quarter of an integer division's instructions.
+__device__ inline int quotient(int dividend, int divisor) {
+  return static_cast<int>((static_cast<float>(dividend) + 0.5F) *
+                          fast_reciprocal(static_cast<float>(divisor)));
+}
+
+// Strips are numbered through all token tiles. A block takes an even share of them.
+struct BlockStrips {
+  int count;
+  int first_tile;   // of tokens
+  int first_strip;  // in that tile
+  int last_tile;
+
+  __device__ BlockStrips(int tiles, int strips) {
+    const int least = quotient(tiles * strips, gridDim.x);
+    const int longer_blocks = tiles * strips - least * gridDim.x;
+    const int first = least * blockIdx.x + min(static_cast<int>(blockIdx.x), longer_blocks);
+    count = least + (blockIdx.x < longer_blocks ? 1 : 0);
+    first_tile = quotient(first, strips);
+    first_strip = first - first_tile * strips;
+    last_tile = quotient(first + count - 1, strips);
+  }
+
+  __device__ int first_position() const { return count > 0 ? token_tiles()[first_tile].first : 0; }
+  __device__ int end_position() const {
+    return count > 0 ? token_tiles()[last_tile].first + token_tiles()[last_tile].count : 0;
+  }
+};
+
+template <class Tile>
+class StripStream {
+ public:
+  // A barrier must follow.
+  __device__ static void initialize() {
+    if (threadIdx.x < kStreamedWarps * kMostStreamStages) barriers()[threadIdx.x].initialize(1);
+  }
+
+  // As few warps take the strips as finish in the same number of rounds, so that all finish together. They
+  // also share out the stages of the others.
+  __device__ StripStream(const WeightView& weight, const StreamedShape& shape, const BlockStrips& strips)
+      : weight_(weight) {
+    const int before_last = max(strips.count - 1, 0);
+    const int rounds = quotient(before_last, kStreamedWarps) + 1;
+    warps_ = __shfl_sync(kAllLanes, quotient(before_last, rounds) + 1, 0);
+    stages_ = __shfl_sync(kAllLanes, min(quotient(kStreamedStages, warps_), kMostStreamStages), 0);
+    ring_ = shape.rings + warp_index() * stages_ * kStageBytes;
+    filled_ = barriers() + warp_index() * kMostStreamStages;
+    first_ = {strips.first_tile, strips.first_strip, warp_index() < warps_ ? strips.count : 0};
+    move(first_, warp_index());
+  }
+
+  // It may run before the previous kernel has finished.
+  __device__ void fill_ring() {
+    ahead_ = first_;
+    seek();
+#pragma unroll 1
+    for (int stage = 0; stage < stages_; ++stage) refill(stage);
+  }
+
+  // input(position) is the address of a row of the input. For each strip, it calls start(tokens, strip), and
+  // then the result of that with the sums.
+  template <class Input, class Start>
+  __device__ void multiply(Input input, Start start) {
+    int stage = 0;
+    int lap = 0;
+#pragma unroll 1
+    for (Place place = first_; place.remaining > 0; move(place, warps_)) {
+      const TokenTile tokens = token_tiles()[place.tile];
+      ptx::SharedAddress row =
+          input(tokens.first + min(lane_index() % 8, tokens.count - 1)) + lane_index() / 8 * 16;
+      const auto finish = start(tokens, place.strip);
+      float sums[2][4] = {};  // two chains of products hide the tensor core's latency
+#pragma unroll 1
+      for (int tiles = weight_.geometry.tiles; tiles > 0;
+           tiles -= kStageTiles, row += kStageTiles * kInputTileBytes) {
+        filled_[stage].wait(lap);
+        multiply_stage(dynamic_shared_memory() + ring_ + stage * kStageBytes, row, tiles, sums);
+        __syncwarp();
+        refill(stage);
+        if (++stage < stages_) continue;
+        stage = 0;
+        lap ^= 1;
+      }
+      float total[1][4];
+#pragma unroll
+      for (int element = 0; element < 4; ++element) total[0][element] = sums[0][element] + sums[1][element];
+      finish(total);
+    }
+  }
+
+ private:
+  static constexpr int kTileBytes = tile_bytes(Tile::kFormat);
+  static constexpr int kStageTiles = stream_stage_tiles(Tile::kFormat);
+  static constexpr int kStageBytes = kStageTiles * kTileBytes;
+
+  struct Place {
+    int tile;
+    int strip;
+    int remaining;  // of the block's strips, from this one on
+  };
+
+  __device__ static ptx::Barrier* barriers() {
+    __shared__ ptx::Barrier all[kStreamedWarps * kMostStreamStages];
+    return all;
+  }
+
+  __device__ void move(Place& place, int strips) const {
+    place.remaining -= strips;
+#pragma unroll 1
+    for (place.strip += strips; place.strip >= weight_.geometry.strips;
+         place.strip -= weight_.geometry.strips)
+      ++place.tile;
+  }
+
+  __device__ void seek() {
+    uncopied_bytes_ = 0;
+    if (ahead_.remaining <= 0) return;
+    uncopied_bytes_ = weight_.geometry.strip_bytes;
+    // The shuffle tells the compiler that the address is uniform, as a bulk copy needs.
+    next_ = weight_.strip(__shfl_sync(kAllLanes, token_tiles()[ahead_.tile].expert, 0), ahead_.strip);
+  }
+
+  __device__ void refill(int stage) {
+    if (uncopied_bytes_ == 0) return;
+    ptx::copy_bytes_as_warp(ptx::shared_address(dynamic_shared_memory()) + ring_ + stage * kStageBytes, next_,
+                            min(uncopied_bytes_, kStageBytes), filled_[stage]);
+    next_ += kStageBytes;
+    uncopied_bytes_ -= kStageBytes;
+    if (uncopied_bytes_ > 0) return;
+    move(ahead_, warps_);
+    seek();
+  }
+
+  // `tiles` are left of the strip, from the first of this stage.
+  __device__ __forceinline__ void multiply_stage(const std::byte* stage, ptx::SharedAddress row, int tiles,
+                                                 float (&sums)[2][4]) const {
+    const auto multiply_tile = [&](int tile) {
+      const Tile weights(stage + tile * kTileBytes);
+      const uint4 left = ptx::load_matrices(row + tile * kInputTileBytes);
+      const uint4 right = ptx::load_matrices(row + tile * kInputTileBytes + kInputTileBytes / 2);
+      multiply_step<Tile>(sums[0], weights.step(0, weight_), left.x, left.y);
+      multiply_step<Tile>(sums[1], weights.step(1, weight_), left.z, left.w);
+      multiply_step<Tile>(sums[0], weights.step(2, weight_), right.x, right.y);
+      multiply_step<Tile>(sums[1], weights.step(3, weight_), right.z, right.w);
+      if constexpr (Tile::kFormat == WeightFormat::kFp8) {
+        for (float(&chain)[4] : sums) scale_halves(chain, weights.factors_after(tile + 1 == tiles));
+      }
+    };
+    if (tiles >= kStageTiles) {
+#pragma unroll
+      for (int tile = 0; tile < kStageTiles; ++tile) multiply_tile(tile);
+    } else {
+#pragma unroll 1
+      for (int tile = 0; tile < tiles; ++tile) multiply_tile(tile);
+    }
+  }
+
+  const WeightView& weight_;
+  int warps_;
+  int stages_;
+  int ring_;
+  ptx::Barrier* filled_;
+  Place first_;
+  // What is copied next.
+  Place ahead_;
+  const std::byte* next_;
+  int uncopied_bytes_;
+};
+
+}  // namespace nybble::cuda

@@ -56,6 +56,7 @@ constexpr Step kSteps[] = {
     // Prompts.
     {kGptOss, 0, 8, 1000, 1000, 1000},
     {kQwen, 0, 80, 100, 100, 100},
+    {kQwen, 0, 1, 1024, 1024, 1024},
     {kQwen, 0, 1, 8192, 8192, 8192},
     {kQwenHybrid, 0, 1, 8192, 8192, 8192}};
 

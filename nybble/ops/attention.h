@@ -17,8 +17,10 @@ struct AttentionOp {
   float scale = 1;  // multiplies query · key
   int window = 0;   // keys that a token sees, itself included; 0 for all
   KvFormat kv_format = KvFormat::kBFloat16;
-  int longest_run = 0;              // that it is planned for, though any is computed rightly; 0 for prompts
-  std::optional<RopeOp> rope = {};  // runs first, and may leave the queries as it found them
+  int longest_run = 0;  // that it is planned for, though any is computed rightly; 0 for prompts
+  // Runs first, and may leave the queries as it found them. If longest_run is 1, no token may then need a key
+  // that another token of the step writes.
+  std::optional<RopeOp> rope = {};
 
   struct Arguments {
     MatrixView queries;            // [tokens, first_key_column], with any gates

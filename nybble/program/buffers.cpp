@@ -1,6 +1,7 @@
 #include "nybble/program/buffers.h"
 
 #include <algorithm>
+#include <limits>
 #include <map>
 
 namespace nybble {

@@ -155,11 +155,10 @@ class Executor::NodePlanner {
   }
 
   std::vector<PlannedNode> plan(std::span<const Node> nodes, int64_t most_tokens) {
+    const PlanOptions options{most_tokens, executor_->options_.plan.kernels};
     std::vector<PlannedNode> planned;
     for (const Node& node : nodes) {
       if (node.filter.has_drafts == true && target_.draft_tokens == 0) continue;
-      const PlanOptions options{std::min(most_tokens, node.filter.most_tokens),
-                                executor_->options_.plan.kernels};
       const size_t before = planned.size();
       ProgramKernelLists<>::for_each_type([&]<class Op>(std::type_identity<Op>) {
         if (const Call<Op>* call = node.as<Op>()) plan(node, *call, options, planned);

@@ -105,16 +105,16 @@ std::optional<Rewrite> norm_into_product(Program& program, std::span<const Node>
   return Rewrite{2, {Node(nodes[1].role, fused)}};
 }
 
-// In a step of one token, one node does the work of RoPE and all the attention nodes after it. With more, a
-// token could need a key that another block has yet to write.
+// In a step that only decodes, one node does the work of RoPE and all the attention nodes after it. In a
+// longer run, a token could need a key that another block has yet to write.
 std::optional<Rewrite> rope_into_attention(Program& /*program*/, std::span<const Node> nodes) {
   const Call<RopeOp>* rope = nodes[0].as<RopeOp>();
   const Call<AttentionOp>* decode = nodes[1].as<AttentionOp>();
-  if (rope == nullptr || decode == nullptr || nodes[0].filter.least_tokens > 1) return std::nullopt;
+  if (rope == nullptr || decode == nullptr || nodes[0].filter.only_decodes.has_value()) return std::nullopt;
   const auto end = std::find_if(nodes.begin() + 1, nodes.end(),
                                 [](const Node& node) { return node.as<AttentionOp>() == nullptr; });
   Rewrite rewrite{static_cast<size_t>(end - nodes.begin()), {nodes.begin(), end}};
-  for (Node& node : rewrite.nodes) node.filter.least_tokens = 2;
+  for (Node& node : rewrite.nodes) node.filter.only_decodes = false;
   const Call<AttentionOp> fused{
       [rope = rope->op, decode = decode->op](const Target& target) {
         AttentionOp op = decode(target);
@@ -126,7 +126,7 @@ std::optional<Rewrite> rope_into_attention(Program& /*program*/, std::span<const
         arguments.rope = rope(op.rope.value_or(RopeOp{}), frame);
         return arguments;
       }};
-  rewrite.nodes.emplace_back("rope_attention", fused, StepFilter{.most_tokens = 1});
+  rewrite.nodes.emplace_back("rope_attention", fused, StepFilter{.only_decodes = true});
   return rewrite;
 }
 

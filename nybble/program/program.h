@@ -4,7 +4,6 @@
 
 #include <any>
 #include <functional>
-#include <limits>
 #include <string>
 #include <utility>
 #include <vector>
@@ -49,13 +48,13 @@ struct Call {
 
 // The steps in which a node runs.
 struct StepFilter {
-  int64_t least_tokens = 1;
-  int64_t most_tokens = std::numeric_limits<int64_t>::max();
   std::optional<bool> has_drafts = {};
+  std::optional<bool> only_decodes = {};  // every run is one token
 
   [[nodiscard]] bool admits(const StepInput& step) const {
-    return step.tokens >= least_tokens && step.tokens <= most_tokens &&
-           has_drafts.value_or(step.has_drafts) == step.has_drafts;
+    const bool decodes = !step.has_drafts && step.batch.short_runs == step.tokens;
+    return has_drafts.value_or(step.has_drafts) == step.has_drafts &&
+           only_decodes.value_or(decodes) == decodes;
   }
 };
 

@@ -53,7 +53,7 @@ void Sequence::start(CachedPrefix prefix, StatePools& pools) {
 }
 
 void Sequence::stop() {
-  publish_pages();
+  publish_pages(scheduled_);
   // The pages that it still holds are kept longest, so they must be its last window and not a whole chunk.
   state_->slide_to(scheduled_ - 1);
   state_.reset();
@@ -62,7 +62,9 @@ void Sequence::stop() {
 SequenceRun Sequence::schedule(int64_t most_tokens) {
   const int64_t first = scheduled_;
   scheduled_ = std::min(std::ssize(tokens_), first + most_tokens);
-  publish_pages();
+  // Others may read a published page in this very step, but attention may write a lone token's row as it
+  // reads.
+  publish_pages(scheduled_ == first + 1 ? first : scheduled_);
   draws_.clear();
   if (scheduled_ == std::ssize(tokens_)) add_draw(scheduled_);
   SequenceRun run{std::span(tokens_).subspan(first, scheduled_ - first), first, state_->tables(), draws_};
@@ -216,9 +218,9 @@ Resumptions Sequence::resumptions(int64_t shared_tokens) const {
           .prompt = prompt_length_};
 }
 
-void Sequence::publish_pages() {
+void Sequence::publish_pages(int64_t length) {
   if (!options_->caches_prefixes) return;
-  state_->publish(std::span(tokens_).first(known_), scheduled_, request_.cache_scope);
+  state_->publish(std::span(tokens_).first(known_), length, request_.cache_scope);
 }
 
 void Sequence::add_draw(int64_t position) {

@@ -92,7 +92,7 @@ class Sequence {
  private:
   [[nodiscard]] Reach reach(int64_t position) const;
   [[nodiscard]] Resumptions resumptions(int64_t shared_tokens) const;
-  void publish_pages();
+  void publish_pages(int64_t length);
   // A draw depends on the request's seed and the position alone, never on the batch or on a draft.
   void add_draw(int64_t position);
   // After its first `length` tokens and then `drafted`.

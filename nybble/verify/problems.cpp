@@ -87,6 +87,7 @@ std::vector<Problem<AttentionOp>> problems() {
     const AttentionOp gated{.heads = {2, 1, 256, true}, .scale = 0.0625F, .kv_format = format};
     for (AttentionOp op : {windowed, plain, gated}) {
       all.push_back({op});
+      op.longest_run = 1;
       op.rope = {.heads = op.heads, .kv_format = format, .unrotated = op.heads.gated ? 192 : 0};
       all.push_back({op});
     }

@@ -57,9 +57,31 @@ RaggedBatch batch(Trial& trial) {
   return run;
 }
 
+// A sequence for each token. They share all pages but the one that they write.
+RaggedBatch decoding_batch(Trial& trial) {
+  constexpr int32_t kSharedPages = kEarlierTokens / kPageTokens;
+  const auto tokens = static_cast<int32_t>(trial.tokens());
+  std::vector<int32_t> indices(tokens + 1);
+  std::iota(indices.begin(), indices.end(), 0);
+  std::vector<int32_t> positions;
+  std::vector<int32_t> page_table;
+  for (int32_t token = 0; token < tokens; ++token) {
+    positions.push_back(kSharedPages * kPageTokens + (kEarlierTokens + token) % kPageTokens);
+    for (int32_t page = 0; page < kSharedPages; ++page) page_table.push_back(page);
+    page_table.push_back(kSharedPages + token);
+  }
+  return {tokens,
+          trial.store(indices),
+          trial.store(indices),
+          trial.store(positions),
+          trial.store(page_table),
+          kSharedPages + 1};
+}
+
 KvScales kv_scales(KvFormat format) { return has_tensor_scale(format) ? KvScales{0.03F, 0.7F} : KvScales{}; }
 
-RopeOp::Arguments rope_arguments(const RopeOp& op, Trial& trial, const KvCacheView& cache) {
+RopeOp::Arguments rope_arguments(const RopeOp& op, Trial& trial, const RaggedBatch& step,
+                                 const KvCacheView& cache) {
   const HeadShape& heads = op.heads;
   // Back ends' sines and norms differ in their last bits, which could move a key into the next code and fail
   // a sound kernel. So keys that will be quantised are neither turned nor normalised.
@@ -68,7 +90,7 @@ RopeOp::Arguments rope_arguments(const RopeOp& op, Trial& trial, const KvCacheVi
           trial.floats(op.pairs(), exact ? 0 : 0.1F),
           trial.floats(heads.dimension),
           exact ? nullptr : trial.floats(heads.dimension),
-          batch(trial),
+          step,
           cache};
 }
 
@@ -144,7 +166,7 @@ LinearOp::Arguments arguments(const LinearOp& op, Trial& trial) {
 
 RopeOp::Arguments arguments(const RopeOp& op, Trial& trial) {
   const RopeOp::Arguments all =
-      rope_arguments(op, trial,
+      rope_arguments(op, trial, batch(trial),
                      {trial.output_cache(op.kv_format, op.heads, pages(trial)),
                       trial.output_cache(op.kv_format, op.heads, pages(trial)), kv_scales(op.kv_format)});
   trial.compare(all.qkv, op.heads.first_key_column());
@@ -154,12 +176,15 @@ RopeOp::Arguments arguments(const RopeOp& op, Trial& trial) {
 AttentionOp::Arguments arguments(const AttentionOp& op, Trial& trial) {
   const int64_t width = op.heads.first_key_column();
   const KvScales scales = kv_scales(op.kv_format);
-  const KvCacheView cache{trial.random_cache(op.kv_format, op.heads, pages(trial), scales.keys),
-                          trial.random_cache(op.kv_format, op.heads, pages(trial), scales.values), scales};
-  const RopeOp::Arguments rope = op.rope ? rope_arguments(*op.rope, trial, cache) : RopeOp::Arguments{};
+  const bool decodes = op.rope && op.longest_run == 1;
+  const RaggedBatch step = decodes ? decoding_batch(trial) : batch(trial);
+  const int32_t used_pages = step.page_table_stride + step.sequences - 1;
+  const KvCacheView cache{trial.random_cache(op.kv_format, op.heads, used_pages, scales.keys),
+                          trial.random_cache(op.kv_format, op.heads, used_pages, scales.values), scales};
+  const RopeOp::Arguments rope = op.rope ? rope_arguments(*op.rope, trial, step, cache) : RopeOp::Arguments{};
   return {.queries = op.rope ? rope.qkv.slice_columns(0, width) : trial.activations(width),
           .sinks = op.window > 0 ? trial.floats(op.heads.query_heads) : nullptr,  // as in gpt-oss
-          .batch = op.rope ? rope.batch : batch(trial),
+          .batch = step,
           .cache = cache,
           .output = trial.output(trial.activation_dtype(), op.heads.query_width()),
           .rope = rope};

@@ -280,6 +280,13 @@ TEST_P(AttentionInEveryFormat, MixedStepsWindowsAndDimensions) {
   }
 }
 
+TEST_P(AttentionInEveryFormat, APromptOfMoreRoundsThanAnyRingHolds) {
+  for (const KvFormat format : kQuantizedKvFormats) {
+    for (const int dimension : {64, 128, 256})
+      expect_agreement(random_case({4, 1, dimension}, {{650, 20}}).in(format));
+  }
+}
+
 TEST_P(AttentionInEveryFormat, WideGatedHeadsWithDrafts) {
   for (const KvFormat format : kQuantizedKvFormats) {
     expect_agreement(random_case({3, 1, 256, true}, {{700, 4}, {30, 1}}).with_drafts(4).in(format));

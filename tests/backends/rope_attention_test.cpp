@@ -55,9 +55,15 @@ class RopeAttention : public KernelTest<AttentionOp> {
  protected:
   void expect_agreement(HeadShape heads, SequenceRun step, KvFormat format = KvFormat::kBFloat16,
                         int window = 0, int unrotated = 0) {
+    expect_agreement_of_runs(heads, {step}, format, window, unrotated);
+  }
+
+  void expect_agreement_of_runs(HeadShape heads, const std::vector<SequenceRun>& runs, KvFormat format,
+                                int window, int unrotated) {
     AttentionOp op{heads, 1 / std::sqrt(static_cast<float>(heads.dimension)), window, format};
     op.rope = {.heads = heads, .kv_format = format, .unrotated = unrotated};
-    const PagedBatch batch({step});
+    const PagedBatch batch(runs);
+    if (batch.tokens() == std::ssize(runs)) op.longest_run = 1;
     const Results& expected = shared_result([&] { return run(reference_target<AttentionOp>(), op, batch); });
     if (!admits(op, batch.tokens())) return;
     SCOPED_TRACE(concat(op.describe(), ", ", batch.describe()));
@@ -98,6 +104,18 @@ TEST_P(RopeAttention, EveryQuantizedFormat) {
   for (const KvFormat format : kQuantizedKvFormats) {
     for (const int dimension : {32, 64, 96, 128}) {
       for (const int cached : {0, 5, 31}) expect_agreement({6, 2, dimension}, {cached, 1}, format);
+    }
+  }
+}
+
+TEST_P(RopeAttention, ATokenOfEachOfManySequences) {
+  for (const int sequences : {2, 7, 70}) {
+    std::vector<SequenceRun> runs;
+    for (int index = 0; index < sequences; ++index) runs.push_back({index * 1103 % (2800 / sequences), 1});
+    for (const KvFormat format : {KvFormat::kBFloat16, KvFormat::kMxfp8}) {
+      expect_agreement_of_runs({8, 4, 128}, runs, format, 0, 0);
+      expect_agreement_of_runs({12, 1, 64}, runs, format, 32, 0);
+      expect_agreement_of_runs({4, 2, 256, true}, runs, format, 0, 192);
     }
   }
 }

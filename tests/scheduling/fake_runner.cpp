@@ -191,7 +191,8 @@ int32_t& FakeRunner::drafter_row(const SequenceRun& run, size_t table, int64_t p
   return drafter_rows_[{page_at(run, table, position), position % layout_.page_tokens(table)}];
 }
 
-// Another run may read a page in the step that fills it, but only at the same positions.
+// Another run may read a page in the step that fills it, but only at the same positions, and not if the step
+// only decodes.
 void FakeRunner::expect_no_shared_write(std::span<const SequenceRun> runs) const {
   std::set<Page> pages;
   std::set<int32_t> slots;
@@ -205,7 +206,13 @@ void FakeRunner::expect_no_shared_write(std::span<const SequenceRun> runs) const
     for (const SlotCut& cut : run.slot.cuts) EXPECT_TRUE(slots.insert(cut.slot).second);
     EXPECT_TRUE(run.slot.slot == kNoBlock || slots.insert(run.slot.slot).second) << "two runs write one slot";
   }
+  const bool only_decodes =
+      std::ranges::all_of(runs, [](const SequenceRun& run) { return run.tokens.size() == 1; });
   for (const SequenceRun& run : runs) {
+    if (only_decodes && run.first_position >= layout_.page_tokens()) {
+      const int64_t in_page_before = run.first_position - layout_.page_tokens();
+      EXPECT_FALSE(pages.contains(page_at(run, 0, in_page_before))) << "a token needs another's new row";
+    }
     EXPECT_TRUE(run.slot.source == (run.slot.cuts.empty() ? run.slot.slot : run.slot.cuts.front().slot) ||
                 !slots.contains(run.slot.source))
         << "a shared slot is written";

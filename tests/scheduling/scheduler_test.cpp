@@ -276,6 +276,18 @@ TEST_F(SchedulerTest, OnlyRequestsOfOneScopeSharePages) {
   EXPECT_EQ(cached_tokens_of(in_scope("one")), 32);
 }
 
+TEST(Scheduler, ALoneTokenSharesThePageThatItFillsOnlyWithLaterSteps) {
+  Bench bench({}, {{8}}, {.tokens = kPageTokens - 1, .sequences = 3});
+  bench.add(request_of(kPageTokens, 5));
+  bench.step();
+  bench.add(request_of(kPageTokens + 1, 5));
+  bench.step();
+  EXPECT_THAT(bench.runner.run_lengths, ElementsAre(1, kPageTokens - 2));
+  bench.add(request_of(kPageTokens + 1, 5));
+  bench.step();
+  EXPECT_THAT(bench.runner.run_lengths, ElementsAre(1, 1, 3));
+}
+
 TEST_F(SchedulerTest, WholePagesAreReusedUnlessTheirLogitsAreNeeded) {
   EXPECT_EQ(cached_tokens_of(request_of(40, 1)), 0);
   EXPECT_EQ(cached_tokens_of(request_of(35, 1)), 32);

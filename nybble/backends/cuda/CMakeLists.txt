@@ -31,7 +31,6 @@ target_sources(nybble_cuda PRIVATE
   attention/prefill.cu
   attention/splits.cu
   attention/warpgroups.cu
-  attention/wide_warpgroups.cu
   delta/chunked.cu
   delta/recurrent.cu
   device.cu

@@ -1,5 +1,7 @@
 #include "nybble/backends/cuda/catalogue.h"
 
+#include <cmath>
+
 #include "nybble/backends/cuda/attention/launchers.h"
 #include "nybble/backends/cuda/rowwise/launchers.h"
 
@@ -55,17 +57,32 @@ Assessment assess_decode(const AttentionOp& op, int64_t tokens, const DeviceDesc
   return assessment;
 }
 
-Assessment assess_prefill(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
-  return unless_wide_on_turing(assess_blocks(op, tile_blocks(op, tokens, warp_tile(op.heads.dimension)),
-                                             typical_keys(op), 1.5, prefill_shared_bytes(op), device),
-                               op, device);
+// Tiles find the largest score before they scale it.
+Assessment as_tiles(Assessment assessment, const AttentionOp& op, const DeviceDescription& device) {
+  assessment.reject_unless(op.scale > 0, "needs a positive scale, not ", op.scale);
+  return unless_wide_on_turing(assessment, op, device);
 }
 
-// A block of warpgroups has a multiprocessor to itself, so it counts as two. Its round takes about as long as
-// theirs for half as many rows again or, with wide heads, half as long for the same rows.
+// A prompt's tiles differ in length and the longest start first, so past one wave they fill the GPU evenly.
+Assessment assess_tiles(const AttentionOp& op, int64_t blocks, double round_microseconds, int shared_bytes,
+                        const DeviceDescription& device) {
+  double waves = static_cast<double>(blocks) / (2 * device.processors);
+  if (waves < 1 || op.longest_run > 0) waves = std::ceil(waves);
+  return as_tiles(assess_blocks(op, 1, typical_keys(op), waves * round_microseconds, shared_bytes, device),
+                  op, device);
+}
+
+Assessment assess_prefill(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
+  return assess_tiles(op, tile_blocks(op, tokens, warp_tile(op.heads.dimension)), 1.5,
+                      prefill_shared_bytes(op), device);
+}
+
+// A block of warpgroups has a multiprocessor to itself, so it counts as two. Its round takes a little less
+// than theirs for half as many rows again or, with wide heads, half as long for the same rows.
 Assessment assess_warpgroups(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
-  return assess_blocks(op, 2 * tile_blocks(op, tokens, warpgroup_tile(op.heads.dimension)), typical_keys(op),
-                       is_wide(op.heads.dimension) ? 0.85 : 1.55, warpgroup_shared_bytes(op), device);
+  const int head = padded_head(op.heads.dimension);
+  return assess_tiles(op, 2 * tile_blocks(op, tokens, warpgroup_tile(head)), is_wide(head) ? 0.85 : 1.3,
+                      warpgroup_shared_bytes(head, is_quantized(op.kv_format)), device);
 }
 
 Assessment assess_drafts(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
@@ -75,14 +92,18 @@ Assessment assess_drafts(const AttentionOp& op, int64_t tokens, const DeviceDesc
                     ceil_div(typical_keys(op), shape.splits), 1.5, shape.shared_bytes, device);
   assessment.workspace_bytes = draft_workspace_bytes(op, device);
   assessment.reject_unless(op.longest_run > 1, "takes only runs that have drafts");
-  return unless_wide_on_turing(assessment, op, device);
+  return as_tiles(assessment, op, device);
 }
 
 Assessment assess_rope_decode(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
   Assessment assessment = assess_decode<true>(op, tokens, device);
   assessment.shared_memory_bytes += rope_attention_shared_bytes(op.heads.dimension);
   // A later token of the step could need a key that another block has yet to write.
-  assessment.reject_unless(op.rope && tokens == 1, "takes only one token that follows a rope");
+  assessment.reject_unless(op.rope && (tokens == 1 || op.longest_run == 1),
+                           "takes only runs of one token that follow a rope");
+  // Each later wave of blocks would wait for its own rope.
+  assessment.reject_unless(tokens == 1 || decode_shape(op, tokens, true, device).starts_early,
+                           "takes only as many tokens as run at once");
   assessment.reject_unless(!op.rope || op.rope->unrotated == 0 || is_wide(op.heads.dimension),
                            "rotates part of a head only if that is wider than ", kNarrowRopeHead);
   return unless_wide_on_turing(assessment, op, device);

@@ -58,18 +58,15 @@ inline int prefill_shared_bytes(const AttentionOp& op) {
          (is_wide(head) ? tile.rows() * head * 2 : 0);
 }
 
-// For wide heads: the queries, two rounds as bf16, a quantised round as it is stored, and barriers.
-constexpr int wide_warpgroup_shared_bytes(bool quantized) {
-  constexpr TileSize kTile = warpgroup_tile(kLargestHead);
-  return kTile.rows() * kLargestHead * 2 +
-         kTile.round_pages * (2 * shared_page_bytes(kLargestHead, 16) +
-                              (quantized ? quantized_page_bytes(kLargestHead) : 0)) +
-         64;
-}
+constexpr int warpgroup_stages(int head) { return is_wide(head) ? 2 : 4; }
+constexpr int warpgroup_stored_stages(int head) { return is_wide(head) ? 1 : 2; }
 
-inline int warpgroup_shared_bytes(const AttentionOp& op) {
-  return is_wide(op.heads.dimension) ? wide_warpgroup_shared_bytes(is_quantized(op.kv_format))
-                                     : prefill_shared_bytes(op);
+// Wide heads' queries, the stages as bf16 with their four barriers, and quantised rounds as they are stored.
+constexpr int warpgroup_shared_bytes(int head, bool quantized) {
+  const TileSize tile = warpgroup_tile(head);
+  return (is_wide(head) ? tile.rows() * head * 2 : 0) +
+         warpgroup_stages(head) * (tile.round_pages * shared_page_bytes(head, 16) + 32) +
+         (quantized ? warpgroup_stored_stages(head) * tile.round_pages * quantized_page_bytes(head) : 0);
 }
 
 // Blocks that the decode kernel gives each token before it splits the keys.
@@ -78,7 +75,7 @@ inline int decode_blocks_per_token(const AttentionOp& op) {
 }
 
 // Pages that a warp has room for. Many tokens do best with many small blocks. The kernel that does RoPE has
-// one token's few blocks, so each keeps more small pages in flight, as far as Turing's 64 KiB allow.
+// few blocks, so each keeps more small pages in flight, as far as Turing's 64 KiB allow.
 constexpr int decode_stages(int page_bytes, bool does_rope) {
   if (page_bytes > 8 * 1024) return 1;
   return does_rope ? std::clamp(13 * 1024 / page_bytes, 2, 4) : 2;
@@ -177,8 +174,5 @@ void launch_prefill_attention(const AttentionOp& op, const AttentionOp::Argument
                               const LaunchContext& context);
 void launch_warpgroup_attention(const AttentionOp& op, const AttentionOp::Arguments& arguments,
                                 const LaunchContext& context);
-// launch_warpgroup_attention() hands wide heads on to this.
-void launch_wide_warpgroup_attention(const AttentionOp& op, const AttentionOp::Arguments& arguments,
-                                     const LaunchContext& context);
 
 }  // namespace nybble::cuda

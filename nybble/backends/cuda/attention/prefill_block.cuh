@@ -1,8 +1,5 @@
 // Attention for runs of many tokens. A block takes 16 rows a warp of one sequence and one KV head, where the
 // query heads that share the KV head are neighbouring rows, so each page is loaded once for all of them.
-//
-// Besides what PrefillSoftmax asks of them, Products give publish(), which a warp calls between writing a
-// page and the barrier before its use.
 #pragma once
 
 #include "nybble/backends/cuda/attention/prefill_softmax.cuh"
@@ -156,13 +153,11 @@ __device__ void attend_in_rounds(const AttentionParameters& parameters, DealtPag
   for (int round = 0; first_key(round) < keys.end; ++round) {
     std::byte* ready = memory + (kQuantized ? 0 : round % 2) * kRoundBytes;
     ptx::wait_for_copies<0>();
-    if (!kQuantized && loads) Products::publish();
     __syncthreads();  // this round has arrived, and every warp has left the last
     if constexpr (kQuantized) {
       if (loads) {
         Page::expand(arrival(round), ready + warp * Products::Page::kStride, parameters.layout,
                      keys.slots_of(pages.page(round)));
-        Products::publish();
       }
       __syncthreads();
     }

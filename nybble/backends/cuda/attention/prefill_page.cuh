@@ -24,11 +24,11 @@ struct Bf16Page {
   }
 
   // Calls visit(slot, chunk) for this lane's chunks of eight elements.
-  template <class Visit>
+  template <int kUnrolled, class Visit>
   __device__ static void for_each_chunk(Visit visit) {
     constexpr int kChunks = kHead / 8;
     // With wide heads, there are no registers for every chunk's addresses.
-#pragma unroll(is_wide(kHead) ? 4 : kPageTokens)
+#pragma unroll kUnrolled
     for (int first_slot = 0; first_slot < kPageTokens; first_slot += 32 / kChunks) {
       visit(first_slot + lane_index() / kChunks, lane_index() % kChunks);
     }
@@ -37,7 +37,10 @@ struct Bf16Page {
   // Starts the copy. Other slots become zeros: they may hold NaN, which no mask would stop.
   template <bool kKeys = true, bool kValues = true>
   __device__ static void copy(std::byte* target, HeadPage source, const KvLayout& layout, KeyRange slots) {
-    for_each_chunk([&](int slot, int chunk) {
+    // Those that copy keys and values apart are loaders, which have few registers.
+    for_each_chunk<is_wide(kHead)     ? 4
+                   : kKeys && kValues ? kPageTokens
+                                      : 2>([&](int slot, int chunk) {
       const bool valid = slots.contains(slot) && chunk * 16 < layout.row_bytes;
       const int offset = slot * layout.row_bytes + chunk * 16;
       const ptx::SharedAddress row = ptx::shared_address(target) + place_of(slot, chunk);
@@ -54,6 +57,7 @@ struct QuantizedPage {
   static constexpr int kValuesOffset = kStride / 2;
 
   // Starts the copy. The codes of other slots are left out.
+  template <int kUnrolled = 4>
   __device__ static void copy(std::byte* target, HeadPage source, const KvLayout& layout, KeyRange slots) {
     const auto copy_chunk = [&](int offset) {
       ptx::copy_16(ptx::shared_address(target) + offset, source.keys + offset);
@@ -61,7 +65,7 @@ struct QuantizedPage {
     };
     const int begin = max(slots.first, 0) * layout.row_bytes;
     const int end = min(slots.end, kPageTokens) * layout.row_bytes;
-#pragma unroll 4
+#pragma unroll kUnrolled
     for (int first = 0; first < kPageTokens * kHead; first += 32 * 16) {
       const int offset = first + lane_index() * 16;
       if (offset + 16 > begin && offset < end) copy_chunk(offset);
@@ -71,14 +75,15 @@ struct QuantizedPage {
   }
 
   // Writes a Bf16Page. Whatever the other slots hold, they become finite, which is all that a mask needs.
+  template <int kUnrolled = is_wide(kHead) ? 4 : kPageTokens>
   __device__ static void expand(const std::byte* stored, std::byte* target, const KvLayout& layout,
                                 KeyRange slots) {
     if (layout.row_scales == 0) {
-      expand_as<Fp8CacheCodes>(stored, target, layout, slots);
+      expand_as<Fp8CacheCodes, kUnrolled>(stored, target, layout, slots);
     } else if (layout.format == KvFormat::kMxfp8) {
-      expand_as<Mxfp8CacheCodes>(stored, target, layout, slots);
+      expand_as<Mxfp8CacheCodes, kUnrolled>(stored, target, layout, slots);
     } else {
-      expand_as<Fp4CacheCodes>(stored, target, layout, slots);
+      expand_as<Fp4CacheCodes, kUnrolled>(stored, target, layout, slots);
     }
     __syncwarp();
     spread_nan_marks(stored, target, layout, slots);
@@ -87,12 +92,12 @@ struct QuantizedPage {
  private:
   using Target = Bf16Page<kHead, kRoundPages>;
 
-  template <class Codes>
+  template <class Codes, int kUnrolled>
   __device__ static void expand_as(const std::byte* stored, std::byte* target, const KvLayout& layout,
                                    KeyRange slots) {
     using Stored = typename Codes::Eight;
     const Codes codes(layout.format);
-    Target::for_each_chunk([&](int slot, int chunk) {
+    Target::template for_each_chunk<kUnrolled>([&](int slot, int chunk) {
       const std::byte* row = stored + slot * layout.row_bytes;
       const Stored both[2] = {reinterpret_cast<const Stored*>(row)[chunk],
                               reinterpret_cast<const Stored*>(row + kValuesOffset)[chunk]};
@@ -128,7 +133,7 @@ struct QuantizedPage {
     const auto scale =
         static_cast<uint8_t>(tensor[layout.scales_offset() + slot * layout.row_scales + block]);
     const bool valid = slots.contains(slot) && block < layout.row_scales;
-    return valid ? expand_scales(layout.format, scale, scale) : 0;
+    return expand_scales(layout.format, valid ? scale : 0, valid ? scale : 0);
   }
 };
 

@@ -41,10 +41,11 @@ class PrefillSoftmax {
     typename Products::Scores scores = {};
     Products::score(keys, queries_, scores);
     after_keys();
-    scale_and_mask(scores, first_key, visible);
+    mask(scores, first_key, visible);
     const float corrections[2] = {exponentiate(scores, 0), exponentiate(scores, 1)};
-    // Late rounds seldom bring a larger score, and wide heads have enough sums to repay the test.
-    if (!is_wide(Products::kHead) || __any_sync(kAllLanes, corrections[0] != 1 || corrections[1] != 1)) {
+    // Late rounds seldom bring a larger score, and all but the narrowest heads have enough sums to repay the
+    // test.
+    if (Products::kHead == 64 || __any_sync(kAllLanes, corrections[0] != 1 || corrections[1] != 1)) {
 #pragma unroll
       for (auto& group : values) {
 #pragma unroll
@@ -66,10 +67,7 @@ class PrefillSoftmax {
  private:
   // One branch serves both rows, so that the rest of their work can interleave.
   template <int kGroups>
-  __device__ void scale_and_mask(float (&scores)[kGroups][4], int first_key,
-                                 const KeyRange (&visible)[2]) const {
-#pragma unroll
-    for (int index = 0; index < 4 * kGroups; ++index) scores[index / 4][index % 4] *= scale_;
+  __device__ void mask(float (&scores)[kGroups][4], int first_key, const KeyRange (&visible)[2]) const {
     // The later row's keys start and end no earlier.
     if (first_key >= visible[1].first && first_key + 8 * kGroups <= visible[0].end) return;
 #pragma unroll
@@ -84,16 +82,16 @@ class PrefillSoftmax {
   template <int kGroups>
   __device__ float exponentiate(float (&scores)[kGroups][4], int half) {
     const auto score = [&](int index) -> float& { return scores[index / 2][2 * half + index % 2]; };
-    float new_largest = largest[half];
+    float own_largest = score(0);
 #pragma unroll
-    for (int index = 0; index < 2 * kGroups; ++index) new_largest = fmaxf(new_largest, score(index));
-    new_largest = warp_max<4>(new_largest);
+    for (int index = 1; index < 2 * kGroups; ++index) own_largest = fmaxf(own_largest, score(index));
+    const float new_largest = fmaxf(largest[half], warp_max<4>(own_largest) * scale_);
     const float correction = fast_exp2(largest[half] - new_largest);
     largest[half] = new_largest;
     sums_[half] *= correction;
 #pragma unroll
     for (int index = 0; index < 2 * kGroups; ++index) {
-      score(index) = fast_exp2(score(index) - new_largest);
+      score(index) = fast_exp2(fmaf(score(index), scale_, -new_largest));
       sums_[half] += score(index);
     }
     return correction;

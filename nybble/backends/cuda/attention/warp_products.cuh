@@ -10,8 +10,6 @@ template <int kHead,
 struct WarpProducts : Operands {
   using Page = typename Operands::Page;
 
-  __device__ static void publish() {}
-
   __device__ static void score(ptx::SharedAddress keys, const typename Operands::Queries& queries,
                                typename Operands::Scores& scores) {
     const int slot = lane_index() / 16 * 8 + lane_index() % 8;

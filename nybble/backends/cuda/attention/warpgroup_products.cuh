@@ -12,8 +12,6 @@ struct WarpgroupProducts : Operands {
   using Page = typename Operands::Page;
   using Queries = typename Operands::Queries;
 
-  __device__ static void publish() { ptx::fence_async_proxy(); }
-
   __device__ static void score(ptx::SharedAddress keys, const Queries& queries,
                                typename Operands::Scores& scores) {
     const uint64_t first = ptx::input_descriptor(keys);

@@ -135,6 +135,13 @@ TEST_P(Rope, EveryTokenCount) {
     expect_agreement(random_case({{4, 2, 64}}, {{5, static_cast<int>(tokens)}}, true));
 }
 
+TEST_P(Rope, ManyTokensWhoseQueriesShareTheirAngles) {
+  for (const RopeOp& op :
+       {RopeOp{{12, 3, 80}}, {.heads = {8, 2, 256, true}, .unrotated = 192}, {.heads = {4, 1, 64, true}}}) {
+    for (const bool norms : {false, true}) expect_agreement(random_case(op, {{0, 60}, {3000, 9}}, norms));
+  }
+}
+
 TEST_P(Rope, FarPositionsYarnMagnitudeAndStrides) {
   RopeCase problem = random_case({{8, 2, 64}, 0.5F, 1.3466F}, {{131000, 40}, {32767, 2}, {1000000, 3}}, true);
   problem.spacing = Spacing::kPadded;

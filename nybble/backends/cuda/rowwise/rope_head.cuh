@@ -53,8 +53,9 @@ __device__ void quantize_head(const float* head, int dimension, KvFormat format,
 }
 
 // Heads are numbered as they lie in a row: queries, then keys, then values. A lane takes a pair of elements
-// in each pass. Those past the rotated part are paired with their neighbours, and turn by no angle.
-template <int kWidth>
+// in each pass. Those past the rotated part are paired with their neighbours, and turn by no angle. kHeads
+// neighbouring query heads can share their angles and weights.
+template <int kWidth, int kHeads = 1>
 class RopeHead {
  public:
   // It may run before the previous kernel has finished.
@@ -81,45 +82,34 @@ class RopeHead {
 
   __device__ void load() {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int2 at = elements(pass);
-      pairs_[pass] = {__bfloat162float(vector_[at.x]), __bfloat162float(vector_[at.y])};
+    for (int index = 0; index < kHeads * kPasses; ++index) {
+      const Bf16* head = vector(index / kPasses);
+      const int2 at = elements(index % kPasses);
+      pairs_[index / kPasses][index % kPasses] = {__bfloat162float(head[at.x]), __bfloat162float(head[at.y])};
     }
   }
 
   __device__ void rotate() {
     if (!rotates_) return;
-    float norm_factor = 1;
-    if (normalizes_) {
-      float squares = 0;
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        if (pair(pass) < half_) squares += pairs_[pass].x * pairs_[pass].x + pairs_[pass].y * pairs_[pass].y;
-      }
-      norm_factor = rsqrtf(__fdividef(warp_sum(squares), static_cast<float>(2 * half_)) + op_.norm_epsilon);
-    }
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const float factor = turns(pass) ? op_.magnitude * norm_factor : norm_factor;
-      const float2 angle = rotations_[pass];
-      const float first = pairs_[pass].x * factor * norm_weights_[pass].x;
-      const float second = pairs_[pass].y * factor * norm_weights_[pass].y;
-      pairs_[pass] = {first * angle.x - second * angle.y, second * angle.x + first * angle.y};
-    }
+    for (Pairs& pairs : pairs_) rotate(pairs);
   }
 
   template <class Element>
-  __device__ void store(Element* head) const {
+  __device__ void store(Element* target, int head = 0) const {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       if (pair(pass) >= half_) continue;
       const int2 at = elements(pass);
-      head[at.x] = static_cast<Element>(pairs_[pass].x);
-      head[at.y] = static_cast<Element>(pairs_[pass].y);
+      target[at.x] = static_cast<Element>(pairs_[head][pass].x);
+      target[at.y] = static_cast<Element>(pairs_[head][pass].y);
     }
   }
 
-  __device__ void store_in_place() const { store(vector_); }
+  __device__ void store_in_place() const {
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) store(vector(head), head);
+  }
 
   // A quantised format needs `scratch`: kWidth floats of shared memory.
   __device__ void store_cached(KvRow row, float tensor_scale, float* scratch) const {
@@ -132,6 +122,30 @@ class RopeHead {
  private:
   static constexpr int kPasses = kWidth / 2 / 32;
   static constexpr bool kTurnsAll = kWidth == kNarrowRopeHead;
+
+  using Pairs = float2[kPasses];
+
+  __device__ Bf16* vector(int head) const { return vector_ + head * op_.heads.query_stride(); }
+
+  __device__ void rotate(Pairs& pairs) const {
+    float norm_factor = 1;
+    if (normalizes_) {
+      float squares = 0;
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (pair(pass) < half_) squares += pairs[pass].x * pairs[pass].x + pairs[pass].y * pairs[pass].y;
+      }
+      norm_factor = rsqrtf(__fdividef(warp_sum(squares), static_cast<float>(2 * half_)) + op_.norm_epsilon);
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const float factor = turns(pass) ? op_.magnitude * norm_factor : norm_factor;
+      const float2 angle = rotations_[pass];
+      const float first = pairs[pass].x * factor * norm_weights_[pass].x;
+      const float second = pairs[pass].y * factor * norm_weights_[pass].y;
+      pairs[pass] = {first * angle.x - second * angle.y, second * angle.x + first * angle.y};
+    }
+  }
 
   __device__ static int pair(int pass) { return pass * 32 + lane_index(); }
   __device__ bool turns(int pass) const { return kTurnsAll || pair(pass) < turning_; }
@@ -150,7 +164,7 @@ class RopeHead {
   bool normalizes_;
   float2 rotations_[kPasses];
   float2 norm_weights_[kPasses];
-  float2 pairs_[kPasses];
+  Pairs pairs_[kHeads];
 };
 
 }  // namespace nybble::cuda

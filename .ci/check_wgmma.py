@@ -11,7 +11,12 @@ from typing import NamedTuple
 
 from machine_code import cuobjdump
 
-_OBJECTS = ["**/pipeline/instances/*.cu.o", "**/*warpgroups.cu.o", "**/latent/select.cu.o", "**/linear/boxed.cu.o"]
+_OBJECTS = [
+    "**/pipeline/instances/*.cu.o",
+    "**/*warpgroups.cu.o",
+    "**/latent/select.cu.o",
+    "**/linear/boxed.cu.o",
+]
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?(\S+)\s*(.*?)\s*;")
 _REGISTER = re.compile(r"R(\d+)")
 _PRODUCT = re.compile(r"[HQ]GMMA")  # 16-bit and FP8 wgmma

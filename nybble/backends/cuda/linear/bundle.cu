@@ -3,6 +3,7 @@
 // its own columns through a private ring, and the warps add up their sums at the end.
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/linear/launchers.h"
+#include "nybble/backends/cuda/product/operands.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 #include "nybble/backends/cuda/ptx/mma.cuh"
 #include "nybble/backends/cuda/weights/tile_source.cuh"
@@ -10,12 +11,7 @@
 namespace nybble::cuda {
 namespace {
 
-struct Parameters {
-  WeightView weight;
-  const Bits16* input;
-  int64_t input_stride;
-  OutputView output;
-  GatedActivation activation;
+struct Parameters : ProductOperands {
   int tokens;
   int group_strips;
   BundleShape shape;
@@ -211,14 +207,9 @@ void launch_bundle_linear(const LinearOp& op, const LinearOp::Arguments& argumen
                           const LaunchContext& context) {
   const BundleShape shape =
       BundleShape::of(op.weight, group_strips(op), arguments.tokens(), kTokens, *context.device);
-  const Parameters parameters{WeightView::of(arguments.weight, arguments.input.dtype),
-                              arguments.input.row<Bits16>(0),
-                              arguments.input.row_stride,
-                              OutputView::of(arguments.output),
-                              op.activation,
-                              static_cast<int>(arguments.tokens()),
-                              group_strips(op),
-                              shape};
+  const Parameters parameters{
+      ProductOperands::of(arguments.weight, arguments.input, arguments.output, op.activation),
+      static_cast<int>(arguments.tokens()), group_strips(op), shape};
   with_tile_type(arguments.weight, arguments.input.dtype, [&]<class Tile>(Tile) {
     launch(bundle_linear_kernel<Tile, kTokens>, {dim3(shape.blocks), shape.warps * 32, shape.shared_bytes()},
            context, parameters);

@@ -1,18 +1,14 @@
 // A linear layer for many tokens: one block for each group of strips and each tile of kTokens tokens.
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/linear/launchers.h"
+#include "nybble/backends/cuda/product/operands.cuh"
 #include "nybble/backends/cuda/product/tiled_product.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 
 namespace nybble::cuda {
 namespace {
 
-struct Parameters {
-  WeightView weight;
-  const Bits16* input;
-  int64_t input_stride;
-  OutputView output;
-  GatedActivation activation;
+struct Parameters : ProductOperands {
   int tokens;
   int strip_groups;
   int group_strips;
@@ -45,15 +41,10 @@ template <int kTokens>
 void launch_tiled_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
                          const LaunchContext& context) {
   const Tiling tiling = Tiling::of(op.weight.format, kTokens);
-  const WeightView weight = WeightView::of(arguments.weight, arguments.input.dtype);
-  const Parameters parameters{weight,
-                              arguments.input.row<Bits16>(0),
-                              arguments.input.row_stride,
-                              OutputView::of(arguments.output),
-                              op.activation,
-                              static_cast<int>(arguments.tokens()),
-                              ceil_div(weight.geometry.strips, tiling.strips()),
-                              group_strips(op)};
+  const Parameters parameters{
+      ProductOperands::of(arguments.weight, arguments.input, arguments.output, op.activation),
+      static_cast<int>(arguments.tokens()), ceil_div(StripGeometry::of(op.weight).strips, tiling.strips()),
+      group_strips(op)};
   const dim3 blocks(parameters.strip_groups * ceil_div(arguments.tokens(), kTokens));
   const auto launch_for = [&]<class Tile>(Tile) {
     launch(tiled_linear_kernel<Tile, kTokens>,

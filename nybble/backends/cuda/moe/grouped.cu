@@ -2,6 +2,7 @@
 // product, and the combine. A block multiplies one tile of an expert's tokens by a group of its strips.
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/moe/launchers.h"
+#include "nybble/backends/cuda/product/operands.cuh"
 #include "nybble/backends/cuda/product/tiled_product.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 
@@ -9,12 +10,7 @@ namespace nybble::cuda {
 namespace {
 
 // One kernel serves both products. Both write rows in expert order; the gated one gathers its input by token.
-struct Parameters {
-  WeightView weight;
-  const Bits16* input;
-  int64_t input_stride;
-  OutputView output;
-  GatedActivation activation;
+struct Parameters : ProductOperands {
   const TokenTile* tiles;
   const int32_t* tile_count;
   const int32_t* source_rows;
@@ -50,16 +46,9 @@ void launch_product(const MoeOp& op, const PackedWeight& packed, const MatrixVie
                     const MatrixView& output, const GroupedWorkspace& workspace,
                     const LaunchContext& context) {
   const Tiling tiling = Tiling::of(packed.shape.format, kTokens);
-  const WeightView weight = WeightView::of(packed, input.dtype);
-  const Parameters parameters{weight,
-                              input.row<Bits16>(0),
-                              input.row_stride,
-                              OutputView::of(output),
-                              op.activation,
-                              workspace.tiles,
-                              workspace.tile_count,
-                              workspace.source_rows,
-                              ceil_div(weight.geometry.strips, tiling.strips())};
+  const Parameters parameters{ProductOperands::of(packed, input, output, op.activation), workspace.tiles,
+                              workspace.tile_count, workspace.source_rows,
+                              ceil_div(StripGeometry::of(packed.shape).strips, tiling.strips())};
   const dim3 blocks(workspace.most_tiles * parameters.strip_groups);
   const auto launch_for = [&]<class Tile>(Tile) {
     launch(grouped_product_kernel<Tile, kTokens>,

@@ -4,6 +4,7 @@
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/moe/block_routing.cuh"
 #include "nybble/backends/cuda/moe/strip_stream.cuh"
+#include "nybble/backends/cuda/product/operands.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 #include "nybble/backends/cuda/ptx/wgmma.cuh"
 
@@ -13,13 +14,8 @@ namespace {
 constexpr int kThreads = (kStreamedWarps + 1) * 32;  // the last warp never multiplies
 
 // Both products write rows in expert order; the gated one gathers its input by token.
-struct Parameters {
+struct Parameters : ProductOperands {
   StreamedShape shape;
-  WeightView weight;
-  const Bits16* input;
-  int64_t input_stride;
-  OutputView output;
-  GatedActivation activation;
   int tokens;
   GroupedWorkspace workspace;
 };
@@ -161,14 +157,8 @@ void launch_streamed_moe(const MoeOp& op, const MoeOp::Arguments& arguments, con
   const auto tokens = static_cast<int>(arguments.tokens());
   const GroupedWorkspace workspace(op, tokens, kStreamedTileTokens, context.workspace, dtype);
   const auto describe = [&](const PackedWeight& weight, const MatrixView& input, const MatrixView& output) {
-    return Parameters{StreamedShape::of(op, weight.shape, tokens, device),
-                      WeightView::of(weight, dtype),
-                      input.row<Bits16>(0),
-                      input.row_stride,
-                      OutputView::of(output),
-                      op.activation,
-                      tokens,
-                      workspace};
+    return Parameters{ProductOperands::of(weight, input, output, op.activation),
+                      StreamedShape::of(op, weight.shape, tokens, device), tokens, workspace};
   };
   const Parameters gate_up = describe(arguments.gate_up, arguments.input, workspace.activated);
   const Parameters down = describe(arguments.down, workspace.activated, workspace.expert_outputs);

@@ -88,12 +88,13 @@ def _score_rows(targets: npt.NDArray[np.int64], logits: Logits, expected: Logits
     if expected is None:
         return {"loss": -logprobs[of_targets]}
     expected_logprobs = _log_softmax(expected, "reference")
+    errors = np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
     return {
         "loss": -logprobs[of_targets],
         "reference_loss": -expected_logprobs[of_targets],
         "divergence": (np.exp(expected_logprobs) * (expected_logprobs - logprobs)).sum(axis=1),
         "same_top": (logits.argmax(axis=1) == expected.argmax(axis=1)).astype(np.float64),
-        "error": np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1),
+        "error": errors.astype(np.float64),
     }
 
 

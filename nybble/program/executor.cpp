@@ -441,12 +441,14 @@ void Executor::for_each_node(Section section, const StepInput& step,
   const bool stops_early = section == Section::kDrafterState;
   const std::vector<PlannedNode>& nodes = sections_.at(stops_early ? Section::kDrafterBody : section);
   std::set<StateId> unwritten;
+  StepInput filtered = step;
   if (stops_early) {
+    filtered.batch.short_runs = 0;  // as for a prompt, whose rows are written without any attention
     for (const PlannedNode& node : nodes) unwritten.insert(node.uses.rows.begin(), node.uses.rows.end());
   }
   for (const PlannedNode& node : nodes) {
     if (stops_early && unwritten.empty()) return;
-    if (!node.filter.admits(step)) continue;
+    if (!node.filter.admits(filtered)) continue;
     visit(node);
     for (const StateId rows : node.uses.rows) unwritten.erase(rows);
   }

@@ -52,6 +52,7 @@ struct StepFilter {
   std::optional<bool> only_decodes = {};  // every run is one token
 
   [[nodiscard]] bool admits(const StepInput& step) const {
+    // Only steps with drafts have empty runs.
     const bool decodes = !step.has_drafts && step.batch.short_runs == step.tokens;
     return has_drafts.value_or(step.has_drafts) == step.has_drafts &&
            only_decodes.value_or(decodes) == decodes;

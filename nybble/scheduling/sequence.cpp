@@ -62,8 +62,8 @@ void Sequence::stop() {
 SequenceRun Sequence::schedule(int64_t most_tokens) {
   const int64_t first = scheduled_;
   scheduled_ = std::min(std::ssize(tokens_), first + most_tokens);
-  // Others may read a published page in this very step, but attention may write a lone token's row as it
-  // reads.
+  // A step that only decodes writes its rows inside attention, too late for its other runs. So the page that
+  // a lone token fills is offered only from the next step on.
   publish_pages(scheduled_ == first + 1 ? first : scheduled_);
   draws_.clear();
   if (scheduled_ == std::ssize(tokens_)) add_draw(scheduled_);

@@ -39,8 +39,8 @@ class SequenceState {
   void slide_to(int64_t position);
 
   // Offers the prefix cache each full page of the first `length` positions, which have been run or are about
-  // to be, as far as `tokens` name them. A page is written before any run of the same step or a later one
-  // reads it.
+  // to be, as far as `tokens` name them. Any run of the same step may then read it, so the caller must
+  // leave out rows that would not be ready.
   void publish(std::span<const int32_t> tokens, int64_t length, std::string_view scope);
   // What those requests would need is kept longest.
   void expect_resumptions(const Resumptions& resumptions);

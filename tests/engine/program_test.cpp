@@ -27,6 +27,14 @@ TEST(Fusion, JoinsProductsOfOneFormatWithTheirNormAndActivation) {
               testing::ElementsAre("rope", "draft_attention", "prompt_attention"));
 }
 
+TEST(Fusion, ADrafterThatOnlyKeepsItsStateAttendsToNothing) {
+  const Executor executor(tiny_model({.has_drafter = true}).program, describe_device("h100"),
+                          {.plan = {.max_tokens = 8}, .draft_tokens = 1, .max_context = 64});
+  const StepInput decoding{.tokens = 8, .batch = {.sequences = 8, .short_runs = 8, .short_tokens = 8}};
+  EXPECT_EQ(executor.microseconds(Section::kDrafterState, decoding),
+            executor.microseconds(Section::kDrafterState, {.tokens = 8, .batch = {.sequences = 1}}));
+}
+
 TEST(Fusion, ASharedExpertJoinsTheRoutedOnesOnlyInTheirFormat) {
   const auto model = [] { return tiny_model({.layers = 3, .is_hybrid = true}); };
   Program program = model().program;

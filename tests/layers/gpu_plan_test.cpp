@@ -5,6 +5,7 @@
 
 #include "nybble/backends/cuda/attention/launchers.h"
 #include "nybble/backends/cuda/moe/launchers.h"
+#include "nybble/backends/cuda/moe/streamed_shape.h"
 #include "nybble/layers/operation.h"
 #include "nybble/layers/with_activations.h"
 #include "nybble/plan/presets.h"
@@ -45,6 +46,17 @@ TEST(GpuPlan, FewTokensKeepTheirKernels) {
                 "cuda_attention_decode");
     }
   }
+}
+
+// An offloaded layer must run its own kernels on a cache, which holds more experts.
+TEST(GpuPlan, TheStreamedKernelFitsWhateverTheNumberOfExperts) {
+  DeviceDescription device = describe_device("h100");
+  device.processors = 114;
+  const auto bytes = [&](int64_t experts) {
+    const MoeOp op = moe(WeightFormat::kNvfp4, 4096, 1536, experts, 8);
+    return cuda::StreamedShape::of(op, op.gate_up, 16, device).shared_bytes;
+  };
+  EXPECT_EQ(bytes(64), bytes(1000));
 }
 
 TEST(GpuPlan, WideHeadsTakeTheKernelsThatFitEachGpu) {

@@ -260,6 +260,10 @@ def test_a_slow_fallback_is_named_once_with_its_cause(chat_model):
     assert nybble.plan(chat_model, "h100", kernels={"moe": "cuda_moe_grouped_8"})["warnings"] == []
 
 
+def test_a_kernel_for_fewer_tokens_is_no_loss_at_more():
+    assert nybble.plan("qwen3-30b-a3b", "h200", tensor_parallel_size=4)["warnings"] == []
+
+
 @pytest.mark.parametrize("gpu", GPUS)
 def test_a_gpus_own_limits_are_not_fallbacks(gpu):
     plan = nybble.plan("gpt-oss-20b", gpu)

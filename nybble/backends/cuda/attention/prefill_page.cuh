@@ -23,11 +23,11 @@ struct Bf16Page {
     return chunk / 8 * kPartBytes + ptx::swizzled<128>(slot, chunk % 8);
   }
 
-  // Calls visit(slot, chunk) for this lane's chunks of eight elements.
+  // Calls visit(slot, chunk) for this lane's chunks of eight elements. Each unrolled one's addresses take
+  // registers.
   template <int kUnrolled, class Visit>
   __device__ static void for_each_chunk(Visit visit) {
     constexpr int kChunks = kHead / 8;
-    // With wide heads, there are no registers for every chunk's addresses.
 #pragma unroll kUnrolled
     for (int first_slot = 0; first_slot < kPageTokens; first_slot += 32 / kChunks) {
       visit(first_slot + lane_index() / kChunks, lane_index() % kChunks);
@@ -37,10 +37,9 @@ struct Bf16Page {
   // Starts the copy. Other slots become zeros: they may hold NaN, which no mask would stop.
   template <bool kKeys = true, bool kValues = true>
   __device__ static void copy(std::byte* target, HeadPage source, const KvLayout& layout, KeyRange slots) {
-    // Those that copy keys and values apart are loaders, which have few registers.
-    for_each_chunk<is_wide(kHead)     ? 4
-                   : kKeys && kValues ? kPageTokens
-                                      : 2>([&](int slot, int chunk) {
+    constexpr bool kIsLoader = !(kKeys && kValues);  // of warpgroups.cu, which has few registers
+    constexpr int kUnrolled = is_wide(kHead) ? 4 : kIsLoader ? 2 : kPageTokens;
+    for_each_chunk<kUnrolled>([&](int slot, int chunk) {
       const bool valid = slots.contains(slot) && chunk * 16 < layout.row_bytes;
       const int offset = slot * layout.row_bytes + chunk * 16;
       const ptx::SharedAddress row = ptx::shared_address(target) + place_of(slot, chunk);

@@ -1,7 +1,5 @@
 #include "nybble/backends/cuda/catalogue.h"
 
-#include <cmath>
-
 #include "nybble/backends/cuda/fp8/launchers.h"
 #include "nybble/backends/cuda/linear/launchers.h"
 #include "nybble/backends/cuda/product/cost.h"
@@ -148,7 +146,7 @@ Assessment assess_boxed(const LinearOp& op, int64_t tokens, const DeviceDescript
   assess_product(op.weight, ProductKind::kPipelined, device, assessment);
   const bool takes_weight = op.weight.format != WeightFormat::kFp8 && !op.weight.gated;
   assessment.reject_unless(takes_weight, "takes neither fp8 nor gated weights");
-  if (!takes_weight) assessment.microseconds = INFINITY;  // the kernel that does is no fallback
+  if (!takes_weight) return without_estimate(assessment);
   assess_groups(op, kBoxStrips, assessment);
   return assessment;
 }

@@ -59,12 +59,12 @@ double expected_tiles_per_expert(const MoeOp& op, int64_t tokens, int tile_token
 Assessment assess_streamed(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
   Assessment assessment = assess_common(op, ProductKind::kPipelined, device);
   assessment.reject_unless(tokens <= kMostStreamedTokens, "takes at most ", kMostStreamedTokens, " tokens");
+  if (tokens > kMostStreamedTokens) return without_estimate(assessment);
   const double token_tiles =
       static_cast<double>(op.experts()) * expected_tiles_per_expert(op, tokens, kStreamedTileTokens);
   assessment.microseconds = kLaunchMicroseconds;  // the combine
   for (const WeightShape& weight : {op.gate_up, op.down}) {
-    const StreamedShape shape =
-        StreamedShape::of(op, weight, std::min<int64_t>(tokens, kMostStreamedTokens), device);
+    const StreamedShape shape = StreamedShape::of(op, weight, tokens, device);
     const int strips = StripGeometry::of(weight).strips;
     const double bytes = op.expected_experts(tokens) * static_cast<double>(weight.bytes_per_expert());
     assessment.microseconds += streamed_product_microseconds(weight, token_tiles * strips, bytes, device);

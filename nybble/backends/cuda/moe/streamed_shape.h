@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "nybble/backends/cuda/moe/launchers.h"
 #include "nybble/backends/cuda/product/shapes.h"
 #include "nybble/ops/moe.h"
 
@@ -31,15 +32,14 @@ struct RoutingLayout {
   int sources;
   int end;
 
+  // Its size does not depend on the experts, so a layer that fits also fits when it runs on a cache of them.
   static RoutingLayout of(const MoeOp& op, int64_t tokens) {
     const auto assignments = static_cast<int>(tokens * op.slots());
-    RoutingLayout layout{.experts = static_cast<int>(op.experts())};
-    const int partial_tiles = std::min(assignments, layout.experts);
-    layout.most_tiles = partial_tiles + (assignments - partial_tiles) / kStreamedTileTokens;
+    RoutingLayout layout{.experts = static_cast<int>(op.experts()), .most_tiles = assignments};
     layout.masks = layout.most_tiles * int{sizeof(TokenTile)};
-    layout.slots = layout.masks + round_up(layout.experts * 4, 8);
+    layout.slots = layout.masks + kMostExperts * 4;
     layout.first_rows = layout.slots + assignments * 8;
-    layout.sources = layout.first_rows + layout.experts * 4;
+    layout.sources = layout.first_rows + kMostExperts * 4;
     layout.end = round_up(layout.sources + assignments * 4, 128);
     return layout;
   }

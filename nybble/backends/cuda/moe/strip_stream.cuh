@@ -51,8 +51,8 @@ class StripStream {
     if (threadIdx.x < kStreamedWarps * kMostStreamStages) barriers()[threadIdx.x].initialize(1);
   }
 
-  // As few warps take the strips as finish in the same number of rounds, so that all finish together. They
-  // also share out the stages of the others.
+  // 17 strips take two rounds, so 9 warps take them, and all finish at about the same time. The busy warps
+  // also get the idle ones' stages.
   __device__ StripStream(const WeightView& weight, const StreamedShape& shape, const BlockStrips& strips)
       : weight_(weight) {
     const int before_last = max(strips.count - 1, 0);

@@ -1,11 +1,19 @@
 // Rough times of the products, fitted to an H100 and scaled by a device's nominal rates.
 #pragma once
 
+#include <cmath>
+
 #include "nybble/backends/cuda/product/shapes.h"
 
 namespace nybble::cuda {
 
 constexpr double kLaunchMicroseconds = 2;
+
+// For a problem that a kernel is not meant for, so that the plan does not warn of falling back from it.
+inline Assessment without_estimate(Assessment assessment) {
+  assessment.microseconds = INFINITY;
+  return assessment;
+}
 
 // `blocks` blocks each read a strip and multiply it by up to 8 tokens. `distinct_bytes` come from memory.
 double strip_product_microseconds(const WeightShape& shape, double blocks, double distinct_bytes,

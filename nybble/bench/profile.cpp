@@ -12,10 +12,11 @@ std::vector<RoleProfile> roles_of(const Executor& executor, const StepInput& ste
   const ProgramPlan& plan = executor.plan();
   std::vector<RoleProfile> roles;
   for (const RolePlan& operation : plan.operations) {
-    if (operation.role != "sample" && !executor.launches(operation.role, step)) continue;
+    const int64_t calls = operation.role == "sample" ? 1 : executor.calls(operation.role, step);
+    if (calls == 0) continue;
     auto role = std::ranges::find(roles, operation.role, &RoleProfile::role);
     if (role == roles.end()) role = roles.insert(role, {operation.role});
-    role->launches += operation.calls;
+    role->launches = calls;
     role->bytes += operation.bytes_per_decoded_token;
     if (operation.role.ends_with("_attention")) role->bytes = plan.state.row_bytes_read(context);
     if (operation.role.ends_with("_delta_rule")) role->bytes = plan.state.slot_bytes_moved();

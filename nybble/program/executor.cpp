@@ -64,6 +64,12 @@ std::unique_ptr<ExpertCache> plan_expert_cache(const Program& program, const Dev
       });
 }
 
+OperationPlan past_one_token(OperationPlan plan) {
+  std::erase_if(plan.ranges, [](const TokenRangePlan& range) { return range.last_tokens == 1; });
+  plan.ranges.front().first_tokens = 2;
+  return plan;
+}
+
 int64_t source_bytes(const WeightMatrix& matrix) {
   return stored_bytes(matrix.format, matrix.rows * matrix.columns);
 }
@@ -159,6 +165,7 @@ class Executor::NodePlanner {
     std::vector<PlannedNode> planned;
     for (const Node& node : nodes) {
       if (node.filter.has_drafts == true && target_.draft_tokens == 0) continue;
+      if (node.filter.one_token == false && most_tokens == 1) continue;
       const size_t before = planned.size();
       ProgramKernelLists<>::for_each_type([&]<class Op>(std::type_identity<Op>) {
         if (const Call<Op>* call = node.as<Op>()) plan(node, *call, options, planned);
@@ -208,7 +215,8 @@ class Executor::NodePlanner {
       if (executor_->expert_cache_->holds(node.uses.weights.front()))
         return plan_offloaded(node, op, choice.why_unquantized, options, nodes);
     }
-    const auto planned = operation(op, options);
+    const auto planned =
+        operation(op, {node.filter.one_token == true ? 1 : options.max_tokens, options.kernels});
     nodes.push_back(planned_node(node.role, node, planned, planned, call.arguments, choice.why_unquantized));
   }
 
@@ -253,8 +261,10 @@ class Executor::NodePlanner {
                            const std::shared_ptr<const Operation<Op>>& planned,
                            const std::shared_ptr<const Operation<Op>>& like,
                            const MakeArguments& make_arguments, std::string_view why_unquantized = {}) {
-    executor_->plan_.add(role_in_plan(role), planned->plan(), why_unquantized,
-                         plans_drafter_ ? 0 : bytes_per_decoded_token(like->op()));
+    const bool skips_one_token = node.filter.one_token == false;
+    executor_->plan_.add(role_in_plan(role),
+                         skips_one_token ? past_one_token(planned->plan()) : planned->plan(), why_unquantized,
+                         plans_drafter_ || skips_one_token ? 0 : bytes_per_decoded_token(like->op()));
     const auto launch = [planned, make_arguments](StepFrame& frame, const LaunchObserver& observer) {
       const typename Op::Arguments arguments = make_arguments(planned->op(), frame);
       if (observer) observer(&planned->op(), &arguments);

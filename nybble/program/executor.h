@@ -89,8 +89,8 @@ class Executor {
   // What the chosen kernels are expected to take, with the sampler after a head. Only the counts in `step`
   // matter, and the program need not be loaded.
   [[nodiscard]] double microseconds(Section section, const StepInput& step) const;
-  // Whether the body or the head has any work of `role` in such a step.
-  [[nodiscard]] bool launches(std::string_view role, const StepInput& step) const;
+  // How many nodes of `role` in the body and the head have work in such a step.
+  [[nodiscard]] int64_t calls(std::string_view role, const StepInput& step) const;
 
  private:
   struct Memory {

@@ -45,13 +45,15 @@ double Executor::microseconds(Section section, const StepInput& step) const {
   return total;
 }
 
-bool Executor::launches(std::string_view role, const StepInput& step) const {
+int64_t Executor::calls(std::string_view role, const StepInput& step) const {
   SizingFrame frame(*this, step);
-  bool found = false;
-  for (const Section section : {Section::kBody, Section::kHead})
-    for_each_node(section, step,
-                  [&](const PlannedNode& node) { found |= node.role == role && node.tokens(frame) > 0; });
-  return found;
+  int64_t count = 0;
+  for (const Section section : {Section::kBody, Section::kHead}) {
+    for_each_node(section, step, [&](const PlannedNode& node) {
+      if (node.role == role && node.tokens(frame) > 0) ++count;
+    });
+  }
+  return count;
 }
 
 }  // namespace nybble

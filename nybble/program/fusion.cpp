@@ -73,15 +73,20 @@ std::optional<Rewrite> gate_product(Program& program, std::span<const Node> node
 }
 
 // Every block of the product that takes the norm in repeats it, and with several tokens only a narrow one can
-// afford to. The wide one then fetches its weights while the narrow one runs.
+// afford to. The wide one then fetches its weights while the narrow one runs. One token keeps the order,
+// since the narrow one then hides behind the wide one.
 std::optional<Rewrite> narrow_product_first(Program& program, std::span<const Node> nodes) {
   constexpr int64_t kLeastRatio = 32;
-  if (nodes.size() < 3 || nodes[0].as<AddNormOp>() == nullptr || !is_plain_product(program, nodes[1]) ||
-      !is_plain_product(program, nodes[2]) || nodes[1].uses.reads != nodes[2].uses.reads ||
+  if (nodes.size() < 3 || nodes[0].as<AddNormOp>() == nullptr || nodes[0].filter.one_token.has_value() ||
+      !is_plain_product(program, nodes[1]) || !is_plain_product(program, nodes[2]) ||
+      nodes[1].uses.reads != nodes[2].uses.reads ||
       nodes[1].uses.writes[0].columns < kLeastRatio * nodes[2].uses.writes[0].columns) {
     return std::nullopt;
   }
-  return Rewrite{3, {nodes[0], nodes[2], nodes[1]}};
+  Rewrite rewrite{3, {nodes[0], nodes[1], nodes[2], nodes[0], nodes[2], nodes[1]}};
+  for (size_t index = 0; index < rewrite.nodes.size(); ++index)
+    rewrite.nodes[index].filter.one_token = index < 3;
+  return rewrite;
 }
 
 // The norm's output is still written, since other nodes may read it.
@@ -102,7 +107,7 @@ std::optional<Rewrite> norm_into_product(Program& program, std::span<const Node>
                                arguments.norm = norm(op.norm.value_or(AddNormOp{}), frame);
                                return arguments;
                              }};
-  return Rewrite{2, {Node(nodes[1].role, fused)}};
+  return Rewrite{2, {Node(nodes[1].role, fused, nodes[1].filter)}};
 }
 
 // In a step that only decodes, one node does the work of RoPE and all the attention nodes after it. In a

@@ -50,12 +50,16 @@ struct Call {
 struct StepFilter {
   std::optional<bool> has_drafts = {};
   std::optional<bool> only_decodes = {};  // every run is one token
+  std::optional<bool> one_token = {};
 
   [[nodiscard]] bool admits(const StepInput& step) const {
     // Only steps with drafts have empty runs.
     const bool decodes = !step.has_drafts && step.batch.short_runs == step.tokens;
-    return has_drafts.value_or(step.has_drafts) == step.has_drafts &&
-           only_decodes.value_or(decodes) == decodes;
+    const auto allows = [](std::optional<bool> wanted, bool given) {
+      return wanted.value_or(given) == given;
+    };
+    return allows(has_drafts, step.has_drafts) && allows(only_decodes, decodes) &&
+           allows(one_token, step.tokens == 1);
   }
 };
 

@@ -35,8 +35,12 @@ def ranges_by_problem(plan):
 
 
 def assert_sound(plan):
-    for _, ranges in ranges_by_problem(plan):
-        covered = 0
+    earlier_roles = set()
+    for (role, _), rows in ranges_by_problem(plan):
+        ranges = list(rows)
+        # A role may have a problem of its own for one token.
+        covered = 1 if role in earlier_roles and ranges[0]["tokens"][0] == 2 else 0
+        earlier_roles.add(role)
         for row in ranges:
             assert row["tokens"][0] == covered + 1
             covered = row["tokens"][1]
@@ -258,6 +262,19 @@ def test_a_slow_fallback_is_named_once_with_its_cause(chat_model):
         "falls back on cuda_moe_grouped.* as cuda_moe_pipelined, which needs .* one format", warning
     )
     assert nybble.plan(chat_model, "h100", kernels={"moe": "cuda_moe_grouped_8"})["warnings"] == []
+
+
+def test_a_narrow_product_carries_the_norm_only_for_several_tokens():
+    plan = nybble.plan("qwen3.6-35b-a3b", "h100")
+    rows = [row for row in plan["operations"] if row["role"] in ("delta_input", "delta_gates")]
+    for tokens, carrier in ((1, "delta_input"), (2, "delta_gates")):
+        used = [row for row in rows if row["tokens"][0] <= tokens <= row["tokens"][1]]
+        assert [(row["role"] == carrier, "add_norm" in row["problem"]) for row in used] == [
+            (True, True),
+            (False, False),
+        ]
+    unfused = nybble.plan("qwen3.6-35b-a3b", "h100", fuse=False)
+    assert plan["bytes_per_decoded_token"] == pytest.approx(unfused["bytes_per_decoded_token"], rel=1e-3)
 
 
 def test_a_kernel_for_fewer_tokens_is_no_loss_at_more():

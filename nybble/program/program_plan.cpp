@@ -8,7 +8,9 @@ void ProgramPlan::add(std::string_view role, const OperationPlan& plan, std::str
                       int64_t decoded_bytes) {
   bytes_per_decoded_token += decoded_bytes;
   for (RolePlan& known : operations) {
-    if (known.role == role && known.plan.problem == plan.problem) {
+    const bool has_same_tokens = known.plan.ranges.front().first_tokens == plan.ranges.front().first_tokens &&
+                                 known.plan.ranges.back().last_tokens == plan.ranges.back().last_tokens;
+    if (known.role == role && known.plan.problem == plan.problem && has_same_tokens) {
       ++known.calls;
       known.bytes_per_decoded_token += decoded_bytes;
       return;

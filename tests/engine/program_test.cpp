@@ -35,6 +35,15 @@ TEST(Fusion, ADrafterThatOnlyKeepsItsStateAttendsToNothing) {
             executor.microseconds(Section::kDrafterState, {.tokens = 8, .batch = {.sequences = 1}}));
 }
 
+TEST(ProgramPlan, ANodeForOneTokenDoesNotStandForOneThatTakesMore) {
+  const LinearOp op{{WeightFormat::kBFloat16, 1, 64, 2048}};
+  ProgramPlan plan;
+  for (const int64_t tokens : {1, 300, 300})
+    plan.add("gates", Operation<LinearOp>(op, describe_device("h100"), {.max_tokens = tokens}).plan());
+  ASSERT_EQ(plan.operations.size(), 2);
+  EXPECT_EQ(plan.operations.back().calls, 2);
+}
+
 TEST(Fusion, ASharedExpertJoinsTheRoutedOnesOnlyInTheirFormat) {
   const auto model = [] { return tiny_model({.layers = 3, .is_hybrid = true}); };
   Program program = model().program;

@@ -19,7 +19,9 @@ TEST(Fusion, JoinsProductsOfOneFormatWithTheirNormAndActivation) {
   Program program = tiny_model().program;
   EXPECT_EQ(roles_of(program, {.tokens = 1}).size(), 24);
   fuse(program);
-  EXPECT_THAT(roles_of(program, {.tokens = 3, .batch = {.short_runs = 3}}),
+  EXPECT_EQ(roles_of(program, {.tokens = 3, .batch = {.short_runs = 3}}),
+            roles_of(program, {.tokens = 1, .batch = {.short_runs = 1}}));
+  EXPECT_THAT(roles_of(program, {.tokens = 1, .batch = {.short_runs = 1}}),
               testing::ElementsAre("embedding", "qkv", "qkv", "rope_attention", "attention_output", "gate_up",
                                    "down", "qkv", "rope_attention", "attention_output", "router", "experts"));
   const std::vector<std::string_view> drafting = roles_of(program, {.tokens = 5, .has_drafts = true});

@@ -35,12 +35,12 @@ def ranges_by_problem(plan):
 
 
 def assert_sound(plan):
-    earlier_roles = set()
+    last_served = {}
     for (role, _), rows in ranges_by_problem(plan):
         ranges = list(rows)
         # A role may have a problem of its own for one token.
-        covered = 1 if role in earlier_roles and ranges[0]["tokens"][0] == 2 else 0
-        earlier_roles.add(role)
+        covered = 1 if last_served.get(role) == 1 and ranges[0]["tokens"][0] == 2 else 0
+        last_served[role] = ranges[-1]["tokens"][1]
         for row in ranges:
             assert row["tokens"][0] == covered + 1
             covered = row["tokens"][1]

@@ -11,12 +11,14 @@ __device__ inline uint64_t transposed_descriptor(SharedAddress rows, int part_by
   return input_descriptor(rows) | static_cast<uint64_t>(part_bytes / 16) << 16;
 }
 
-// A barrier for the four warps of each of a block's first two warpgroups.
+// A barrier for the four warps of each of a block's first three warpgroups.
 __device__ inline void sync_warpgroup() {
   if (warp_index() < 4) {
     asm volatile("bar.sync 1, 128;" ::: "memory");
-  } else {
+  } else if (warp_index() < 8) {
     asm volatile("bar.sync 2, 128;" ::: "memory");
+  } else {
+    asm volatile("bar.sync 3, 128;" ::: "memory");
   }
 }
 

@@ -122,6 +122,10 @@ void StepMetadata::gather_tokens(StepInput& input) {
     if (run.is_short() && batch.short_runs == batch.sequences) {
       ++batch.short_runs;
       batch.short_tokens += length;
+    } else {
+      batch.longest_prompt = std::max(batch.longest_prompt, length);
+      batch.longest_prompt_context =
+          std::max(batch.longest_prompt_context, static_cast<int32_t>(piece.first_position));
     }
     ++batch.sequences;
   }

@@ -86,6 +86,10 @@ struct RaggedBatch {
   // This many of the first sequences each have one token, or one and a draft; and so many tokens in all.
   int32_t short_runs = 0;
   int32_t short_tokens = 0;
+  // Among the other runs, the most tokens in one, and the most before one; 0 if unknown. They guide how a
+  // launch shares out its work, and any values give right results.
+  int32_t longest_prompt = 0;
+  int32_t longest_prompt_context = 0;
 
   [[nodiscard]] NYBBLE_HOST_DEVICE const int32_t* pages_of(int sequence) const {
     return page_table + int64_t{sequence} * page_table_stride;

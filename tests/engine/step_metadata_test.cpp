@@ -54,5 +54,20 @@ TEST_F(PageTables, ALongRequestDoesNotWidenTheOthers) {
   EXPECT_LT(device.copied_bytes, 4 << 20);  // all at the longest would be 50 MiB
 }
 
+TEST(StepMetadata, TheLongestPromptAndContextLeaveOutRunsThatDecode) {
+  DeferringDevice device;
+  const StateLayout layout(std::vector<StateKind>{Rows{64}});
+  StepMetadata metadata(device, layout, {.tokens = 128, .sequences = 3}, 4096);
+  const std::vector<int32_t> tokens(40);
+  const std::vector<PageTable> tables = {PageTable(layout.pages_for(4096))};
+  const auto run = [&](int64_t context, size_t count) {
+    return SequenceRun{.tokens = std::span(tokens).first(count), .first_position = context, .tables = tables};
+  };
+  const RaggedBatch batch = metadata.upload(std::vector{run(3000, 1), run(500, 7), run(16, 40)}).input.batch;
+  device.synchronize();
+  EXPECT_EQ(batch.longest_prompt, 40);
+  EXPECT_EQ(batch.longest_prompt_context, 500);
+}
+
 }  // namespace
 }  // namespace nybble::test

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <random>
+#include <span>
 
 namespace nybble::test {
 
@@ -35,14 +36,19 @@ std::string PagedBatch::describe() const {
 }
 
 RaggedBatch PagedBatch::upload(Rig& rig, int32_t short_runs) const {
-  return {.sequences = static_cast<int32_t>(runs_.size()),
-          .run_starts = rig.input("run_starts", run_starts_),
-          .token_sequences = rig.input("token_sequences", token_sequences_),
-          .positions = rig.input("positions", positions_),
-          .page_table = rig.input("page_table", page_table_),
-          .page_table_stride = page_table_stride_,
-          .short_runs = short_runs,
-          .short_tokens = run_starts_[short_runs]};
+  RaggedBatch batch{.sequences = static_cast<int32_t>(runs_.size()),
+                    .run_starts = rig.input("run_starts", run_starts_),
+                    .token_sequences = rig.input("token_sequences", token_sequences_),
+                    .positions = rig.input("positions", positions_),
+                    .page_table = rig.input("page_table", page_table_),
+                    .page_table_stride = page_table_stride_,
+                    .short_runs = short_runs,
+                    .short_tokens = run_starts_[short_runs]};
+  for (const SequenceRun& run : std::span(runs_).subspan(short_runs)) {
+    batch.longest_prompt = std::max(batch.longest_prompt, run.tokens);
+    batch.longest_prompt_context = std::max(batch.longest_prompt_context, run.cached);
+  }
+  return batch;
 }
 
 int64_t PagedBatch::cache_row(const HeadShape& heads, int sequence, int position, int kv_head) const {

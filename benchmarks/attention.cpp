@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <numeric>
 #include <random>
+#include <span>
 
 #include "nybble/bench/timing.h"
 #include "nybble/layers/operation.h"
@@ -14,6 +15,7 @@ namespace {
 constexpr HeadShape kGptOss{64, 8, 64};
 constexpr HeadShape kQwen{32, 4, 128};
 constexpr HeadShape kQwenHybrid{16, 2, 256, true};
+constexpr int kLongestDraftRun = 5;
 
 struct Step {
   HeadShape heads;
@@ -22,6 +24,8 @@ struct Step {
   int shortest;  // contexts are spread evenly from this length to the next
   int longest;
   int run = 1;  // tokens of each sequence in this step
+
+  [[nodiscard]] bool has_prompts() const { return run > kLongestDraftRun; }
 };
 
 constexpr Step kSteps[] = {
@@ -55,10 +59,39 @@ constexpr Step kSteps[] = {
     {kQwenHybrid, 0, 1, 32768, 32768, 5},
     // Prompts.
     {kGptOss, 0, 8, 1000, 1000, 1000},
+    {kGptOss, 0, 1, 8192, 8192, 8192},
+    {kGptOss, 128, 1, 8192, 8192, 8192},
     {kQwen, 0, 80, 100, 100, 100},
+    {kQwen, 0, 8, 1000, 1000, 1000},
     {kQwen, 0, 1, 1024, 1024, 1024},
     {kQwen, 0, 1, 8192, 8192, 8192},
-    {kQwenHybrid, 0, 1, 8192, 8192, 8192}};
+    {kQwenHybrid, 0, 1, 8192, 8192, 8192},
+    // Short ones.
+    {kGptOss, 0, 1, 16, 16, 16},
+    {kGptOss, 128, 1, 16, 16, 16},
+    {kGptOss, 0, 1, 128, 128, 128},
+    {kQwen, 0, 1, 8, 8, 8},
+    {kQwen, 0, 1, 24, 24, 24},
+    {kQwen, 0, 1, 64, 64, 64},
+    {kQwen, 0, 1, 128, 128, 128},
+    {kQwenHybrid, 0, 1, 24, 24, 24},
+    {kQwenHybrid, 0, 1, 128, 128, 128},
+    // After a cached context.
+    {kGptOss, 0, 1, 32768, 32768, 16},
+    {kGptOss, 0, 1, 4224, 4224, 128},
+    {kGptOss, 128, 1, 4224, 4224, 128},
+    {kQwen, 0, 1, 2048, 2048, 16},
+    {kQwen, 0, 1, 2560, 2560, 16},
+    {kQwen, 0, 1, 384, 384, 128},
+    {kQwen, 0, 1, 1152, 1152, 128},
+    {kQwen, 0, 1, 4224, 4224, 128},
+    {kQwen, 0, 1, 32768, 32768, 8},
+    {kQwen, 0, 1, 32768, 32768, 64},
+    {kQwen, 0, 1, 32768, 32768, 128},
+    {kQwen, 0, 1, 32768, 32768, 1024},
+    {kQwen, 0, 4, 2000, 32768, 100},
+    {kQwenHybrid, 0, 1, 4224, 4224, 128},
+    {kQwenHybrid, 0, 1, 32768, 32768, 128}};
 
 struct Batch {
   RaggedBatch on_device;
@@ -79,6 +112,7 @@ Batch make_batch(const Step& step, const AttentionOp& op, verify::Trial& memory)
   std::ranges::shuffle(table, random);
   int64_t keys_read = 0;
   int64_t scores = 0;
+  int longest_context = 0;
   for (int sequence = 0; sequence < step.sequences; ++sequence) {
     const int length = std::uniform_int_distribution(step.shortest, step.longest)(random);
     starts.push_back(starts.back() + step.run);
@@ -88,12 +122,15 @@ Batch make_batch(const Step& step, const AttentionOp& op, verify::Trial& memory)
       scores += position + 1 - op.first_visible_key(position);
     }
     keys_read += length - op.first_visible_key(length - step.run);
+    longest_context = std::max(longest_context, length - step.run);
   }
-  return {{step.sequences, memory.store(starts), memory.store(sequences), memory.store(positions),
-           memory.store(table), stride},
-          std::ssize(table),
-          keys_read,
-          scores};
+  RaggedBatch batch{step.sequences,          memory.store(starts), memory.store(sequences),
+                    memory.store(positions), memory.store(table),  stride};
+  if (step.has_prompts()) {
+    batch.longest_prompt = step.run;
+    batch.longest_prompt_context = longest_context;
+  }
+  return {batch, std::ssize(table), keys_read, scores};
 }
 
 // Random numbers, because zeros would let the GPU run cooler and so faster.
@@ -112,8 +149,7 @@ Buffer make_cache(Device& device, const AttentionOp& op, int64_t pages, verify::
 
 void time_step(Device& device, const Step& step, KvFormat format) {
   constexpr int64_t kMostLayers = 48;
-  constexpr int kLongestDraftRun = 16;
-  const AttentionOp op{step.heads, 0.1F, step.window, format, step.run <= kLongestDraftRun ? step.run : 0};
+  const AttentionOp op{step.heads, 0.1F, step.window, format, step.has_prompts() ? 0 : step.run};
   const int64_t tokens = int64_t{step.sequences} * step.run;
   const Operation<AttentionOp> attention(op, device.description(), {.max_tokens = tokens});
   verify::Trial memory(device, tokens, DType::kBFloat16);
@@ -147,15 +183,18 @@ void time_step(Device& device, const Step& step, KvFormat format) {
 }  // namespace
 }  // namespace nybble::bench
 
-// The arguments name the KV types to time; by default, all.
+// The arguments name the KV types to time; by default, all. With --prompts first, it times only those.
 int main(int count, char** names) try {
+  const bool only_prompts = count > 1 && names[1] == std::string_view("--prompts");
+  const std::span formats(names + (only_prompts ? 2 : 1), names + count);
   const auto device = nybble::open_device("cuda");
   std::printf("%s reads memory at %.0f GB/s\n", device->description().name.c_str(),
               device->measure_limits().bytes_per_second / 1e9);
   for (const nybble::bench::Step& step : nybble::bench::kSteps) {
+    if (only_prompts && !step.has_prompts()) continue;
     for (const nybble::KvFormat format : nybble::kKvFormats) {
       const auto is_named = [&](std::string_view name) { return name == name_of(format); };
-      if (count == 1 || std::any_of(names + 1, names + count, is_named))
+      if (formats.empty() || std::ranges::any_of(formats, is_named))
         nybble::bench::time_step(*device, step, format);
     }
   }

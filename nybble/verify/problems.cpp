@@ -96,6 +96,11 @@ std::vector<Problem<AttentionOp>> problems() {
       all.push_back({op});
     }
   }
+  // These have so many keys that a prompt's are split among blocks.
+  for (const KvFormat format : {KvFormat::kBFloat16, KvFormat::kFp8E4m3}) {
+    for (const HeadShape heads : {HeadShape{2, 1, 64}, {1, 1, 128}, {1, 1, 256, true}})
+      all.push_back({{.heads = heads, .scale = 0.09F, .window = 330, .kv_format = format}});
+  }
   return all;
 }
 

@@ -43,17 +43,18 @@ RouterInput router_input(const MoeOp& op, Trial& trial) {
   return router;
 }
 
-int32_t pages(const Trial& trial) {
-  return static_cast<int32_t>(ceil_div(kEarlierTokens + trial.tokens(), kPageTokens));
+int32_t pages(const Trial& trial, int32_t earlier_tokens = kEarlierTokens) {
+  return static_cast<int32_t>(ceil_div(earlier_tokens + trial.tokens(), kPageTokens));
 }
 
 // One sequence, whose pages are in reverse order.
-RaggedBatch batch(Trial& trial) {
-  std::vector<int32_t> page_table(pages(trial));
+RaggedBatch batch(Trial& trial, int32_t earlier_tokens = kEarlierTokens) {
+  std::vector<int32_t> page_table(pages(trial, earlier_tokens));
   std::iota(page_table.rbegin(), page_table.rend(), 0);
-  RaggedBatch run = trial.one_run(kEarlierTokens);
+  RaggedBatch run = trial.one_run(earlier_tokens);
   run.page_table = trial.store(page_table);
-  run.page_table_stride = pages(trial);
+  run.page_table_stride = pages(trial, earlier_tokens);
+  run.longest_prompt_context = earlier_tokens;
   return run;
 }
 
@@ -177,7 +178,9 @@ AttentionOp::Arguments arguments(const AttentionOp& op, Trial& trial) {
   const int64_t width = op.heads.first_key_column();
   const KvScales scales = kv_scales(op.kv_format);
   const bool decodes = op.rope && op.longest_run == 1;
-  const RaggedBatch step = decodes ? decoding_batch(trial) : batch(trial);
+  // A long window starts full.
+  const RaggedBatch step =
+      decodes ? decoding_batch(trial) : batch(trial, std::max(kEarlierTokens, op.window));
   const int32_t used_pages = step.page_table_stride + step.sequences - 1;
   const KvCacheView cache{trial.random_cache(op.kv_format, op.heads, used_pages, scales.keys),
                           trial.random_cache(op.kv_format, op.heads, used_pages, scales.values), scales};

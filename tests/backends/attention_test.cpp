@@ -20,6 +20,7 @@ struct AttentionCase {
   KvScales scales = {};
   Part part = Part::kWholeStep;
   int32_t short_runs = 0;
+  std::optional<int32_t> claimed_context = {};  // in place of the true RaggedBatch::longest_prompt_context
 
   // Large enough to take a good share of the softmax.
   AttentionCase& with_sinks() {
@@ -78,6 +79,7 @@ HostMatrix run(Target<AttentionOp> target, const AttentionCase& problem) {
   AttentionOp::Arguments arguments = whole;
   if (problem.part == Part::kShortRuns) arguments = whole.only_short_runs();
   if (problem.part == Part::kAfterShortRuns) arguments = whole.after_short_runs();
+  if (problem.claimed_context) arguments.batch.longest_prompt_context = *problem.claimed_context;
   rig.run(*target.kernel, problem.op, arguments);
   return rig.read(whole.output);
 }
@@ -93,6 +95,13 @@ class Attention : public KernelTest<AttentionOp> {
     SCOPED_TRACE(
         concat(problem.op.describe(), problem.sinks.empty() ? ", " : ", sinks, ", problem.batch.describe()));
     EXPECT_TRUE(is_close(run(target(), problem), expected, tolerance(problem.op)));
+    if (backend() != Backend::kCuda) return;
+    // With the first, no prompt's keys are split. With the second most are, among more blocks than they need.
+    AttentionCase misled = problem;
+    for (const int32_t context : {0, 100'000}) {
+      misled.claimed_context = context;
+      EXPECT_TRUE(is_close(run(target(), misled), expected, tolerance(problem.op))) << "claiming " << context;
+    }
   }
 
   void expect_agreement(const AttentionCase& problem) {
@@ -141,6 +150,29 @@ TEST_P(Attention, MoreTilesThanMultiprocessors) {
     for (const int dimension : {64, 128, 256})
       expect_agreement(random_case({4, 4, dimension}, runs).in(format));
   }
+}
+
+// Hopper's blocks then take several tiles each, of one prompt or of many.
+TEST_P(Attention, BlocksTakeTilesInTurn) {
+  expect_agreement(random_case({128, 4, 8}, {{3, 650}}, 70).with_sinks());
+  expect_agreement(random_case({128, 4, 136, true}, {{0, 290}}, 9).in(KvFormat::kFp8E4m3));
+  // More than they have room for.
+  std::vector<SequenceRun> runs(540);
+  for (int index = 0; index < std::ssize(runs); ++index) runs[index] = {index % 5, 1 + index % 2};
+  expect_agreement(random_case({8, 8, 8}, runs));
+}
+
+TEST_P(Attention, AShortPromptAfterALongContext) {
+  for (const int cached : {255, 256, 700, 4700}) expect_agreement(random_case({8, 1, 128}, {{cached, 27}}));
+  // Only some of these need every split, and the second needs one.
+  const std::vector<SequenceRun> runs = {{1500, 30}, {0, 70}, {130, 2}, {640, 9}};
+  for (const int window : {0, 257, 600}) {
+    expect_agreement(random_case({7, 1, 64}, runs, window).with_sinks());
+    expect_agreement(random_case({3, 1, 200, true}, runs, window));
+  }
+  AttentionCase problem = random_case({6, 2, 24, true}, runs).with_sinks();
+  problem.spacing = Spacing::kPadded;
+  expect_agreement(problem);
 }
 
 TEST_P(Attention, ANanKeyOrValueReachesEveryLaterTokenOfItsSequenceAlone) {
@@ -287,6 +319,14 @@ TEST_P(AttentionInEveryFormat, APromptOfMoreRoundsThanAnyRingHolds) {
   }
 }
 
+TEST_P(AttentionInEveryFormat, AShortPromptAfterALongContextInAWindow) {
+  for (const KvFormat format : kQuantizedKvFormats) {
+    for (const int dimension : {64, 128, 256})
+      expect_agreement(
+          random_case({2, 1, dimension, true}, {{900, 9}, {70, 3}}, 800).with_sinks().in(format));
+  }
+}
+
 TEST_P(AttentionInEveryFormat, WideGatedHeadsWithDrafts) {
   for (const KvFormat format : kQuantizedKvFormats) {
     expect_agreement(random_case({3, 1, 256, true}, {{700, 4}, {30, 1}}).with_drafts(4).in(format));
@@ -316,7 +356,7 @@ TEST_P(AttentionInEveryFormat, EveryCodeAndManyBlockScalesAreReadExactly) {
 
 TEST_P(AttentionInEveryFormat, TwoCallsDivideAStepBetweenThem) {
   for (const KvFormat format : {KvFormat::kBFloat16, KvFormat::kNvfp4}) {
-    AttentionCase problem = random_case({6, 2, 64}, {{40, 1}, {0, 1}, {200, 4}, {5, 30}, {9, 1}, {0, 2}})
+    AttentionCase problem = random_case({6, 2, 64}, {{40, 1}, {0, 1}, {200, 4}, {500, 30}, {9, 1}, {0, 2}})
                                 .in(format)
                                 .with_drafts(4);
     problem.short_runs = 3;

@@ -3,7 +3,7 @@
 
 #include <random>
 
-#include "nybble/backends/cuda/attention/launchers.h"
+#include "nybble/backends/cuda/attention/prompt_shape.h"
 #include "nybble/backends/cuda/moe/launchers.h"
 #include "nybble/backends/cuda/moe/streamed_shape.h"
 #include "nybble/layers/operation.h"
@@ -94,6 +94,33 @@ TEST(GpuPlan, OneTokensAttentionRunsInOneEvenWave) {
         EXPECT_GE(fit, share);
         EXPECT_TRUE(fit == share || !device.has(Feature::kDependentLaunch));
       }
+    }
+  }
+}
+
+TEST(GpuPlan, APromptsKeysAreSplitOnlyToFillTheGpuAndWithinTheWorkspace) {
+  const DeviceDescription device = describe_device("h100");
+  for (const HeadShape heads : {HeadShape{64, 8, 64}, {32, 4, 128}, {16, 2, 256, true}}) {
+    const AttentionOp op{heads};
+    SCOPED_TRACE(op.describe());
+    EXPECT_EQ(choice(op, "h100", 24), "cuda_attention_short_prompt");
+    EXPECT_TRUE(cuda::decodes_faster(op, {24, 1, 24, 0}, device));
+    EXPECT_FALSE(cuda::decodes_faster(op, {24, 1, 24, 4096}, device));
+    for (const cuda::PromptKernel& kernel :
+         {cuda::PromptKernel::on_warps(op, device), cuda::PromptKernel::on_warpgroups(op, device)}) {
+      const auto splits = [&](int64_t tokens, int64_t context) {
+        return cuda::choose_prompt_splits(op, {tokens, 1, tokens, context}, kernel, device).count;
+      };
+      EXPECT_GT(splits(128, 4096), 1);
+      EXPECT_EQ(splits(8192, 32768), 1);
+      for (int64_t tokens = 1; tokens < 3000; tokens += 1 + tokens / 8) {
+        EXPECT_EQ(splits(tokens, 0), 1);
+        if (const int count = splits(tokens, 1 << 20); count > 1) {
+          EXPECT_LE(count * tokens * heads.query_heads * (heads.dimension + 2) * 4,
+                    cuda::prompt_workspace_bytes(op, tokens, kernel));
+        }
+      }
+      EXPECT_LT(cuda::prompt_workspace_bytes(op, 1 << 17, kernel), 70 << 20);
     }
   }
 }

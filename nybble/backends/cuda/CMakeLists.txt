@@ -1,6 +1,7 @@
 # Kernel descriptions are in every build, so any machine can plan for a GPU.
 nybble_library(cuda USES host SOURCES
   attention/catalogue.cpp
+  attention/prompt_shape.cpp
   catalogue.cpp
   delta/catalogue.cpp
   latent/attention_catalogue.cpp

@@ -1,8 +1,7 @@
 #include "nybble/backends/cuda/catalogue.h"
 
-#include <cmath>
-
-#include "nybble/backends/cuda/attention/launchers.h"
+#include "nybble/backends/cuda/attention/prompt_shape.h"
+#include "nybble/backends/cuda/product/cost.h"
 #include "nybble/backends/cuda/rowwise/launchers.h"
 
 namespace nybble::cuda {
@@ -10,17 +9,12 @@ namespace {
 
 // The planner does not know the context's length, so the kernels are compared at a typical one.
 constexpr int kTypicalKeys = 1024;
-// With drafts the kernels differ little in a short context, and by much in a long one.
-constexpr int kTypicalDraftKeys = 16384;
+// For runs of several tokens the kernels differ little in a short context, and by much in a long one.
+constexpr int kTypicalRunKeys = 16384;
 
-// `blocks` blocks each take `keys` keys through their warps, 64 at a time. A round of wide heads takes twice
-// as long.
-Assessment assess_blocks(const AttentionOp& op, int64_t blocks, int keys, double round_microseconds,
-                         int shared_bytes, const DeviceDescription& device) {
-  const int64_t rounds =
-      ceil_div(blocks, 2 * device.processors) * ceil_div(keys, kAttentionWarps * kPageTokens);
-  Assessment assessment{.microseconds = static_cast<double>(rounds) * round_microseconds *
-                                        (is_wide(op.heads.dimension) ? 2 : 1),
+Assessment assess_heads(const AttentionOp& op, double microseconds, int shared_bytes,
+                        const DeviceDescription& device) {
+  Assessment assessment{.microseconds = microseconds,
                         .shared_memory_bytes = shared_bytes,
                         .precision = device.has(Feature::kBFloat16Mma)
                                          ? "bf16 x bf16, float32 softmax"
@@ -31,6 +25,17 @@ Assessment assess_blocks(const AttentionOp& op, int64_t blocks, int keys, double
   return assessment;
 }
 
+// `blocks` blocks each take `keys` keys through their warps, 64 at a time. A round of wide heads takes twice
+// as long.
+Assessment assess_blocks(const AttentionOp& op, int64_t blocks, int keys, double round_microseconds,
+                         int shared_bytes, const DeviceDescription& device) {
+  const int64_t rounds =
+      ceil_div(blocks, 2 * device.processors) * ceil_div(keys, kAttentionWarps * kPageTokens);
+  return assess_heads(
+      op, static_cast<double>(rounds) * round_microseconds * (is_wide(op.heads.dimension) ? 2 : 1),
+      shared_bytes, device);
+}
+
 Assessment unless_wide_on_turing(Assessment assessment, const AttentionOp& op,
                                  const DeviceDescription& device) {
   assessment.reject_unless(!is_wide(op.heads.dimension) || device.has(Feature::kBFloat16Mma),
@@ -39,7 +44,7 @@ Assessment unless_wide_on_turing(Assessment assessment, const AttentionOp& op,
 }
 
 int typical_keys(const AttentionOp& op) {
-  const int keys = op.longest_run > 1 ? kTypicalDraftKeys : kTypicalKeys;
+  const int keys = op.longest_run == 1 ? kTypicalKeys : kTypicalRunKeys;
   return op.window > 0 ? std::min(op.window, keys) : keys;
 }
 
@@ -63,26 +68,53 @@ Assessment as_tiles(Assessment assessment, const AttentionOp& op, const DeviceDe
   return unless_wide_on_turing(assessment, op, device);
 }
 
-// A prompt's tiles differ in length and the longest start first, so past one wave they fill the GPU evenly.
-Assessment assess_tiles(const AttentionOp& op, int64_t blocks, double round_microseconds, int shared_bytes,
+double tiles_microseconds(const AttentionOp& op, int64_t tokens, const PromptKernel& kernel,
+                          const DeviceDescription& device) {
+  // As one prompt after the typical context. Its launch chooses the splits again, for the real lengths.
+  if (op.longest_run == 0 && !has_short_window(op))
+    return choose_prompt_splits(op, {tokens, 1, tokens, typical_keys(op)}, kernel, device).microseconds;
+  // Nothing else is split: launches for short runs know no context.
+  const int64_t waves = ceil_div(tile_blocks(op, tokens, kernel.tile), kernel.resident_blocks);
+  return static_cast<double>(waves * typical_keys(op)) * kernel.microseconds_per_key;
+}
+
+Assessment assess_tiles(const AttentionOp& op, int64_t tokens, const PromptKernel& kernel, int shared_bytes,
                         const DeviceDescription& device) {
-  double waves = static_cast<double>(blocks) / (2 * device.processors);
-  if (waves < 1 || op.longest_run > 0) waves = std::ceil(waves);
-  return as_tiles(assess_blocks(op, 1, typical_keys(op), waves * round_microseconds, shared_bytes, device),
-                  op, device);
+  Assessment assessment =
+      assess_heads(op, tiles_microseconds(op, tokens, kernel, device), shared_bytes, device);
+  assessment.workspace_bytes = prompt_workspace_bytes(op, tokens, kernel);
+  return as_tiles(assessment, op, device);
 }
 
 Assessment assess_prefill(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
-  return assess_tiles(op, tile_blocks(op, tokens, warp_tile(op.heads.dimension)), 1.5,
-                      prefill_shared_bytes(op), device);
+  return assess_tiles(op, tokens, PromptKernel::on_warps(op, device), prefill_shared_bytes(op), device);
 }
 
-// A block of warpgroups has a multiprocessor to itself, so it counts as two. Its round takes a little less
-// than theirs for half as many rows again or, with wide heads, half as long for the same rows.
 Assessment assess_warpgroups(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
-  const int head = padded_head(op.heads.dimension);
-  return assess_tiles(op, 2 * tile_blocks(op, tokens, warpgroup_tile(head)), is_wide(head) ? 0.85 : 1.3,
-                      warpgroup_shared_bytes(head, is_quantized(op.kv_format)), device);
+  return assess_tiles(op, tokens, PromptKernel::on_warpgroups(op, device),
+                      warpgroup_shared_bytes(padded_head(op.heads.dimension), is_quantized(op.kv_format)),
+                      device);
+}
+
+bool prefers_warpgroups(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
+  return device.has(Feature::kWarpgroupMma) &&
+         tiles_microseconds(op, tokens, PromptKernel::on_warpgroups(op, device), device) <
+             tiles_microseconds(op, tokens, PromptKernel::on_warps(op, device), device);
+}
+
+// Whether the decode kernel or tiles are faster for a few tokens depends on their context, so this launches
+// either.
+Assessment assess_short_prompt(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
+  Assessment assessment =
+      (prefers_warpgroups(op, tokens, device) ? assess_warpgroups : assess_prefill)(op, tokens, device);
+  const Assessment decode = assess_decode<false>(op, tokens, device);
+  add_needs(decode, assessment);
+  assessment.workspace_bytes = std::max(assessment.workspace_bytes, decode.workspace_bytes);
+  assessment.reject_unless(op.longest_run == 0 && !has_short_window(op),
+                           "takes only prompts whose keys may be split");
+  assessment.reject_unless(decode_shape(op, tokens, false, device).starts_early,
+                           "takes only as many tokens as run at once");
+  return assessment;
 }
 
 Assessment assess_drafts(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
@@ -92,6 +124,7 @@ Assessment assess_drafts(const AttentionOp& op, int64_t tokens, const DeviceDesc
                     ceil_div(typical_keys(op), shape.splits), 1.5, shape.shared_bytes, device);
   assessment.workspace_bytes = draft_workspace_bytes(op, device);
   assessment.reject_unless(op.longest_run > 1, "takes only runs that have drafts");
+  if (op.longest_run <= 1) return without_estimate(assessment);
   return as_tiles(assessment, op, device);
 }
 
@@ -118,6 +151,16 @@ Assessment assess_after_rope(const AttentionOp& op, int64_t tokens, const Device
 }
 
 #ifdef NYBBLE_HAS_CUDA
+void launch_short_prompt(const AttentionOp& op, const AttentionOp::Arguments& arguments,
+                         const LaunchContext& context) {
+  const DeviceDescription& device = *context.device;
+  if (decodes_faster(op, PromptLengths::of(arguments), device))
+    return launch_decode_attention(op, arguments, context);
+  if (prefers_warpgroups(op, arguments.tokens(), device))
+    return launch_warpgroup_attention(op, arguments, context);
+  launch_prefill_attention(op, arguments, context);
+}
+
 template <auto kLaunch>
 void launch_after_rope(const AttentionOp& op, const AttentionOp::Arguments& arguments,
                        const LaunchContext& context) {
@@ -138,6 +181,9 @@ void add_attention_kernels(Catalogue& catalogue) {
   add("cuda_attention_rope_decode", assess_rope_decode, NYBBLE_LAUNCHER(launch_rope_attention));
   add("cuda_attention_drafts", assess_after_rope<assess_drafts>,
       NYBBLE_LAUNCHER(launch_after_rope<launch_draft_attention>));
+  // Its estimate is one of the next two's, and the earlier entry wins a tie.
+  add("cuda_attention_short_prompt", assess_after_rope<assess_short_prompt>,
+      NYBBLE_LAUNCHER(launch_after_rope<launch_short_prompt>));
   add("cuda_attention_prefill", assess_after_rope<assess_prefill>,
       NYBBLE_LAUNCHER(launch_after_rope<launch_prefill_attention>));
   add("cuda_attention_warpgroups", assess_after_rope<assess_warpgroups>,

@@ -1,6 +1,6 @@
 // Attention for runs of a token and its draft. As for a prompt, a block loads each page once for all of a
 // run's rows. As in decoding, runs are too few to fill the GPU, so blocks share the keys and a second kernel
-// merges.
+// merges. A prompt whose keys are split runs here too, if it runs on mma.sync.
 #include "nybble/backends/cuda/attention/splits.cuh"
 #include "nybble/backends/cuda/attention/warp_products.cuh"
 
@@ -8,26 +8,6 @@ namespace nybble::cuda {
 namespace {
 
 constexpr int kEarlyRounds = 2;  // fetched while the memory is idle, during the projection and the rope
-
-template <class Products>
-__device__ void store_split(const AttentionParameters& parameters, const Splits& splits, const LaneRows& lane,
-                            const PrefillSoftmax<Products>& softmax) {
-  const int dimension = parameters.op.heads.dimension;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float sum = softmax.sum(half);
-    if (!lane.exists[half]) continue;
-    const int index = splits.first_of(parameters, lane.tokens[half], lane.heads[half]) + blockIdx.y;
-    if (lane_index() % 4 == 0) splits.tallies[index] = {softmax.largest[half], sum};
-    float* values = splits.values + index * dimension + lane_index() % 4 * 2;
-#pragma unroll
-    for (int group = 0; group < Products::kHead / 8; ++group) {
-      if (group * 8 >= dimension) continue;
-      *reinterpret_cast<float2*>(values + group * 8) = {softmax.values[group][2 * half],
-                                                        softmax.values[group][2 * half + 1]};
-    }
-  }
-}
 
 template <int kHead, bool kQuantized>
 __global__ void __launch_bounds__(kAttentionWarps * 32,
@@ -63,11 +43,9 @@ __global__ void __launch_bounds__(kAttentionWarps * 32,
 
 }  // namespace
 
-void launch_draft_attention(const AttentionOp& op, const AttentionOp::Arguments& arguments,
-                            const LaunchContext& context) {
-  const TileShape shape = draft_shape(op, arguments.tokens(), *context.device);
-  const Splits splits(shape.splits, warp_tile(op.heads.dimension).round_pages, /*shared_by_run=*/true, op,
-                      arguments.tokens(), context);
+void launch_split_tiles(const AttentionOp& op, const AttentionOp::Arguments& arguments, const Splits& splits,
+                        const LaunchContext& context) {
+  const TileShape shape{splits.count, prefill_shared_bytes(op)};
   with_padded_head(op, [&]<class Head>(Head) {
     constexpr int kHead = Head::value;
     launch_tiles<WarpProducts<kHead>::kRows>(is_quantized(op.kv_format)
@@ -75,6 +53,14 @@ void launch_draft_attention(const AttentionOp& op, const AttentionOp::Arguments&
                                                  : draft_attention_kernel<kHead, false>,
                                              op, arguments, context, kAttentionWarps, shape, splits);
   });
+}
+
+void launch_draft_attention(const AttentionOp& op, const AttentionOp::Arguments& arguments,
+                            const LaunchContext& context) {
+  const Splits splits(draft_shape(op, arguments.tokens(), *context.device).splits,
+                      warp_tile(op.heads.dimension).round_pages, /*shared_by_run=*/true, op,
+                      arguments.tokens(), context);
+  launch_split_tiles(op, arguments, splits, context);
   if (splits.count > 1) merge_busy_splits({op, arguments}, splits, context);
 }
 

@@ -61,10 +61,14 @@ inline int prefill_shared_bytes(const AttentionOp& op) {
 constexpr int warpgroup_stages(int head) { return is_wide(head) ? 2 : 4; }
 constexpr int warpgroup_stored_stages(int head) { return is_wide(head) ? 1 : 2; }
 
-// Wide heads' queries, the stages as bf16 with their four barriers, and quantised rounds as they are stored.
+constexpr int kMostBlockTasks = 32;  // see warpgroup_tasks.cuh
+constexpr int kTaskBytes = 40;
+
+// The queries, the tasks, the stages as bf16 with their four barriers, and quantised rounds as they are
+// stored.
 constexpr int warpgroup_shared_bytes(int head, bool quantized) {
   const TileSize tile = warpgroup_tile(head);
-  return (is_wide(head) ? tile.rows() * head * 2 : 0) +
+  return tile.rows() * head * 2 + kMostBlockTasks * kTaskBytes +
          warpgroup_stages(head) * (tile.round_pages * shared_page_bytes(head, 16) + 32) +
          (quantized ? warpgroup_stored_stages(head) * tile.round_pages * quantized_page_bytes(head) : 0);
 }

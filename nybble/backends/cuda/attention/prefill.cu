@@ -1,4 +1,5 @@
 // Prefill attention on mma.sync.
+#include "nybble/backends/cuda/attention/prompt_shape.h"
 #include "nybble/backends/cuda/attention/warp_products.cuh"
 
 namespace nybble::cuda {
@@ -18,6 +19,13 @@ __global__ void __launch_bounds__(kAttentionWarps * 32, kLeastBlocks)
 
 void launch_prefill_attention(const AttentionOp& op, const AttentionOp::Arguments& arguments,
                               const LaunchContext& context) {
+  const PromptKernel kernel = PromptKernel::on_warps(op, *context.device);
+  const Splits splits(choose_prompt_splits(op, PromptLengths::of(arguments), kernel, *context.device).count,
+                      kernel.tile.round_pages, /*shared_by_run=*/true, op, arguments.tokens(), context);
+  if (splits.count > 1) {
+    launch_split_tiles(op, arguments, splits, context);
+    return merge_prompt_splits({op, arguments}, splits, context);
+  }
   with_padded_head(op, [&]<class Head>(Head) {
     constexpr int kHead = Head::value;
     launch_tiles<WarpProducts<kHead>::kRows>(

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "nybble/backends/cuda/attention/prefill_softmax.cuh"
+#include "nybble/backends/cuda/attention/splits.cuh"
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 
@@ -65,6 +66,22 @@ __device__ void apply_gates(const AttentionParameters& parameters, const LaneRow
   }
 }
 
+// Among a row's four lanes: lane t's word w becomes lane w's word t.
+__device__ inline uint4 transpose_in_row(uint4 words) {
+  const auto exchange = [](uint32_t& low, uint32_t& high, int distance) {
+    const bool is_upper = (lane_index() & distance) != 0;
+    const uint32_t received = __shfl_xor_sync(kAllLanes, is_upper ? low : high, distance);
+    low = is_upper ? received : low;
+    high = is_upper ? high : received;
+  };
+  exchange(words.x, words.y, 1);
+  exchange(words.z, words.w, 1);
+  exchange(words.x, words.z, 2);
+  exchange(words.y, words.w, 2);
+  return words;
+}
+
+// A store takes a cycle for each row that it touches, so lanes first gather 16 bytes each.
 template <class Products>
 __device__ void store_rows(const AttentionParameters& parameters, const LaneRows& lane,
                            PrefillSoftmax<Products>& softmax) {
@@ -73,12 +90,38 @@ __device__ void store_rows(const AttentionParameters& parameters, const LaneRows
   for (int half = 0; half < 2; ++half) {
     const float normalizer =
         parameters.normalizer(parameters.sink(lane.heads[half]), softmax.largest[half], softmax.sum(half));
-    Bf16* output = parameters.output(lane.tokens[half], lane.heads[half]) + lane_index() % 4 * 2;
+    const auto pair = [&](int group) {
+      return pack_bf16(softmax.values[group][2 * half] * normalizer,
+                       softmax.values[group][2 * half + 1] * normalizer);
+    };
+    Bf16* output = parameters.output(lane.tokens[half], lane.heads[half]);
+#pragma unroll
+    for (int group = 0; group < Products::kHead / 8; group += 4) {
+      const uint4 pairs = transpose_in_row({pair(group), pair(group + 1), pair(group + 2), pair(group + 3)});
+      const int column = (group + lane_index() % 4) * 8;
+      if (lane.exists[half] && column < parameters.op.heads.dimension)
+        *reinterpret_cast<uint4*>(output + column) = pairs;
+    }
+  }
+}
+
+// This block's partial result, as split blockIdx.y.
+template <class Products>
+__device__ void store_split(const AttentionParameters& parameters, const Splits& splits, const LaneRows& lane,
+                            const PrefillSoftmax<Products>& softmax) {
+  const int dimension = parameters.op.heads.dimension;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float sum = softmax.sum(half);
+    if (!lane.exists[half]) continue;
+    const int index = splits.first_of(parameters, lane.tokens[half], lane.heads[half]) + blockIdx.y;
+    if (lane_index() % 4 == 0) splits.tallies[index] = {softmax.largest[half], sum};
+    float* values = splits.values + index * dimension + lane_index() % 4 * 2;
 #pragma unroll
     for (int group = 0; group < Products::kHead / 8; ++group) {
-      if (!lane.exists[half] || group * 8 >= parameters.op.heads.dimension) continue;
-      *reinterpret_cast<uint32_t*>(output + group * 8) = pack_bf16(
-          softmax.values[group][2 * half] * normalizer, softmax.values[group][2 * half + 1] * normalizer);
+      if (group * 8 >= dimension) continue;
+      *reinterpret_cast<float2*>(values + group * 8) = {softmax.values[group][2 * half],
+                                                        softmax.values[group][2 * half + 1]};
     }
   }
 }
@@ -186,17 +229,30 @@ __device__ void attend_to_tile(const AttentionParameters& parameters, int end_ti
   store_rows(parameters, lane, softmax);
 }
 
+// Numbers [first, end), as first_tile() gives them.
+struct TileRange {
+  int first;
+  int end;
+};
+
+template <int kBlockRows>
+TileRange tiles_of(const AttentionOp& op, const AttentionOp::Arguments& arguments) {
+  const int group = op.heads.group();
+  const int first = first_tile<kBlockRows>(arguments.first_token(), arguments.first_sequence(), group);
+  if (arguments.batch.sequences == arguments.first_sequence() + 1)  // then none need be idle
+    return {first, first + ceil_div(static_cast<int>(arguments.tokens()) * group, kBlockRows)};
+  return {first,
+          first_tile<kBlockRows>(static_cast<int>(arguments.queries.rows), arguments.batch.sequences, group)};
+}
+
 // The kernel takes the parameters, the number after the last tile, and `more`.
 template <int kBlockRows, class Kernel, class... More>
 void launch_tiles(Kernel kernel, const AttentionOp& op, const AttentionOp::Arguments& arguments,
                   const LaunchContext& context, int warps, TileShape shape, const More&... more) {
-  const int group = op.heads.group();
-  const int end_tile =
-      first_tile<kBlockRows>(static_cast<int>(arguments.queries.rows), arguments.batch.sequences, group);
-  const int tiles =
-      end_tile - first_tile<kBlockRows>(arguments.first_token(), arguments.first_sequence(), group);
-  launch(kernel, {dim3(tiles * op.heads.kv_heads, shape.splits), warps * 32, shape.shared_bytes}, context,
-         AttentionParameters{op, arguments}, end_tile, more...);
+  const TileRange tiles = tiles_of<kBlockRows>(op, arguments);
+  launch(kernel,
+         {dim3((tiles.end - tiles.first) * op.heads.kv_heads, shape.splits), warps * 32, shape.shared_bytes},
+         context, AttentionParameters{op, arguments}, tiles.end, more...);
 }
 
 }  // namespace nybble::cuda

@@ -37,9 +37,15 @@ class SharedQueries {
   static constexpr int kPartBytes = kBlockRows * 128;
   static constexpr int kSharedBytes = kHead / 64 * kPartBytes;
 
-  // Starts the copy, which the caller must wait for.
-  __device__ SharedQueries(const Bf16* const (&rows)[2], int dimension)
-      : first_row_(rows_of(warp_index())), warpgroup_rows_(rows_of(warp_index() & ~3)) {
+  __device__ SharedQueries()
+      : first_row_(rows_of(warp_index())), warpgroup_rows_(rows_of(warp_index() & ~3)) {}
+
+  __device__ SharedQueries(const Bf16* const (&rows)[2], int dimension) : SharedQueries() {
+    start_copy(rows, dimension);
+  }
+
+  // The caller must wait for it.
+  __device__ void start_copy(const Bf16* const (&rows)[2], int dimension) const {
 #pragma unroll
     for (int first_chunk = 0; first_chunk < kHead / 8; first_chunk += 4) {
       const int chunk = first_chunk + lane_index() % 4;

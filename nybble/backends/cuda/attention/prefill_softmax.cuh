@@ -32,6 +32,9 @@ class PrefillSoftmax {
   __device__ PrefillSoftmax(const Bf16* const (&queries)[2], const AttentionParameters& parameters)
       : queries_(queries, parameters.op.heads.dimension), scale_(parameters.score_scale) {}
 
+  __device__ PrefillSoftmax(const typename Products::Queries& queries, const AttentionParameters& parameters)
+      : queries_(queries), scale_(parameters.score_scale) {}
+
   // Takes in a round, of which each row sees only its `visible` keys. It calls after_keys() once it has
   // finished with the keys, and has yet to read the values.
   template <class AfterKeys>
@@ -41,24 +44,37 @@ class PrefillSoftmax {
     typename Products::Scores scores = {};
     Products::score(keys, queries_, scores);
     after_keys();
+    rescale(weigh(scores, first_key, visible));
+    Products::add_values(
+        keys + Products::Page::kValuesOffset, [&](int page) { return weights_of(scores, page); }, values);
+  }
+
+  // The parts of attend(), for a caller that overlaps them.
+  __device__ const typename Products::Queries& queries() const { return queries_; }
+
+  // Turns scores into weights, and gives each row's factor for rescale().
+  __device__ float2 weigh(typename Products::Scores& scores, int first_key, const KeyRange (&visible)[2]) {
     mask(scores, first_key, visible);
-    const float corrections[2] = {exponentiate(scores, 0), exponentiate(scores, 1)};
+    return {exponentiate(scores, 0), exponentiate(scores, 1)};
+  }
+
+  __device__ void rescale(float2 corrections) {
     // Late rounds seldom bring a larger score, and all but the narrowest heads have enough sums to repay the
     // test.
-    if (Products::kHead == 64 || __any_sync(kAllLanes, corrections[0] != 1 || corrections[1] != 1)) {
+    if (Products::kHead > 64 && !__any_sync(kAllLanes, corrections.x != 1 || corrections.y != 1)) return;
 #pragma unroll
-      for (auto& group : values) {
+    for (auto& group : values) {
 #pragma unroll
-        for (int index = 0; index < 4; ++index) group[index] *= corrections[index / 2];
-      }
+      for (int index = 0; index < 4; ++index) group[index] *= index < 2 ? corrections.x : corrections.y;
     }
-    const auto weights = [&](int page) {
-      const float(&early)[4] = scores[2 * page];
-      const float(&late)[4] = scores[2 * page + 1];
-      return uint4{pack_bf16(early[0], early[1]), pack_bf16(early[2], early[3]), pack_bf16(late[0], late[1]),
-                   pack_bf16(late[2], late[3])};
-    };
-    Products::add_values(keys + Products::Page::kValuesOffset, weights, values);
+  }
+
+  // One page's, as operand A.
+  __device__ static uint4 weights_of(const typename Products::Scores& weights, int page) {
+    const float(&early)[4] = weights[2 * page];
+    const float(&late)[4] = weights[2 * page + 1];
+    return {pack_bf16(early[0], early[1]), pack_bf16(early[2], early[3]), pack_bf16(late[0], late[1]),
+            pack_bf16(late[2], late[3])};
   }
 
   // Σ 2^(score - largest) over a row.

@@ -107,6 +107,48 @@ __global__ void __launch_bounds__(kMergeWarps * 32, 2)
                      gates);
 }
 
+// A thread takes four columns of a token's output through all the busy splits.
+__global__ void __launch_bounds__(kMergeColumns, 7)
+    merge_prompt_kernel(const __grid_constant__ AttentionParameters parameters, const Splits splits) {
+  constexpr int kAtOnce = 8;
+  const HeadShape heads = parameters.op.heads;
+  const int token = parameters.arguments.first_token() + blockIdx.x;
+  const int wanted = 4 * (blockIdx.y * kMergeColumns + threadIdx.x);
+  const int head = min(wanted / heads.dimension, heads.query_heads - 1);
+  const int column = wanted % heads.dimension;
+  const int first = splits.first_of(parameters, token, head);
+
+  ptx::let_next_kernel_start();
+  const int busy = splits.busy_for_token(parameters, token);
+  const float sink = parameters.sink(head);
+  ptx::wait_for_previous_kernel();
+  const uint2 gates = parameters.load_gates(token, head, column);
+  Tally total{kNoScore, 0};
+  float4 merged{};
+  for (int done = 0; done < busy; done += kAtOnce) {
+    // The last is what has been merged so far.
+    Tally tallies[kAtOnce + 1];
+    float4 values[kAtOnce + 1];
+#pragma unroll
+    for (int index = 0; index < kAtOnce; ++index) {
+      const int partial = first + done + index;
+      const bool exists = done + index < busy;
+      tallies[index] = exists ? splits.tallies[partial] : Tally{kNoScore, 0};
+      values[index] =
+          exists ? *reinterpret_cast<const float4*>(splits.values + partial * heads.dimension + column)
+                 : float4{};
+    }
+    finish_issuing_loads();
+    tallies[kAtOnce] = total;
+    values[kAtOnce] = merged;
+    merged = merge_warps<kAtOnce + 1>([&](int index) { return tallies[index]; },
+                                      [&](int index) { return values[index]; }, total);
+  }
+  if (wanted >= heads.query_width()) return;
+  parameters.store_4(token, head, column, parameters.normalizer(sink, total.anchor, total.sum), merged,
+                     gates);
+}
+
 }  // namespace
 
 void merge_few_splits(const AttentionParameters& parameters, const Splits& splits, bool holds_next_kernel,
@@ -126,6 +168,13 @@ void merge_busy_splits(const AttentionParameters& parameters, const Splits& spli
          {dim3(heads.query_heads, parameters.arguments.tokens(), ceil_div(heads.dimension, kMergeColumns)),
           kMergeWarps * 32},
          context, parameters, splits);
+}
+
+void merge_prompt_splits(const AttentionParameters& parameters, const Splits& splits,
+                         const LaunchContext& context) {
+  const int64_t row_blocks = ceil_div(parameters.op.heads.query_width(), 4 * kMergeColumns);
+  launch(merge_prompt_kernel, {dim3(parameters.arguments.tokens(), row_blocks), kMergeColumns}, context,
+         parameters, splits);
 }
 
 }  // namespace nybble::cuda

@@ -69,4 +69,12 @@ void merge_few_splits(const AttentionParameters& parameters, const Splits& split
 void merge_busy_splits(const AttentionParameters& parameters, const Splits& splits,
                        const LaunchContext& context);
 
+// The same for the many more rows of prompts.
+void merge_prompt_splits(const AttentionParameters& parameters, const Splits& splits,
+                         const LaunchContext& context);
+
+// Tiles on mma.sync, whose keys `splits` blocks share by run. Unless that is one, the caller must merge them.
+void launch_split_tiles(const AttentionOp& op, const AttentionOp::Arguments& arguments, const Splits& splits,
+                        const LaunchContext& context);
+
 }  // namespace nybble::cuda

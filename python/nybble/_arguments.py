@@ -5,7 +5,9 @@ The engine checks their values.
 
 import numbers
 import operator
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from nybble._core import Error
@@ -60,7 +62,11 @@ def as_list(name: str, value: Any) -> list[Any]:
 
 
 def token_ids(name: str, value: Any) -> list[int]:
-    return [integer("token id", token) for token in as_list(name, value)]
+    items = as_list(name, value)
+    # A call for each token would delay a long prompt's first one, so it is made only to word an error.
+    with suppress(TypeError, OverflowError):
+        return array("i", items).tolist()
+    return [integer("token id", token) for token in items]
 
 
 def messages(value: Any) -> Sequence[Mapping[str, Any]]:

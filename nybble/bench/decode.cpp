@@ -23,7 +23,7 @@ double seconds_since(Clock::time_point start) {
 
 // The most steps that the first stream decodes while the others' prompts are read.
 int64_t head_start(const DecodeResult& result, StepLimits limits) {
-  return ceil_div((result.streams - 1) * result.context_tokens, limits.tokens - result.streams + 1);
+  return ceil_div((result.streams - 1) * result.context_tokens, limits.shared_tokens() - result.streams + 1);
 }
 
 // Times the steps from the last stream's first token on.
@@ -94,8 +94,9 @@ DecodeResult benchmark_decode(Model model, const DecodeOptions& options, const P
 
   EngineOptions engine_options = options.engine;
   engine_options.max_num_seqs = std::max(engine_options.max_num_seqs, result.streams);
-  engine_options.max_num_batched_tokens =
-      std::max(step_limits(engine_options, result.device).tokens, 2 * result.streams - 1);
+  if (const int64_t least = 2 * result.streams - 1;
+      step_limits(engine_options, result.device).shared_tokens() < least)
+    engine_options.max_num_batched_tokens = least;
   const int64_t lead = head_start(result, step_limits(engine_options, result.device));
   // With drafts, it takes more tokens to make as many steps.
   const auto most_tokens =

@@ -202,9 +202,9 @@ MemoryBudget budget_memory(const ProgramPlan& plan, int64_t max_positions, const
                                      wanted, " tokens, because only ", describe_bytes(room),
                                      " is left for the KV cache"));
   }
-  if (load.step_tokens < limits.tokens) {
+  if (load.step_tokens < limits.shared_tokens()) {
     budget.warnings.push_back(concat("max_num_batched_tokens is ", load.step_tokens, " instead of ",
-                                     limits.tokens,
+                                     limits.shared_tokens(),
                                      ", because a step's windows would leave too little for the requests"));
   }
   if (load.sequences < limits.sequences) {

@@ -82,12 +82,16 @@ void check_options(const EngineOptions& options, int64_t max_positions) {
 
 StepLimits step_limits(const EngineOptions& options, const DeviceDescription& device) {
   // A step cannot be interrupted, so the CPU takes short ones.
-  const int64_t tokens =
+  const int64_t shared_tokens =
       options.max_num_batched_tokens.value_or(device.backend == Backend::kCuda ? 2048 : 256);
-  return {
-      .tokens = tokens,
-      .sequences = std::min(options.max_num_seqs, tokens),
-      .draft_tokens = options.speculative_config ? options.speculative_config->num_speculative_tokens : 0};
+  // Hopper reads a prompt faster in longer ones, but their activations would crowd a small or offloading GPU.
+  constexpr int64_t kLargeGpuBytes = int64_t{70} << 30;
+  const bool is_long =
+      device.has(Feature::kWarpgroupMma) && device.memory_bytes >= kLargeGpuBytes && !options.offload_experts;
+  return {.tokens = options.max_num_batched_tokens.value_or(is_long ? 8192 : shared_tokens),
+          .sequences = std::min(options.max_num_seqs, shared_tokens),
+          .draft_tokens = options.speculative_config ? options.speculative_config->num_speculative_tokens : 0,
+          .most_shared_tokens = shared_tokens};
 }
 
 std::shared_ptr<Drafter> make_drafter(const EngineOptions& options) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <span>
 
@@ -17,9 +18,12 @@ constexpr int64_t kLargestGraph = 256;
 // The most that one step holds.
 struct StepLimits {
   int64_t tokens = 0;
-  int64_t sequences = 0;     // never more than tokens
+  int64_t sequences = 0;     // never more than shared_tokens()
   int64_t draft_tokens = 0;  // of each sequence
+  // A step may be longer than this only for a sequence that runs alone, and so delays no other.
+  int64_t most_shared_tokens = std::numeric_limits<int64_t>::max();
 
+  [[nodiscard]] int64_t shared_tokens() const { return std::min(tokens, most_shared_tokens); }
   // With more sequences than this, whole drafts would not fit a graph, and none are made.
   [[nodiscard]] int64_t drafting_sequences() const {
     return std::min(sequences, std::min(tokens, kLargestGraph) / (1 + draft_tokens));

@@ -59,7 +59,7 @@ bool Scheduler::launch_forward(Runner& runner) {
   const bool preempted = grow_running();
   make_way();
   scheduled_.clear();
-  spare_tokens_ = options_.limits.tokens;
+  spare_tokens_ = options_.limits.shared_tokens();
   pace_masks();
   for (int64_t others = std::ssize(queue_.running()); Sequence * sequence : queue_.running()) {
     --others;
@@ -224,8 +224,9 @@ bool Scheduler::start_next() {
 }
 
 void Scheduler::schedule(Sequence& sequence, int64_t most_tokens) {
-  scheduled_.push_back({&sequence, sequence.schedule(most_tokens)});
-  spare_tokens_ -= std::ssize(scheduled_.back().run.tokens);
+  const bool is_alone = queue_.running().size() == 1;
+  scheduled_.push_back({&sequence, sequence.schedule(is_alone ? options_.limits.tokens : most_tokens)});
+  spare_tokens_ = std::max<int64_t>(spare_tokens_ - std::ssize(scheduled_.back().run.tokens), 0);
 }
 
 // Drafts get only the tokens and pages that are left over, so they never delay or pre-empt a request.
@@ -283,7 +284,7 @@ void Scheduler::order_drafts() {
 // may leave the next step no room for drafts.
 bool Scheduler::is_busy_with_prompts() const {
   constexpr int64_t kTokensWorthADraft = 256;
-  const int64_t tokens = options_.limits.tokens - spare_tokens_;
+  const int64_t tokens = options_.limits.shared_tokens() - spare_tokens_;
   return tokens > kTokensWorthADraft * std::ssize(scheduled_) ||
          std::ranges::any_of(scheduled_, [](const ScheduledRun& entry) { return entry.run.draws.empty(); });
 }

@@ -57,7 +57,7 @@ class LLM:
         offload_experts: Keep the experts that do not fit in host memory.
         expert_cache_size: Offload every layer, and cache this many experts instead of as many as fit.
         max_model_len: The most tokens of a prompt and its output together.
-        max_num_batched_tokens: The most tokens in one step.
+        max_num_batched_tokens: The most tokens in one step. Hopper's default is higher for a lone prompt.
         max_num_seqs: The most prompts that run at once. Others wait.
         gpu_memory_utilization: The share of the device's free memory that may be used.
         kernels: Forces a kernel for an operation, by the names that `nybble plan` shows.

@@ -140,7 +140,8 @@ class RandomWorkload {
   int64_t sequences_ = between(1, 6);
   StepLimits limits_{.tokens = sequences_ + draft_tokens_ + between(0, 30),
                      .sequences = sequences_,
-                     .draft_tokens = draft_tokens_};
+                     .draft_tokens = draft_tokens_,
+                     .most_shared_tokens = sequences_ + draft_tokens_ + between(0, 60)};
   // Sized for fewer sequences than may run, so that any pool can be the one that runs out.
   StatePools pools_{layout_, layout_.least_capacity(layout_.pages_for(between(64, 224)),
                                                     {between(1, sequences_), limits_.tokens, between(0, 4)})};

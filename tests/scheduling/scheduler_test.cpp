@@ -61,6 +61,21 @@ TEST_F(SchedulerTest, ALongPromptIsReadInChunksBesideADecodingRequest) {
   EXPECT_THAT(runner.run_lengths, ElementsAre(1, 4));
 }
 
+TEST(LongSteps, AreOnlyForAPromptThatRunsAlone) {
+  Bench bench({}, {{16}}, {.tokens = 30, .sequences = 2, .most_shared_tokens = 10});
+  const RequestId first = bench.add(request_of(34, 9));
+  bench.add(request_of(70, 9, 1));
+  bench.step();
+  EXPECT_THAT(bench.runner.run_lengths, ElementsAre(30));
+  bench.step();
+  EXPECT_THAT(bench.runner.run_lengths, ElementsAre(4, 6));
+  bench.step();
+  EXPECT_THAT(bench.runner.run_lengths, ElementsAre(1, 9));
+  bench.scheduler.cancel(first);
+  bench.step();
+  EXPECT_THAT(bench.runner.run_lengths, ElementsAre(30));
+}
+
 TEST_F(SchedulerTest, ASmallRequestDoesNotOvertakeOneThatWaitsForPages) {
   const RequestId first = add(request_of(1, 80));
   add(request_of(7 * kPageTokens, 2, 1));

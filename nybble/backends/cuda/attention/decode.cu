@@ -27,13 +27,13 @@ __device__ void attend_to_dealt_pages(const AttentionParameters& parameters, con
   const KeyRange keys{parameters.op.first_visible_key(position), position + 1};
   DealtPages pages(batch.pages_of(batch.token_sequences[heads.token]), keys,
                    blockIdx.y * kAttentionWarps + warp_index(), splits * kAttentionWarps);
+  Token token(parameters, heads, keys, splits);  // first, so that its loads overlap the page table's
   if (parameters.starts_early) {
     prefetch_first_pages(parameters, heads.kv_head, pages, kStages);
     if (parameters.arguments.sinks != nullptr) {
       ptx::prefetch_lines<false>(parameters.arguments.sinks + heads.first, 1);
     }
   }
-  Token token(parameters, heads, keys, splits);
   ptx::wait_for_previous_kernel();
   const auto start_copy = [&](int round, int stage) {
     if (pages.has(round)) {
@@ -117,12 +117,9 @@ __global__ void __launch_bounds__(kAttentionWarps * 32, (least_blocks<kHead, Cod
   const BlockHeads heads(parameters);
 
   ptx::let_next_kernel_start();
-  int busy = gridDim.y;
-  if constexpr (is_wide(kHead)) {
-    // Most of these many splits are idle in a short context. They leave before the wait, to make room.
-    if (busy > 1) busy = splits.busy_for_token(parameters, heads.token);
-    if (blockIdx.y >= busy) return;
-  }
+  // Many splits are idle in a short context. They leave before the wait, to make room.
+  const int busy = gridDim.y > 1 ? splits.busy_for_token(parameters, heads.token) : 1;
+  if (blockIdx.y >= busy) return;
   attend_to_dealt_pages<Page, Token>(parameters, heads, busy, memory[warp_index()]);
   __syncthreads();
   store_block_result<kHead>(parameters, splits, heads, memory);
@@ -153,9 +150,9 @@ void launch_for(const AttentionOp& op, const AttentionOp::Arguments& arguments,
            splits);
   });
   if (splits.count == 1) return;
-  if (is_wide(op.heads.dimension)) return merge_busy_splits(parameters, splits, context);
-  // One block a multiprocessor leaves uneven room, which the next kernel's blocks would crowd into.
-  merge_few_splits(parameters, splits, blocks * splits.count <= context.device->processors, context);
+  if (splits.count <= kSplitsAtOnce) return merge_by_columns(parameters, splits, context);
+  if (is_wide(op.heads.dimension)) return merge_many_splits(parameters, splits, context);
+  merge_few_splits(parameters, splits, context);
 }
 
 }  // namespace

@@ -53,10 +53,12 @@ class RawToken {
   __device__ RawToken(const AttentionParameters& parameters, const BlockHeads& heads, KeyRange keys,
                       int splits)
       : parameters_(parameters),
-        queries_{head(heads, heads.first + min(2 * warp_index(), heads.count - 1)),
-                 head(heads, heads.first + min(2 * warp_index() + 1, heads.count - 1))},
-        key_or_value_(head(
-            heads, parameters.op.heads.query_heads + side() * parameters.op.heads.kv_heads + heads.kv_head)) {
+        // With an odd count, the last warp's second head is whatever follows in the row, and is not used.
+        queries_(parameters.rope, parameters.arguments.rope, heads.token,
+                 heads.first + min(2 * warp_index(), heads.count - 1)),
+        key_or_value_(
+            parameters.rope, parameters.arguments.rope, heads.token,
+            parameters.op.heads.query_heads + side() * parameters.op.heads.kv_heads + heads.kv_head) {
     static_assert(kDecodeHeads == 2 * kAttentionWarps);
     const AttentionOp::Arguments& arguments = parameters.arguments;
     const unsigned last_page = (keys.end - 1) / kPageTokens - keys.first / kPageTokens;
@@ -69,19 +71,16 @@ class RawToken {
   __device__ static KeyRange cached(KeyRange keys) { return {keys.first, keys.end - 1}; }
 
   __device__ void load() {
-    queries_[0].load();
-    queries_[1].load();
+    queries_.load();
     key_or_value_.load();
   }
 
   // Two warps write the new rows for this block, and two for the cache. If a KV head has several blocks of
   // queries, they all write the same bytes there.
   __device__ void rotate() {
+    queries_.rotate();
 #pragma unroll
-    for (int index = 0; index < 2; ++index) {
-      queries_[index].rotate();
-      queries_[index].store(shared().queries[2 * warp_index() + index]);
-    }
+    for (int index = 0; index < 2; ++index) queries_.store(shared().queries[2 * warp_index() + index], index);
     if (makes_row_) {
       const KvScales scales = parameters_.arguments.cache.scales;
       key_or_value_.rotate();
@@ -118,12 +117,8 @@ class RawToken {
   __device__ static KvRow shared_row(int side) { return {shared().codes[side], shared().scales[side]}; }
   __device__ static int side() { return warp_index() % 2; }  // 0 for the key, 1 for the value
 
-  __device__ RopeHead<kWidth> head(const BlockHeads& heads, int index) const {
-    return {parameters_.rope, parameters_.arguments.rope, heads.token, index};
-  }
-
   const AttentionParameters& parameters_;
-  RopeHead<kWidth> queries_[2];
+  RopeHead<kWidth, 2> queries_;
   RopeHead<kWidth> key_or_value_;
   KvRow cache_row_;
   bool makes_row_;

@@ -61,7 +61,7 @@ void launch_draft_attention(const AttentionOp& op, const AttentionOp::Arguments&
                       warp_tile(op.heads.dimension).round_pages, /*shared_by_run=*/true, op,
                       arguments.tokens(), context);
   launch_split_tiles(op, arguments, splits, context);
-  if (splits.count > 1) merge_busy_splits({op, arguments}, splits, context);
+  if (splits.count > 1) merge_many_splits({op, arguments}, splits, context);
 }
 
 }  // namespace nybble::cuda

@@ -24,7 +24,7 @@ void launch_prefill_attention(const AttentionOp& op, const AttentionOp::Argument
                       kernel.tile.round_pages, /*shared_by_run=*/true, op, arguments.tokens(), context);
   if (splits.count > 1) {
     launch_split_tiles(op, arguments, splits, context);
-    return merge_prompt_splits({op, arguments}, splits, context);
+    return merge_by_columns({op, arguments}, splits, context);
   }
   with_padded_head(op, [&]<class Head>(Head) {
     constexpr int kHead = Head::value;

@@ -14,8 +14,7 @@ __device__ void finish_issuing_loads() { __syncthreads(); }
 
 // One block for each head of each token, with a thread for each column.
 __global__ void __launch_bounds__(kMergeColumns)
-    merge_few_kernel(const __grid_constant__ AttentionParameters parameters, const Splits splits,
-                     bool holds_next_kernel) {
+    merge_few_kernel(const __grid_constant__ AttentionParameters parameters, const Splits splits) {
   static_assert(kFewSplits == 32, "a lane holds each split's tally");
   const HeadShape heads = parameters.op.heads;
   const int head = blockIdx.x;
@@ -23,18 +22,18 @@ __global__ void __launch_bounds__(kMergeColumns)
   const int first = splits.first_of(parameters, token, head);
   const int column = min(threadIdx.x, heads.dimension - 1);
 
-  if (!holds_next_kernel) ptx::let_next_kernel_start();
+  ptx::let_next_kernel_start();
+  const int busy = splits.busy_for_token(parameters, token);
   const float sink = parameters.sink(head);
   ptx::wait_for_previous_kernel();
-  if (holds_next_kernel) ptx::let_next_kernel_start();
   const Bf16 gate = heads.gated ? parameters.gate(token, head)[column] : Bf16{};
   float values[kFewSplits];
 #pragma unroll
   for (int split = 0; split < kFewSplits; ++split) {
-    values[split] = split < splits.count ? splits.values[(first + split) * heads.dimension + column] : 0;
+    values[split] = split < busy ? splits.values[(first + split) * heads.dimension + column] : 0;
   }
   finish_issuing_loads();
-  const Tally tally = lane_index() < splits.count ? splits.tallies[first + lane_index()] : Tally{kNoScore, 0};
+  const Tally tally = lane_index() < busy ? splits.tallies[first + lane_index()] : Tally{kNoScore, 0};
   const float largest = warp_max(tally.anchor);
   const float factor = exp2f(tally.anchor - largest);
   float normalizer = parameters.normalizer(sink, largest, warp_sum(factor * tally.sum));
@@ -74,7 +73,7 @@ __device__ float4 merge_rounds(const float* source, int dimension, const Tally* 
 // of them each, and a lane takes four columns.
 template <int kRounds>
 __global__ void __launch_bounds__(kMergeWarps * 32, 2)
-    merge_busy_kernel(const __grid_constant__ AttentionParameters parameters, const Splits splits) {
+    merge_many_kernel(const __grid_constant__ AttentionParameters parameters, const Splits splits) {
   constexpr int kFewRounds = kFewSplits / kMergeWarps;
   __shared__ float4 warp_values[kMergeWarps][32];
   __shared__ Tally warp_tallies[kMergeWarps];
@@ -109,8 +108,7 @@ __global__ void __launch_bounds__(kMergeWarps * 32, 2)
 
 // A thread takes four columns of a token's output through all the busy splits.
 __global__ void __launch_bounds__(kMergeColumns, 7)
-    merge_prompt_kernel(const __grid_constant__ AttentionParameters parameters, const Splits splits) {
-  constexpr int kAtOnce = 8;
+    merge_columns_kernel(const __grid_constant__ AttentionParameters parameters, const Splits splits) {
   const HeadShape heads = parameters.op.heads;
   const int token = parameters.arguments.first_token() + blockIdx.x;
   const int wanted = 4 * (blockIdx.y * kMergeColumns + threadIdx.x);
@@ -125,12 +123,12 @@ __global__ void __launch_bounds__(kMergeColumns, 7)
   const uint2 gates = parameters.load_gates(token, head, column);
   Tally total{kNoScore, 0};
   float4 merged{};
-  for (int done = 0; done < busy; done += kAtOnce) {
+  for (int done = 0; done < busy; done += kSplitsAtOnce) {
     // The last is what has been merged so far.
-    Tally tallies[kAtOnce + 1];
-    float4 values[kAtOnce + 1];
+    Tally tallies[kSplitsAtOnce + 1];
+    float4 values[kSplitsAtOnce + 1];
 #pragma unroll
-    for (int index = 0; index < kAtOnce; ++index) {
+    for (int index = 0; index < kSplitsAtOnce; ++index) {
       const int partial = first + done + index;
       const bool exists = done + index < busy;
       tallies[index] = exists ? splits.tallies[partial] : Tally{kNoScore, 0};
@@ -139,10 +137,10 @@ __global__ void __launch_bounds__(kMergeColumns, 7)
                  : float4{};
     }
     finish_issuing_loads();
-    tallies[kAtOnce] = total;
-    values[kAtOnce] = merged;
-    merged = merge_warps<kAtOnce + 1>([&](int index) { return tallies[index]; },
-                                      [&](int index) { return values[index]; }, total);
+    tallies[kSplitsAtOnce] = total;
+    values[kSplitsAtOnce] = merged;
+    merged = merge_warps<kSplitsAtOnce + 1>([&](int index) { return tallies[index]; },
+                                            [&](int index) { return values[index]; }, total);
   }
   if (wanted >= heads.query_width()) return;
   parameters.store_4(token, head, column, parameters.normalizer(sink, total.anchor, total.sum), merged,
@@ -151,29 +149,29 @@ __global__ void __launch_bounds__(kMergeColumns, 7)
 
 }  // namespace
 
-void merge_few_splits(const AttentionParameters& parameters, const Splits& splits, bool holds_next_kernel,
+void merge_few_splits(const AttentionParameters& parameters, const Splits& splits,
                       const LaunchContext& context) {
   const HeadShape heads = parameters.op.heads;
   launch(merge_few_kernel,
          {dim3(heads.query_heads, parameters.arguments.tokens()), padded_head(heads.dimension)}, context,
-         parameters, splits, holds_next_kernel);
+         parameters, splits);
 }
 
-void merge_busy_splits(const AttentionParameters& parameters, const Splits& splits,
+void merge_many_splits(const AttentionParameters& parameters, const Splits& splits,
                        const LaunchContext& context) {
   constexpr int kRounds = kMostSplits / kMergeWarps;
   const HeadShape heads = parameters.op.heads;
   // With fewer registers, more of its blocks are in place before the splits finish.
-  launch(splits.count <= kMostSplits / 2 ? merge_busy_kernel<kRounds / 2> : merge_busy_kernel<kRounds>,
+  launch(splits.count <= kMostSplits / 2 ? merge_many_kernel<kRounds / 2> : merge_many_kernel<kRounds>,
          {dim3(heads.query_heads, parameters.arguments.tokens(), ceil_div(heads.dimension, kMergeColumns)),
           kMergeWarps * 32},
          context, parameters, splits);
 }
 
-void merge_prompt_splits(const AttentionParameters& parameters, const Splits& splits,
-                         const LaunchContext& context) {
+void merge_by_columns(const AttentionParameters& parameters, const Splits& splits,
+                      const LaunchContext& context) {
   const int64_t row_blocks = ceil_div(parameters.op.heads.query_width(), 4 * kMergeColumns);
-  launch(merge_prompt_kernel, {dim3(parameters.arguments.tokens(), row_blocks), kMergeColumns}, context,
+  launch(merge_columns_kernel, {dim3(parameters.arguments.tokens(), row_blocks), kMergeColumns}, context,
          parameters, splits);
 }
 

@@ -60,18 +60,18 @@ __device__ float4 merge_warps(TallyOf tally_of, ValuesOf values_of, Tally& total
   return merged;
 }
 
-// For up to kFewSplits splits that have all been written, and heads that are not wide. With
-// `holds_next_kernel`, the next kernel starts only once the splits have finished.
-void merge_few_splits(const AttentionParameters& parameters, const Splits& splits, bool holds_next_kernel,
+// The merges read only the busy splits. This one is for up to kFewSplits, and heads that are not wide.
+void merge_few_splits(const AttentionParameters& parameters, const Splits& splits,
                       const LaunchContext& context);
 
-// For up to kMostSplits splits, of which only the busy ones have been written.
-void merge_busy_splits(const AttentionParameters& parameters, const Splits& splits,
+// For up to kMostSplits.
+void merge_many_splits(const AttentionParameters& parameters, const Splits& splits,
                        const LaunchContext& context);
 
-// The same for the many more rows of prompts.
-void merge_prompt_splits(const AttentionParameters& parameters, const Splits& splits,
-                         const LaunchContext& context);
+// For many rows: those of prompts, or of tokens that have no more splits than it loads at once.
+constexpr int kSplitsAtOnce = 8;
+void merge_by_columns(const AttentionParameters& parameters, const Splits& splits,
+                      const LaunchContext& context);
 
 // Tiles on mma.sync, whose keys `splits` blocks share by run. Unless that is one, the caller must merge them.
 void launch_split_tiles(const AttentionOp& op, const AttentionOp::Arguments& arguments, const Splits& splits,

@@ -194,7 +194,7 @@ void launch_warpgroup_attention(const AttentionOp& op, const AttentionOp::Argume
             warpgroup_shared_bytes(kHead, quantized)},
            context, parameters, splits, TaskOrder{tiles.end, tasks, ceil_div(tasks, blocks)});
   });
-  if (splits.count > 1) merge_prompt_splits(parameters, splits, context);
+  if (splits.count > 1) merge_by_columns(parameters, splits, context);
 }
 
 }  // namespace nybble::cuda

@@ -91,8 +91,15 @@ class RopeHead {
 
   __device__ void rotate() {
     if (!rotates_) return;
+    float norm_factors[kHeads];
 #pragma unroll
-    for (Pairs& pairs : pairs_) rotate(pairs);
+    for (float& factor : norm_factors) factor = 1;
+    if (normalizes_) {  // one branch for all heads, so that their shuffles overlap
+#pragma unroll
+      for (int head = 0; head < kHeads; ++head) norm_factors[head] = norm_factor_of(pairs_[head]);
+    }
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) rotate(pairs_[head], norm_factors[head]);
   }
 
   template <class Element>
@@ -127,16 +134,16 @@ class RopeHead {
 
   __device__ Bf16* vector(int head) const { return vector_ + head * op_.heads.query_stride(); }
 
-  __device__ void rotate(Pairs& pairs) const {
-    float norm_factor = 1;
-    if (normalizes_) {
-      float squares = 0;
+  __device__ float norm_factor_of(const Pairs& pairs) const {
+    float squares = 0;
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        if (pair(pass) < half_) squares += pairs[pass].x * pairs[pass].x + pairs[pass].y * pairs[pass].y;
-      }
-      norm_factor = rsqrtf(__fdividef(warp_sum(squares), static_cast<float>(2 * half_)) + op_.norm_epsilon);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (pair(pass) < half_) squares += pairs[pass].x * pairs[pass].x + pairs[pass].y * pairs[pass].y;
     }
+    return rsqrtf(__fdividef(warp_sum(squares), static_cast<float>(2 * half_)) + op_.norm_epsilon);
+  }
+
+  __device__ void rotate(Pairs& pairs, float norm_factor) const {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const float factor = turns(pass) ? op_.magnitude * norm_factor : norm_factor;

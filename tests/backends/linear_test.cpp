@@ -42,8 +42,14 @@ TEST_P(Linear, MoreTokensThanOnePassTakes) {
 TEST_P(Linear, MoreStripsThanMultiprocessors) {
   for (const WeightFormat format : kResidentFormats) {
     for (const bool gated : {false, true})
-      expect_agreement({random_weights({format, 1, 4426, 544, gated}, 3).with_bias()}, {11, 39});
+      expect_agreement({random_weights({format, 1, 4426, 544, gated}, 3).with_bias()}, {1, 7, 11, 39});
   }
+}
+
+// A multiprocessor's share is then more than its shared memory holds.
+TEST_P(Linear, LargeWeightsForFewTokens) {
+  for (const WeightFormat format : kResidentFormats)
+    expect_agreement({random_weights({format, 1, 4240, 4128}, 3)}, {1, 3});
 }
 
 // Several tiles of tokens fill the GPU, so a block takes several strips, each longer than its ring of stages.

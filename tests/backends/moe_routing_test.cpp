@@ -79,7 +79,7 @@ TEST_P(MoeRouting, ScoresWithAndWithoutABias) {
       MoeProblem problem = small_moe(experts, 6);
       use_biased_scores(problem, score);
       const MoeInputs inputs = coarse_inputs(problem.op(), 33);
-      expect_agreement_on(problem, inputs, {1, 33}, {.spacing = Spacing::kPadded});
+      expect_agreement_on(problem, inputs, {1, 3, 33}, {.spacing = Spacing::kPadded});
       if (experts > 12) continue;
       problem.settings.renormalize = false;
       expect_agreement_on(problem, inputs, {1, 33});
@@ -119,7 +119,7 @@ TEST_P(MoeRouting, ATableNamesEachTokensExperts) {
   }
   const HostMatrix& expected = reference_result(problem, chosen);
   problem.expert_table = table;
-  for (const int64_t tokens : {int64_t{1}, int64_t{9}, kTokens}) {
+  for (const int64_t tokens : {int64_t{1}, int64_t{4}, int64_t{9}, kTokens}) {
     if (!admits(problem.op(), tokens)) continue;
     EXPECT_TRUE(is_close(MoeRunner(target(), problem).run(inputs.first_rows(tokens)),
                          expected.first_rows(tokens), tolerance(problem.op())))

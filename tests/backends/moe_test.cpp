@@ -55,7 +55,7 @@ TEST_P(Moe, ExpertCountsAndTopK) {
     MoeProblem problem = generated_moe({experts, top_k, 128, 64}, WeightFormat::kNvfp4);
     for (const bool renormalize : {true, false}) {
       problem.settings.renormalize = renormalize;
-      expect_agreement(problem, {1, 8, 16, 65});
+      expect_agreement(problem, {1, 2, 8, 16, 65});
     }
   }
 }
@@ -64,6 +64,13 @@ TEST_P(Moe, ExpertCountsAndTopK) {
 TEST_P(Moe, MoreStripsThanWarps) {
   for (const WeightFormat format : kResidentFormats)
     expect_agreement(generated_moe({48, 6, 1120, 608}, format), {3, 13});
+}
+
+// A multiprocessor's share of either product is then several strips, of two experts or two tokens, and more
+// than its shared memory holds.
+TEST_P(Moe, LargeExpertsForTheFewestTokens) {
+  for (const WeightFormat format : kResidentFormats)
+    expect_agreement(like_gpt_oss(generated_moe({5, 3, 2144, 1312}, format), 1.5F), {1, 2, 3, 4});
 }
 
 TEST_P(Moe, GateUpAndDownInDifferentFormats) {

@@ -52,6 +52,15 @@ TEST_P(NormedLinear, EveryFormatFromOneTileToMoreThanARingHolds) {
   }
 }
 
+TEST_P(NormedLinear, SeveralTokensForEachOfSeveralStrips) {
+  for (const int64_t tokens : {2, 5, 8}) expect_agreement({WeightFormat::kNvfp4, 1, 4240, 1040}, tokens);
+}
+
+// Blocks may then share out the tokens, and the last ones get fewer.
+TEST_P(NormedLinear, ARouterForDozensOfTokens) {
+  for (const int64_t tokens : {17, 29, 61}) expect_agreement({WeightFormat::kBFloat16, 1, 129, 2048}, tokens);
+}
+
 TEST_P(NormedLinear, WithoutAnUpdateTheSumIsACopy) {
   expect_agreement({WeightFormat::kBFloat16, 1, 128, 2048}, 3, false);
 }

@@ -31,12 +31,12 @@ std::string_view choice(const Op& op, std::string_view device, int64_t tokens) {
 TEST(GpuPlan, FewTokensKeepTheirKernels) {
   for (const std::string_view device : {"a100", "h100"}) {
     for (const MoeOp& op : {kQwen, kGptOss}) {
-      EXPECT_EQ(choice(op, device, 1), "cuda_moe_direct");
+      EXPECT_EQ(choice(op, device, 1), device == "h100" ? "cuda_moe_spread" : "cuda_moe_direct");
       EXPECT_EQ(choice(op, device, 8), device == "h100" ? "cuda_moe_streamed" : "cuda_moe_grouped_8");
     }
     const LinearOp qkv{{WeightFormat::kNvfp4, 1, 5120, 2048}};
-    EXPECT_EQ(choice(qkv, device, 1), "cuda_linear_strip_1");
-    EXPECT_EQ(choice(qkv, device, 8), "cuda_linear_strip_8");
+    EXPECT_EQ(choice(qkv, device, 1), device == "h100" ? "cuda_linear_spread" : "cuda_linear_strip_1");
+    EXPECT_EQ(choice(qkv, device, 8), device == "h100" ? "cuda_linear_spread" : "cuda_linear_strip_8");
     const AttentionOp attention{{32, 4, 128}};
     EXPECT_EQ(choice(attention, device, 1), "cuda_attention_decode");
     EXPECT_EQ(choice(attention, device, 2048),
@@ -44,6 +44,26 @@ TEST(GpuPlan, FewTokensKeepTheirKernels) {
     for (const int64_t sequences : {1, 64, 512, 2048}) {
       EXPECT_EQ(choice(AttentionOp{.heads = {64, 8, 64}, .longest_run = 1}, device, sequences),
                 "cuda_attention_decode");
+    }
+  }
+}
+
+// A crew that missed a phase of a barrier would hang, as would copies that wait for a stage not yet asked
+// for.
+TEST(GpuPlan, EachPlaceInASpreadRingStaysWithOneCrew) {
+  const DeviceDescription device = describe_device("h100");
+  for (const WeightFormat format : {WeightFormat::kNvfp4, WeightFormat::kFp8, WeightFormat::kBFloat16}) {
+    for (int tiles = 1; tiles <= 260; ++tiles) {
+      for (int strips = 1; strips <= 32; ++strips) {
+        const WeightShape weight{format, 1, 16, int64_t{tiles} * cuda::kTileColumns};
+        const auto shape = cuda::SpreadShape::of(weight, strips, 1, strips % 8 + 1, device);
+        const int stage_tiles = cuda::kCrewWarps * shape.warp_tiles;
+        ASSERT_EQ(shape.strip_stages, ceil_div(tiles, stage_tiles));
+        ASSERT_TRUE(shape.stages == strips * shape.strip_stages || shape.stages % cuda::kSpreadCrews == 0);
+        ASSERT_TRUE(0 < shape.stages_in_flight && shape.stages_in_flight <= shape.stages &&
+                    shape.stages <= cuda::kMostSpreadStages)
+            << strips << " strips of " << tiles << " tiles";
+      }
     }
   }
 }
@@ -216,9 +236,9 @@ TEST(GpuPlan, Tcgen05TakesManyTokensAndOtherKernelsReadItsLayout) {
 TEST(GpuPlan, AdaAndSm120MultiplyManyTokensInFp8) {
   const LinearOp qkv = with_activations(LinearOp{{WeightFormat::kFp8, 1, 5120, 2048}}, Activations::kFp8);
   for (const std::string_view device : {"rtx-4090", "l4", "l40s", "rtx-5090", "rtx-pro-6000"}) {
-    EXPECT_EQ(choice(qkv, device, 1), "cuda_linear_strip_1");
+    EXPECT_EQ(choice(qkv, device, 1), device == "h100" ? "cuda_linear_spread" : "cuda_linear_strip_1");
     EXPECT_EQ(choice(qkv, device, 2048), "cuda_linear_tiled_fp8_64") << device;
-    EXPECT_EQ(choice(with_fp8(kGptOss), device, 1), "cuda_moe_direct");
+    EXPECT_EQ(choice(with_fp8(kGptOss), device, 1), device == "h100" ? "cuda_moe_spread" : "cuda_moe_direct");
     EXPECT_EQ(choice(with_fp8(kGptOss), device, 2048), "cuda_moe_grouped_fp8_64") << device;
     expect_sound_plan(qkv, describe_device(device));
     expect_sound_plan(with_fp8(kGptOss), describe_device(device));

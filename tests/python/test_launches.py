@@ -19,13 +19,17 @@ FUNCTIONS = {
     "attention_decode": ["decode_attention"],
     "attention_rope_decode": ["decode_attention"],
     "attention_prefill": ["prefill_attention"],
+    "attention_short_prompt": ["decode_attention"],  # With no context.
     "attention_warpgroups": ["warpgroup_attention"],
     "linear_boxed": ["boxed_linear"],
     "linear_pipelined": ["pipeline"],
     "linear_pipelined_fp8": ["quantize_input", "pipeline in fp8"],
     "linear_norm_strip": ["norm_strip"],
+    "linear_norm_spread": ["spread_linear"],
+    "linear_spread": ["spread_linear"],
     "linear_split": ["pipeline", "add_parts"],
     "moe_direct": ["direct_gate_up", "direct_down"],
+    "moe_spread": ["spread_gate_up", "spread_down"],
     "moe_streamed": ["streamed_gate_up", "streamed_down", "combine"],
     "moe_pipelined": ["pipeline", "combine"],
     "moe_pipelined_fp8": ["quantize_input", "pipeline in fp8", "combine"],
@@ -42,7 +46,7 @@ FUNCTIONS = {
     },
 }
 # A kernel launches these or not, by its token count.
-HELPERS = {"count", "place", "merge_few", "merge_busy"}
+HELPERS = {"count", "place", "merge_few", "merge_many", "merge_columns"}
 TILED = {"strip_linear", "bundle_linear", "tiled_linear", "grouped_product", "native_product"}
 
 
@@ -70,7 +74,7 @@ def planned_functions(plan, tokens):
         for count in token_counts(row["role"], tokens, most[row["role"]]):
             if row["tokens"][0] <= count <= row["tokens"][1]:
                 functions.update(FUNCTIONS[row["kernel"].removeprefix("cuda_")] * row["calls"])
-                if "after add_norm" in row["problem"] and row["kernel"] != "cuda_linear_norm_strip":
+                if "after add_norm" in row["problem"] and "_norm_" not in row["kernel"]:
                     functions["add_norm"] += row["calls"]
                 if row["role"] == "rope_attention" and row["kernel"] != "cuda_attention_rope_decode":
                     functions["rope"] += row["calls"]

@@ -49,6 +49,7 @@ target_sources(nybble_cuda PRIVATE
   linear/norm_strip.cu
   linear/pipelined.cpp
   linear/split.cu
+  linear/spread.cu
   linear/strip.cu
   linear/tiled.cu
   linear/tiled_fp8.cpp
@@ -63,6 +64,7 @@ target_sources(nybble_cuda PRIVATE
   moe/native.cpp
   moe/pipelined.cpp
   moe/routing.cu
+  moe/spread.cu
   moe/streamed.cu
   native/product.cu
   offload/fetch.cu
@@ -86,6 +88,9 @@ target_sources(nybble_cuda PRIVATE
   sampling/sample.cu
   tensor_map.cu
   weights/pack.cu)
+
+# So that two of these kernels share a multiprocessor. Launch bounds would also limit their threads.
+set_source_files_properties(linear/spread.cu moe/spread.cu PROPERTIES COMPILE_OPTIONS -maxrregcount=56)
 
 # Ada runs sm_80 code, which cannot hold FP8 products. plan/cuda_build.cpp assumes this.
 if(architectures MATCHES "(^|,)8[067]|all-major|native" AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.4)

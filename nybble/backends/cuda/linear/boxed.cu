@@ -4,6 +4,7 @@
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/linear/launchers.h"
 #include "nybble/backends/cuda/product/cost.h"
+#include "nybble/backends/cuda/product/transpose.cuh"
 #include "nybble/backends/cuda/ptx/barrier.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 #include "nybble/backends/cuda/ptx/wgmma.cuh"
@@ -41,9 +42,12 @@ class BoxedProduct {
   // A barrier must follow.
   __device__ explicit BoxedProduct(const Parameters& parameters)
       : parameters_(parameters), shape_(parameters.shape) {
-    if (threadIdx.x >= shape_.stages) return;
-    shared().filled[threadIdx.x].initialize(1);
-    shared().emptied[threadIdx.x].initialize(kBoxStrips);
+#pragma unroll 1
+    for (int slot = warp_index(); slot < shape_.stages; slot += kThreads / 32) {
+      if (lane_index() > 0) continue;
+      shared().filled[slot].initialize(1);
+      shared().emptied[slot].initialize(kBoxStrips);
+    }
     ptx::fence_async_proxy();
   }
 
@@ -65,10 +69,10 @@ class BoxedProduct {
     for_each_item([&](Item item) {
       const int group = item.first_strip / parameters_.group_strips;
 #pragma unroll 1
-      for (int step = 0; step < steps(); ++step, --prefetched, advance()) {
+      for (int step = 0; step < steps(); ++step, --prefetched, cursor_.advance(shape_.stages)) {
         if (prefetched <= 0) {
-          shared().emptied[slot_].wait(lap_ ^ 1);
-          copy_weights(item, step, slot_);
+          shared().emptied[cursor_.slot].wait(cursor_.lap ^ 1);
+          copy_weights(item, step, cursor_.slot);
         }
         copy_input(item.first_token, group, step);
       }
@@ -83,12 +87,12 @@ class BoxedProduct {
     for (auto& part : sums) ptx::clear(part);
     int earlier_slot = -1;
 #pragma unroll 1
-    for (int step = 0; step < steps(); ++step, advance()) {
-      shared().filled[slot_].wait(lap_);
+    for (int step = 0; step < steps(); ++step, cursor_.advance(shape_.stages)) {
+      shared().filled[cursor_.slot].wait(cursor_.lap);
       multiply_half_stage(0, sums);
       release(earlier_slot);
       multiply_half_stage(1, sums);
-      earlier_slot = slot_;
+      earlier_slot = cursor_.slot;
     }
     ptx::wgmma_wait<0>();
     release(earlier_slot);
@@ -132,12 +136,6 @@ class BoxedProduct {
     return {strip_group * kBoxStrips, tile * kTokens};
   }
 
-  __device__ void advance() {
-    if (++slot_ < shape_.stages) return;
-    slot_ = 0;
-    lap_ ^= 1;
-  }
-
   __device__ void copy_weights(Item item, int step, int slot) const {
     ptx::Barrier& filled = shared().filled[slot];
     filled.arrive_expecting(kStageTiles * (kInputBytes + kBoxStrips * kTileBytes));
@@ -152,8 +150,9 @@ class BoxedProduct {
   __device__ void copy_input(int first_token, int group, int step) const {
 #pragma unroll
     for (int tile = 0; tile < kStageTiles; ++tile) {
-      ptx::copy_box(ptx::shared_address(stage(slot_)) + tile * kInputBytes, &parameters_.input_map,
-                    {(step * kStageTiles + tile) * kTileColumns, group, first_token}, shared().filled[slot_]);
+      ptx::copy_box(ptx::shared_address(stage(cursor_.slot)) + tile * kInputBytes, &parameters_.input_map,
+                    {(step * kStageTiles + tile) * kTileColumns, group, first_token},
+                    shared().filled[cursor_.slot]);
     }
   }
 
@@ -162,8 +161,9 @@ class BoxedProduct {
     constexpr int kSteps = 2 * kStageTiles;
     const int tile = half * kSteps / 4;
     const int first_step = half * kSteps % 4;
-    const WgmmaTile<Tile> weights(stage(slot_) + kWeights + (tile * kBoxStrips + warp_index()) * kTileBytes);
-    const ptx::SharedAddress input = ptx::shared_address(stage(slot_)) + tile * kInputBytes;
+    const WgmmaTile<Tile> weights(stage(cursor_.slot) + kWeights +
+                                  (tile * kBoxStrips + warp_index()) * kTileBytes);
+    const ptx::SharedAddress input = ptx::shared_address(stage(cursor_.slot)) + tile * kInputBytes;
     uint4 steps[kSteps];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
@@ -194,10 +194,7 @@ class BoxedProduct {
     }
   }
 
-  __device__ static void release(int slot) {
-    __syncwarp();
-    shared().emptied[max(slot, 0)].arrive_if(slot >= 0 && lane_index() == 0);
-  }
+  __device__ static void release(int slot) { shared().emptied[max(slot, 0)].arrive_as_warp(slot >= 0); }
 
   __device__ __forceinline__ void store(const RowPairWriter<Element>& writer, int strip, int first_token,
                                         const float (&sums)[16][4]) const {
@@ -210,7 +207,6 @@ class BoxedProduct {
       return writer.store_tokens(plain, {}, output, first_token, tokens,
                                  reinterpret_cast<const float(&)[kPartTokens / 8][4]>(sums));
     }
-    // A lane holds two tokens of one column, but memory wants eight columns of one token.
     const int column = strip * kStripRows + lane_index() % 2 * 8;
     Element* row =
         static_cast<Element*>(output.data) + (first_token + lane_index() / 2) * output.row_stride + column;
@@ -220,23 +216,16 @@ class BoxedProduct {
         const RowFinish finish = writer.finish(half);
         return pack<Element>(finish(sums[index][2 * half]), finish(sums[index][2 * half + 1]));
       };
-      uint4* scratch = shared().transposed[warp_index()][group / 2 % 2];
-      const auto place = [](int block, int token) {
-        return block * 8 + (token + block * 4) % 8;
-      };  // spreads the banks
-      ptx::store_matrices_transposed(
-          ptx::shared_address(scratch + place(lane_index() / 8, lane_index() % 8)),
-          {pair(group, 0), pair(group, 1), pair(group + 1, 0), pair(group + 1, 1)});
-      __syncwarp();
-      const uint4 columns = scratch[place(lane_index() / 16 * 2 + lane_index() % 2, lane_index() / 2 % 8)];
+      const uint4 columns =
+          columns_of_token<2>({pair(group, 0), pair(group, 1), pair(group + 1, 0), pair(group + 1, 1)},
+                              shared().transposed[warp_index()][group / 2 % 2]);
       if (group * 8 + lane_index() / 2 < tokens && column < outputs) *reinterpret_cast<uint4*>(row) = columns;
     }
   }
 
   const Parameters& parameters_;
   const BoxedShape& shape_;
-  int slot_ = 0;
-  int lap_ = 0;
+  ptx::RingCursor cursor_;
 };
 
 #endif

@@ -172,6 +172,33 @@ Assessment assess_norm_strip(const LinearOp& op, int64_t tokens, const DeviceDes
   return assessment;
 }
 
+template <bool kNorms>
+Assessment assess_spread(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
+  constexpr int kMostTokens = 64;
+  constexpr double kPassMicroseconds = 0.35;  // of a block's threads over the norm's rows
+  Assessment assessment;
+  assess_product(op.weight, ProductKind::kPipelined, device, assessment);
+  assessment.reject_unless(op.groups == 1, "takes no groups");
+  assessment.reject_unless(!kNorms || op.norm.has_value(), "takes only a product that follows a norm");
+  assessment.reject_unless(tokens <= kMostTokens, "takes at most ", kMostTokens, " tokens");
+  if (op.groups > 1 || tokens > kMostTokens) return without_estimate(assessment);
+  const SpreadLinearShape shape = SpreadLinearShape::of(op, static_cast<int>(tokens), kNorms, device);
+  const bool fits = shape.block.strips * shape.block.tokens <= kMostSpreadResults &&
+                    shape.blocks * shape.token_tiles <= device.processors;
+  assessment.reject_unless(fits, "has too few multiprocessors for so many rows and tokens");
+  if (!fits) return without_estimate(assessment);
+  assessment.microseconds = spread_product_microseconds(
+      op.weight, shape.block, static_cast<double>(op.weight.bytes_per_expert()), device);
+  assessment.shared_memory_bytes = kSpreadStaticBytes + shape.shared_bytes;
+  if (!kNorms || !op.norm) return assessment;
+  const int loading_warps = takes_a_processor_each(shape.blocks, device) ? kSpreadWarps : kSpreadWarps - 1;
+  const int token_threads = 32 * std::min(loading_warps / shape.block.tokens, kSpreadMultipliers);
+  assessment.microseconds +=
+      kPassMicroseconds * static_cast<double>(ceil_div(op.weight.columns / 8, token_threads) - 1);
+  add_needs(assess_add_norm(*op.norm, tokens, device), assessment);
+  return assessment;
+}
+
 // The other kernels launch the norm, and then their product.
 template <auto kAssess>
 Assessment assess_after_norm(const LinearOp& op, int64_t tokens, const DeviceDescription& device) {
@@ -212,6 +239,9 @@ void add_linear_kernels(Catalogue& catalogue) {
   add("cuda_linear_bundle_32", assess_after_norm<assess_bundle<32>>,
       NYBBLE_LAUNCHER(launch_after_norm<launch_bundle_linear<32>>), overlapping);
   const std::vector<Feature> hopper = {Feature::kWarpgroupMma};
+  add("cuda_linear_spread", assess_after_norm<assess_spread<false>>,
+      NYBBLE_LAUNCHER(launch_after_norm<launch_spread_linear<false>>), hopper);
+  add("cuda_linear_norm_spread", assess_spread<true>, NYBBLE_LAUNCHER(launch_spread_linear<true>), hopper);
   add("cuda_linear_pipelined", assess_after_norm<assess_pipelined>,
       NYBBLE_LAUNCHER(launch_after_norm<launch_pipelined_linear>), hopper);
   add("cuda_linear_boxed", assess_after_norm<assess_boxed>,

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "nybble/backends/cuda/product/shapes.h"
+#include "nybble/backends/cuda/product/spread_shape.h"
 #include "nybble/backends/cuda/rowwise/launchers.h"
 #include "nybble/ops/linear.h"
 #include "nybble/plan/kernel.h"
@@ -12,7 +12,7 @@ inline int group_strips(const LinearOp& op) {
   return op.groups == 1 ? kUngroupedStrips : static_cast<int>(op.group_rows() / kStripRows);
 }
 
-// Only this launcher runs the norm. The others leave LinearOp::norm to their caller.
+// Only this launcher and launch_spread_linear<true> run the norm. The others leave it to their caller.
 void launch_norm_strip_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
                               const LaunchContext& context);
 
@@ -33,6 +33,28 @@ struct NormStripShape {
             std::max(product_bytes, norm_shared_bytes({op.weight.columns}))};
   }
 };
+
+struct SpreadLinearShape {
+  SpreadShape block;
+  int blocks;  // that multiply, for each tile of tokens
+  int token_tiles;
+  int64_t shared_bytes;
+
+  // A narrow weight's blocks share out the tokens too. A norm has one more block for each token.
+  static SpreadLinearShape of(const LinearOp& op, int tokens, bool norms, const DeviceDescription& device) {
+    const int strips = StripGeometry::of(op.weight).strips;
+    const int processors = std::max(1, device.processors - (norms ? tokens : 0));
+    const int block_tokens = std::min(kMostSpreadTokens, ceil_div(tokens, std::max(1, processors / strips)));
+    const int block_strips = ceil_div(strips, processors);
+    const SpreadShape block = SpreadShape::of(op.weight, block_strips, block_tokens, block_tokens, device);
+    return {block, ceil_div(strips, block_strips), ceil_div(tokens, block_tokens),
+            std::max<int64_t>(block.shared_bytes, norms ? norm_shared_bytes({op.weight.columns}) : 0)};
+  }
+};
+
+template <bool kNorms>
+void launch_spread_linear(const LinearOp& op, const LinearOp::Arguments& arguments,
+                          const LaunchContext& context);
 
 inline int linear_strip_warps(const WeightShape& shape, int64_t blocks, int tokens,
                               const DeviceDescription& device) {

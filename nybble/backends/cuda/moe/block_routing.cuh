@@ -8,6 +8,9 @@
 
 namespace nybble::cuda {
 
+// At the start of shared memory.
+__device__ inline TokenTile* token_tiles() { return reinterpret_cast<TokenTile*>(dynamic_shared_memory()); }
+
 // Positions are those of GroupedWorkspace, with each expert's tokens in ascending order.
 class BlockRouting {
  public:
@@ -23,12 +26,13 @@ class BlockRouting {
   // It ends with a barrier.
   template <class Router>
   __device__ void choose(const Router& router, int tokens) const {
-#pragma unroll 1
-    for (int token = warp_index(); token < tokens; token += blockDim.x / 32) {
+    static_assert(kMostStreamedTokens <= kStreamedWarps);
+    if (const int token = warp_index(); token < tokens) {
       const Slot slot = router.route(token);
-      if (lane_index() >= router.slots()) continue;
-      slots()[token * router.slots() + lane_index()] = slot;
-      if (!is_empty_slot<Router>(slot.expert)) atomicOr(masks() + slot.expert, 1U << token);
+      if (lane_index() < router.slots()) {
+        slots()[token * router.slots() + lane_index()] = slot;
+        if (!is_empty_slot<Router>(slot.expert)) atomicOr(masks() + slot.expert, 1U << token);
+      }
     }
     __syncthreads();
   }
@@ -55,7 +59,7 @@ class BlockRouting {
     if (threadIdx.x == 0) *workspace.tile_count = tiles;
 #pragma unroll 1
     for (int index = threadIdx.x; index < tiles; index += blockDim.x)
-      workspace.tiles[index] = at<TokenTile>(0)[index];
+      workspace.tiles[index] = token_tiles()[index];
 #pragma unroll 1
     for (unsigned assignment = threadIdx.x; assignment < tokens * token_slots; assignment += blockDim.x) {
       const auto [expert, weight] = slots()[assignment];
@@ -83,7 +87,7 @@ class BlockRouting {
     for (unsigned rank = 0; mask != 0; ++rank, ++position, mask &= mask - 1) {
       at<int>(layout_.sources)[position] = __ffs(static_cast<int>(mask)) - 1;
       if (rank % kStreamedTileTokens == 0)
-        at<TokenTile>(0)[tile++] = {expert, position, min(__popc(mask), kStreamedTileTokens)};
+        token_tiles()[tile++] = {expert, position, min(__popc(mask), kStreamedTileTokens)};
     }
   }
 

@@ -1,5 +1,6 @@
 #include "nybble/backends/cuda/catalogue.h"
 
+#include <bit>
 #include <cmath>
 
 #include "nybble/backends/cuda/moe/launchers.h"
@@ -54,6 +55,26 @@ double expected_tiles_per_expert(const MoeOp& op, int64_t tokens, int tile_token
     tiles += 0.5 * std::erfc((full + 0.5 - mean) / (deviation * std::sqrt(2.0)));
   }
   return tiles;
+}
+
+Assessment assess_spread(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
+  constexpr int kMostTokens = 4;
+  Assessment assessment = assess_common(op, ProductKind::kPipelined, device);
+  assessment.reject_unless(tokens <= kMostTokens, "takes at most ", kMostTokens, " tokens");
+  if (tokens > kMostTokens) return without_estimate(assessment);
+  const SpreadMoeShape shape = SpreadMoeShape::of(op, static_cast<int>(tokens), device);
+  // The down product has a lane for each slot of each row, in runs of a power of two.
+  const int64_t down_lanes = shape.outputs * tokens * kStripRows * std::bit_ceil<unsigned>(op.slots());
+  const bool fits = shape.gate_up.strips <= kMostSpreadResults && down_lanes <= kSpreadThreads;
+  assessment.reject_unless(fits, "has too few multiprocessors for so many rows and tokens");
+  if (!fits) return without_estimate(assessment);
+  for (const auto& [weight, spread] : {std::pair{op.gate_up, shape.gate_up}, {op.down, shape.down}}) {
+    const double bytes = op.expected_experts(tokens) * static_cast<double>(weight.bytes_per_expert());
+    assessment.microseconds += spread_product_microseconds(weight, spread, bytes, device);
+    assessment.shared_memory_bytes = std::max<int64_t>(assessment.shared_memory_bytes, spread.shared_bytes);
+  }
+  assessment.workspace_bytes = tokens * op.slots() * op.width() * 2;
+  return assessment;
 }
 
 Assessment assess_streamed(const MoeOp& op, int64_t tokens, const DeviceDescription& device) {
@@ -190,6 +211,7 @@ void add_moe_kernels(Catalogue& catalogue) {
   add("cuda_moe_grouped_32", assess_grouped<32>, NYBBLE_LAUNCHER(launch_grouped_moe<32>));
   add("cuda_moe_grouped_64", assess_grouped<64>, NYBBLE_LAUNCHER(launch_grouped_moe<64>));
   const std::vector<Feature> hopper = {Feature::kWarpgroupMma};
+  add("cuda_moe_spread", assess_spread, NYBBLE_LAUNCHER(launch_spread_moe), hopper);
   add("cuda_moe_streamed", assess_streamed, NYBBLE_LAUNCHER(launch_streamed_moe), hopper);
   add("cuda_moe_pipelined", assess_pipelined<false>, NYBBLE_LAUNCHER(launch_pipelined_moe<false>), hopper);
   add("cuda_moe_pipelined_fp8", assess_pipelined<true>, NYBBLE_LAUNCHER(launch_pipelined_moe<true>), hopper);

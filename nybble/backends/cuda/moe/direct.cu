@@ -3,6 +3,7 @@
 // Tokens do not share the weights that they read.
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/moe/routers.cuh"
+#include "nybble/backends/cuda/product/operands.cuh"
 #include "nybble/backends/cuda/product/strip_product.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 
@@ -10,13 +11,8 @@ namespace nybble::cuda {
 namespace {
 
 template <class Router>
-struct Parameters {
+struct Parameters : ProductOperands {
   Router router;
-  WeightView weight;
-  const Bits16* input;
-  int64_t input_stride;
-  OutputView output;
-  GatedActivation activation;
   int guessing_slots = 0;
 };
 
@@ -147,15 +143,12 @@ void with_any_tile_type(const PackedWeight& weight, DType dtype, Use use) {
 template <class Router>
 void launch_products(const MoeOp& op, const Router& router, const MoeOp::Arguments& arguments,
                      const LaunchContext& context) {
-  auto* activated = reinterpret_cast<Bits16*>(context.workspace);
+  const MatrixView activated = MatrixView::dense(context.workspace, arguments.input.dtype,
+                                                 arguments.tokens() * op.slots(), op.width());
 
-  const Parameters<Router> gate_up{router,
-                                   WeightView::of(arguments.gate_up, arguments.input.dtype),
-                                   arguments.input.row<Bits16>(0),
-                                   arguments.input.row_stride,
-                                   {activated, op.width(), false},
-                                   op.activation,
-                                   guesses_an_expert(op, arguments.tokens(), *context.device) ? 1 : 0};
+  const Parameters<Router> gate_up{
+      ProductOperands::of(arguments.gate_up, arguments.input, activated, op.activation), router,
+      guesses_an_expert(op, arguments.tokens(), *context.device) ? 1 : 0};
   const int64_t strips = gate_up.weight.geometry.strips * arguments.tokens();
   const int warps = direct_gate_up_warps(op, arguments.tokens(), *context.device);
   with_any_tile_type(arguments.gate_up, arguments.input.dtype, [&]<class Tile>(Tile) {
@@ -165,12 +158,7 @@ void launch_products(const MoeOp& op, const Router& router, const MoeOp::Argumen
            context, gate_up);
   });
 
-  const Parameters<Router> down{router,
-                                WeightView::of(arguments.down, arguments.input.dtype),
-                                activated,
-                                op.width(),
-                                OutputView::of(arguments.output),
-                                {}};
+  const Parameters<Router> down{ProductOperands::of(arguments.down, activated, arguments.output, {}), router};
   const int down_warps = op.slots() * direct_down_parts(op, *context.device);
   const int64_t down_blocks = down.weight.geometry.strips * arguments.tokens();
   const int64_t least_bytes =

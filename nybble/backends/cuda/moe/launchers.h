@@ -4,12 +4,18 @@
 #include <algorithm>
 
 #include "nybble/backends/cuda/moe/workspace.h"
+#include "nybble/backends/cuda/product/spread_shape.h"
 #include "nybble/ops/moe.h"
 
 namespace nybble::cuda {
 
 constexpr int kMostExperts = 1024;
 constexpr int kMostTopK = 32;  // a shared expert counts as one
+
+// Then weights that are fetched before the routing are more often of use than not.
+inline bool takes_most_experts(const MoeOp& op, int64_t tokens) {
+  return op.expert_map_size == 0 && 2 * op.expected_experts(tokens) > static_cast<double>(op.experts());
+}
 
 void launch_direct_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context);
 
@@ -34,6 +40,27 @@ inline int direct_down_parts(const MoeOp& op, const DeviceDescription& device) {
   return std::clamp(warps / op.slots(), 1, StripGeometry::of(op.down).tiles);
 }
 
+struct SpreadMoeShape {
+  SpreadShape gate_up;
+  SpreadShape down;
+  int gate_up_blocks;
+  int down_blocks;
+  int outputs;  // strips of the output that a block of the down product takes
+
+  static SpreadMoeShape of(const MoeOp& op, int tokens, const DeviceDescription& device) {
+    const int assignments = tokens * op.slots();
+    const int gated_strips = assignments * StripGeometry::of(op.gate_up).strips;
+    const int gated = ceil_div(gated_strips, device.processors);
+    const int output_strips = StripGeometry::of(op.down).strips;
+    const int outputs = ceil_div(output_strips, device.processors);
+    // A block's gated strips are of at most two tokens.
+    return {SpreadShape::of(op.gate_up, gated, 1, std::min(tokens, 2), device),
+            SpreadShape::of(op.down, outputs * assignments, 1, assignments, device),
+            ceil_div(gated_strips, gated), ceil_div(output_strips, outputs), outputs};
+  }
+};
+
+void launch_spread_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context);
 void launch_streamed_moe(const MoeOp& op, const MoeOp::Arguments& arguments, const LaunchContext& context);
 
 // kTokens is 8, 16, 32 or 64.

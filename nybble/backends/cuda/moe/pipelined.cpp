@@ -10,8 +10,8 @@ void launch_pipelined_moe(const MoeOp& op, const MoeOp::Arguments& arguments, co
                                    arguments.input.dtype);
   const PipelineProduct gate_up{arguments.gate_up, arguments.input, workspace.activated};
   const PipelineProduct down{arguments.down, workspace.activated, workspace.expert_outputs};
-  const GroupedTokens tokens{workspace.tiles, workspace.tile_count, workspace.source_rows,
-                             workspace.counters};
+  const GroupedTokens tokens{workspace.tiles, workspace.tile_count, workspace.source_rows, workspace.counters,
+                             takes_most_experts(op, arguments.tokens())};
   if constexpr (kFp8) launch_fp8_quantizer(arguments.input, workspace.fp8, context);
   launch_routing(op, arguments, kItemTokens, workspace, context);
   if constexpr (kFp8) {

@@ -4,6 +4,7 @@
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/moe/block_routing.cuh"
 #include "nybble/backends/cuda/moe/strip_stream.cuh"
+#include "nybble/backends/cuda/product/idle_prefetch.cuh"
 #include "nybble/backends/cuda/product/operands.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 #include "nybble/backends/cuda/ptx/wgmma.cuh"
@@ -18,6 +19,7 @@ struct Parameters : ProductOperands {
   StreamedShape shape;
   int tokens;
   GroupedWorkspace workspace;
+  GuessedExperts guessed = {};
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -37,7 +39,7 @@ class HeldInput {
       *reinterpret_cast<uint4*>(row(index) + padding) = {};
   }
 
-  // Every warp calls this once, before it fills its ring, or these copies would queue behind those.
+  // Every warp calls this once: if it can, before it fills its ring, or these copies queue behind those.
   // source(index) is the row of the input to hold at `index`.
   template <class Source>
   __device__ void copy(int count, Source source) const {
@@ -97,6 +99,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   routing.clear();
   ptx::wait_for_previous_kernel();
   routing.choose(router, parameters.tokens);
+  if (threadIdx.x == kThreads - 1) parameters.guessed.ask();
+  __syncwarp();
   const int tiles = routing.group();
 
   const BlockStrips strips(tiles, parameters.weight.geometry.strips);
@@ -160,7 +164,12 @@ void launch_streamed_moe(const MoeOp& op, const MoeOp::Arguments& arguments, con
     return Parameters{ProductOperands::of(weight, input, output, op.activation),
                       StreamedShape::of(op, weight.shape, tokens, device), tokens, workspace};
   };
-  const Parameters gate_up = describe(arguments.gate_up, arguments.input, workspace.activated);
+  Parameters gate_up = describe(arguments.gate_up, arguments.input, workspace.activated);
+  if (takes_most_experts(op, tokens)) {
+    constexpr double kGroupingMicroseconds = 1.5;
+    gate_up.guessed = GuessedExperts::of(arguments.gate_up, kGroupingMicroseconds, device);
+    gate_up.guessed.prefetch.cycles_apart = 0;  // the logits have come, and the whole block is waiting
+  }
   const Parameters down = describe(arguments.down, workspace.activated, workspace.expert_outputs);
   const auto launch_shape = [&](const StreamedShape& shape) {
     return LaunchShape{dim3(device.processors), kThreads, shape.shared_bytes};

@@ -5,20 +5,11 @@
 // else.
 #pragma once
 
-#include "nybble/backends/cuda/moe/streamed_shape.h"
+#include "nybble/backends/cuda/moe/block_routing.cuh"
+#include "nybble/backends/cuda/product/tile_product.cuh"
 #include "nybble/backends/cuda/ptx/barrier.cuh"
-#include "nybble/backends/cuda/weights/tile.cuh"
 
 namespace nybble::cuda {
-
-// At the start of shared memory.
-__device__ inline TokenTile* token_tiles() { return reinterpret_cast<TokenTile*>(dynamic_shared_memory()); }
-
-// Exact below kMostStreamedStrips, in a quarter of an integer division's instructions.
-__device__ inline int quotient(int dividend, int divisor) {
-  return static_cast<int>((static_cast<float>(dividend) + 0.5F) *
-                          fast_reciprocal(static_cast<float>(divisor)));
-}
 
 // Strips are numbered through all token tiles. A block takes an even share of them.
 struct BlockStrips {
@@ -48,7 +39,11 @@ class StripStream {
  public:
   // A barrier must follow.
   __device__ static void initialize() {
-    if (threadIdx.x < kStreamedWarps * kMostStreamStages) barriers()[threadIdx.x].initialize(1);
+    const int warp = warp_index();
+    if (warp >= kStreamedWarps || lane_index() > 0) return;
+#pragma unroll
+    for (int stage = 0; stage < kMostStreamStages; ++stage)
+      barriers()[warp * kMostStreamStages + stage].initialize(1);
   }
 
   // 17 strips take two rounds, so 9 warps take them, and all finish at about the same time. The busy warps
@@ -85,7 +80,7 @@ class StripStream {
       ptx::SharedAddress row =
           input(tokens.first + min(lane_index() % 8, tokens.count - 1)) + lane_index() / 8 * 16;
       const auto finish = start(tokens, place.strip);
-      float sums[2][4] = {};  // two chains of products hide the tensor core's latency
+      float sums[2][4] = {};
 #pragma unroll 1
       for (int tiles = weight_.geometry.tiles; tiles > 0;
            tiles -= kStageTiles, row += kStageTiles * kInputTileBytes) {
@@ -98,8 +93,7 @@ class StripStream {
         lap ^= 1;
       }
       float total[1][4];
-#pragma unroll
-      for (int element = 0; element < 4; ++element) total[0][element] = sums[0][element] + sums[1][element];
+      add_chains(sums, total[0]);
       finish(total);
     }
   }
@@ -139,7 +133,8 @@ class StripStream {
   __device__ void refill(int stage) {
     if (uncopied_bytes_ == 0) return;
     ptx::copy_bytes_as_warp(ptx::shared_address(dynamic_shared_memory()) + ring_ + stage * kStageBytes, next_,
-                            min(uncopied_bytes_, kStageBytes), filled_[stage]);
+                            min(uncopied_bytes_, kStageBytes), filled_[stage],
+                            ptx::CachePolicy(/*read_once=*/true));
     next_ += kStageBytes;
     uncopied_bytes_ -= kStageBytes;
     if (uncopied_bytes_ > 0) return;
@@ -150,24 +145,16 @@ class StripStream {
   // `tiles` are left of the strip, from the first of this stage.
   __device__ __forceinline__ void multiply_stage(const std::byte* stage, ptx::SharedAddress row, int tiles,
                                                  float (&sums)[2][4]) const {
-    const auto multiply_tile = [&](int tile) {
-      const Tile weights(stage + tile * kTileBytes);
-      const uint4 left = ptx::load_matrices(row + tile * kInputTileBytes);
-      const uint4 right = ptx::load_matrices(row + tile * kInputTileBytes + kInputTileBytes / 2);
-      multiply_step<Tile>(sums[0], weights.step(0, weight_), left.x, left.y);
-      multiply_step<Tile>(sums[1], weights.step(1, weight_), left.z, left.w);
-      multiply_step<Tile>(sums[0], weights.step(2, weight_), right.x, right.y);
-      multiply_step<Tile>(sums[1], weights.step(3, weight_), right.z, right.w);
-      if constexpr (Tile::kFormat == WeightFormat::kFp8) {
-        for (float(&chain)[4] : sums) scale_halves(chain, weights.factors_after(tile + 1 == tiles));
-      }
+    const auto multiply_one = [&](int tile) {
+      multiply_tile(Tile(stage + tile * kTileBytes), weight_, load_input_tile(row + tile * kInputTileBytes),
+                    tile + 1 == tiles, sums);
     };
     if (tiles >= kStageTiles) {
 #pragma unroll
-      for (int tile = 0; tile < kStageTiles; ++tile) multiply_tile(tile);
+      for (int tile = 0; tile < kStageTiles; ++tile) multiply_one(tile);
     } else {
 #pragma unroll 1
-      for (int tile = 0; tile < tiles; ++tile) multiply_tile(tile);
+      for (int tile = 0; tile < tiles; ++tile) multiply_one(tile);
     }
   }
 

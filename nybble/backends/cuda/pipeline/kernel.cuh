@@ -23,9 +23,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     ptx::fence_async_proxy();
   }
   __syncthreads();
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();  // only after the wait: the combine reads the routing before its own
 
+  // Only the scheduler waits for the previous kernel. The other roles touch nothing before it announces an
+  // item.
   if (warp < kMultiplierWarps) {
     ptx::grow_registers<224>();
     Multiplier<Tile>(shared, warp).run(parameters);
@@ -34,8 +34,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (warp < kMultiplierWarps + kGathererWarps) {
       Gatherer<Tile>(parameters, shared, threadIdx.x - kMultiplierWarps * 32).run();
     } else if (warp > kMultiplierWarps + kGathererWarps) {
+      if (lane_index() == 0) parameters.guessed.ask();
+      __syncwarp();
       publish_items(parameters, shared);
     } else if (lane_index() == 0) {
+      ptx::wait_for_previous_kernel();
+      ptx::let_next_kernel_start();  // only after the wait: the combine reads the routing before its own
       schedule_and_copy_weights(parameters, shared);
     }
   }

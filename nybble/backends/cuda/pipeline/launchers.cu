@@ -26,8 +26,14 @@ Product describe(const PipelineProduct& product, const std::byte* fp8_input = nu
           .wide_stores = takes_wide_stores(output)};
 }
 
-void launch_pipeline(const PipelineProduct& first, const Parameters& parameters,
-                     const LaunchContext& context) {
+void launch_pipeline(const PipelineProduct& first, Parameters parameters, const LaunchContext& context) {
+  constexpr double kRoutingMicroseconds = 7;  // with the first items' latency
+  // With an expert's tokens in one tile, memory is the limit.
+  parameters.reads_once = parameters.grouped.tiles != nullptr
+                              ? first.output.rows <= first.weight.shape.experts * kItemTokens / 2
+                              : parameters.dense.count <= parameters.dense.tile_tokens;
+  if (parameters.grouped.takes_most_experts && parameters.reads_once)
+    parameters.guessed = GuessedExperts::of(first.weight, kRoutingMicroseconds, *context.device);
   if (parameters.fp8.input != nullptr) {
     if (has_lookup_words(first.weight.shape)) return launch_kernel<LookupTiles>(parameters, context);
     if (parameters.grouped.tiles == nullptr) return launch_kernel<StoredFp8Tiles<true>>(parameters, context);

@@ -54,6 +54,7 @@ struct GroupedTokens {
   const int32_t* tile_count = nullptr;
   const int32_t* source_rows = nullptr;  // the input row of each grouped row
   int32_t* counters = nullptr;           // [1 + tiles], zeroed: items taken, then each tile's finished items
+  bool takes_most_experts = false;
 };
 
 // Device memory for quantised activations, whose columns are in the order of fp8_place().

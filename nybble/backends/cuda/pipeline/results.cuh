@@ -2,8 +2,7 @@
 #pragma once
 
 #include "nybble/backends/cuda/pipeline/state.cuh"
-#include "nybble/backends/cuda/ptx/mma.cuh"
-#include "nybble/backends/cuda/ptx/wgmma.cuh"
+#include "nybble/backends/cuda/product/transpose.cuh"
 
 namespace nybble::cuda::pipeline {
 
@@ -93,20 +92,12 @@ class ResultWriter {
     }
   }
 
-  // A lane holds two tokens of one column, but memory wants eight columns of one token. `matrices` are four
-  // blocks of 8 columns by 8 tokens, kAcross of them side by side.
   template <int kAcross>
   __device__ __forceinline__ void store_transposed(const uint4& matrices, int first_token,
                                                    uint4 (&scratch)[32]) const {
-    // Rotating each block's rows spreads both the store and the load over all banks.
-    const auto place = [](int block, int token) { return block * 8 + (token + block * (8 / kAcross)) % 8; };
-    ptx::store_matrices_transposed(ptx::shared_address(&scratch[place(lane_index() / 8, lane_index() % 8)]),
-                                   matrices);
-    __syncwarp();
+    const uint4 columns = columns_of_token<kAcross>(matrices, scratch);
     const int token = lane_index() / kAcross;
-    const int across = lane_index() % kAcross;
-    const uint4 columns = scratch[place(token / 8 * kAcross + across, token % 8)];
-    const int column = first_column_ + across * 8;
+    const int column = first_column_ + lane_index() % kAcross * 8;
     if (first_token + token >= tile_.count || column >= product_.weight.geometry.outputs) return;
     Element* row =
         static_cast<Element*>(product_.output.data) + (tile_.first + token) * product_.output.row_stride;

@@ -51,7 +51,7 @@ class StageReader {
   // A warp may advance, and read the next stage, before it releases this one.
   __device__ __forceinline__ void advance() { stage_.advance(); }
   __device__ __forceinline__ void release(int slot) const {
-    arrive_as_warp(shared_.stage_ring.emptied[slot]);
+    shared_.stage_ring.emptied[slot].arrive_as_warp();
   }
 
   __device__ __forceinline__ void skip(int stages) {

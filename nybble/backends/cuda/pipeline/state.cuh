@@ -12,6 +12,7 @@
 
 #include "nybble/backends/cuda/pipeline/fp8_operands.cuh"
 #include "nybble/backends/cuda/pipeline/launchers.h"
+#include "nybble/backends/cuda/product/idle_prefetch.cuh"
 #include "nybble/backends/cuda/ptx/barrier.cuh"
 #include "nybble/backends/cuda/weights/tile.cuh"
 #include "nybble/plan/kernel.h"
@@ -48,6 +49,8 @@ struct Parameters {
   GroupedTokens grouped;  // all null for a dense product
   DenseTokens dense;
   Fp8Buffers fp8;
+  bool reads_once = false;  // two items seldom have the same weights
+  GuessedExperts guessed = {};
 };
 
 struct alignas(16) Item {
@@ -98,12 +101,6 @@ struct RingBarriers {
   __device__ void wait_until_filled(Cursor<kSlots> cursor) { filled[cursor.slot].wait(cursor.lap); }
   __device__ void wait_until_emptied(Cursor<kSlots> cursor) { emptied[cursor.slot].wait(cursor.lap ^ 1); }
 };
-
-// One arrival for the whole warp, once all its lanes are here.
-__device__ inline void arrive_as_warp(ptx::Barrier& barrier) {
-  __syncwarp();
-  barrier.arrive_if(lane_index() == 0);
-}
 
 constexpr int kItemSlots = 4;
 using ItemCursor = Cursor<kItemSlots>;

@@ -7,7 +7,7 @@
 namespace nybble::cuda {
 namespace {
 
-constexpr double kCyclesPerMicrosecond = 1750;
+constexpr double kInputBytesPerCycle = 64;  // from L2 to a multiprocessor
 
 // Cycles that a multiprocessor takes to multiply one weight tile in bf16.
 double multiply_cycles(int tokens, const DeviceDescription& device) {
@@ -104,9 +104,17 @@ double streamed_product_microseconds(const WeightShape& shape, double strips, do
                   cycles / kCyclesPerMicrosecond);
 }
 
+double spread_product_microseconds(const WeightShape& shape, const SpreadShape& spread, double distinct_bytes,
+                                   const DeviceDescription& device) {
+  constexpr double kSavedMicroseconds = 0.7;  // of a launch, by what it does before its wait
+  const double input_cycles = (spread.ring - spread.input) / kInputBytesPerCycle;
+  const double cycles = spread.tiles_in_turn() * kCrewWarps * tile_cycles(shape, kMostSpreadTokens, device);
+  return at_least_memory_time(cycles, distinct_bytes, device) + input_cycles / kCyclesPerMicrosecond -
+         kSavedMicroseconds;
+}
+
 double bundle_product_microseconds(const WeightShape& shape, const BundleShape& bundle, int tile_tokens,
                                    const DeviceDescription& device) {
-  constexpr double kInputBytesPerCycle = 64;  // from L2 to a multiprocessor
   // A wave fills the GPU's shared memory, so the next one starts as a new launch would.
   const auto waves = static_cast<double>(ceil_div(bundle.blocks, device.processors));
   const double cycles =

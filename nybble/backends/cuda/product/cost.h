@@ -3,11 +3,12 @@
 
 #include <cmath>
 
-#include "nybble/backends/cuda/product/shapes.h"
+#include "nybble/backends/cuda/product/spread_shape.h"
 
 namespace nybble::cuda {
 
 constexpr double kLaunchMicroseconds = 2;
+constexpr double kCyclesPerMicrosecond = 1750;
 
 // For a problem that a kernel is not meant for, so that the plan does not warn of falling back from it.
 inline Assessment without_estimate(Assessment assessment) {
@@ -22,6 +23,9 @@ double strip_product_microseconds(const WeightShape& shape, double blocks, doubl
 // `strips` in all are shared evenly among the multiprocessors, and each meets up to 8 tokens.
 double streamed_product_microseconds(const WeightShape& shape, double strips, double distinct_bytes,
                                      const DeviceDescription& device);
+
+double spread_product_microseconds(const WeightShape& shape, const SpreadShape& spread, double distinct_bytes,
+                                   const DeviceDescription& device);
 
 double bundle_product_microseconds(const WeightShape& shape, const BundleShape& bundle, int tile_tokens,
                                    const DeviceDescription& device);

@@ -5,8 +5,7 @@
 // core's A operand and the tokens its 8 columns.
 #pragma once
 
-#include "nybble/backends/cuda/product/shapes.h"
-#include "nybble/backends/cuda/ptx/mma.cuh"
+#include "nybble/backends/cuda/product/tile_product.cuh"
 #include "nybble/backends/cuda/weights/tile_source.cuh"
 
 namespace nybble::cuda {
@@ -75,7 +74,7 @@ class StripProduct {
     }
     multiply_tiles(
         [&](int stage) {
-          return InputOperands{load_input(stage, 0), load_input(stage, 4)};
+          return InputTile{load_input(stage, 0), load_input(stage, 4)};
         },
         [&](int stage) { copy_next_input(input.tokens, stage); }, sums);
   }
@@ -88,8 +87,7 @@ class StripProduct {
         ptx::shared_address(row) + column_ / kTileColumns * kInputTileBytes + lane_index() / 8 * 16;
     multiply_tiles(
         [&](int) {
-          const InputOperands operands{ptx::load_matrices(next),
-                                       ptx::load_matrices(next + kInputTileBytes / 2)};
+          const InputTile operands = load_input_tile(next);
           next += kInputTileBytes;
           return operands;
         },
@@ -117,41 +115,27 @@ class StripProduct {
   // Every block reads the same few lines, and for several tokens the slices of L2 that hold them fall behind.
   static constexpr bool kCachesInput = kTokens > 1;
 
-  // B operands, for two steps each.
-  struct InputOperands {
-    uint4 left;
-    uint4 right;
-  };
-
   // load(stage) gives a tile's input, and refill(stage) starts the copy of a later one's.
   template <class Load, class Refill>
   __device__ __forceinline__ void multiply_tiles(Load load, Refill refill, float (&sums)[4]) {
-    float odd_sums[4] = {};  // two chains of products hide the tensor core's latency
+    float chains[2][4] = {};
     int stage = 0;
 #pragma unroll 1
     for (int remaining = tiles_; remaining > 0; --remaining) {
       ptx::wait_for_copies<kStages - 1>();
       __syncwarp();
       const Tile weights = TileSource<Tile>::read(ring_ + stage, end_tile_ - remaining);
-      const auto [left, right] = load(stage);
+      const InputTile input = load(stage);
       __syncwarp();
       if (remaining > kStages) {
         copy_next_weights(stage);
         refill(stage);
       }
       ptx::commit_copies();
-      multiply_step<Tile>(sums, weights.step(0, weight_), left.x, left.y);
-      multiply_step<Tile>(odd_sums, weights.step(1, weight_), left.z, left.w);
-      multiply_step<Tile>(sums, weights.step(2, weight_), right.x, right.y);
-      multiply_step<Tile>(odd_sums, weights.step(3, weight_), right.z, right.w);
-      if constexpr (Tile::kFormat == WeightFormat::kFp8) {
-        scale_halves(sums, weights.factors_after(remaining == 1));
-        scale_halves(odd_sums, weights.factors_after(remaining == 1));
-      }
+      multiply_tile(weights, weight_, input, remaining == 1, chains);
       stage = stage + kStageBytes == kRingBytes ? 0 : stage + kStageBytes;
     }
-#pragma unroll
-    for (int index = 0; index < 4; ++index) sums[index] += odd_sums[index];
+    add_chains(chains, sums);
   }
 
   // Eight lanes copy a token's share of a tile.

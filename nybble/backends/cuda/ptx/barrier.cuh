@@ -8,6 +8,7 @@ namespace nybble::cuda::ptx {
 // It completes a phase once it has had its arrivals and any bytes that it was told to expect.
 class Barrier {
  public:
+  // A warp takes 30 ns over each, even if its lanes prepare different ones.
   __device__ void initialize(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
@@ -23,6 +24,12 @@ class Barrier {
             address()),
         "r"(static_cast<int>(condition))
         : "memory");
+  }
+
+  // One arrival for the whole warp, once all its lanes are here.
+  __device__ void arrive_as_warp(bool condition = true) {
+    __syncwarp();
+    arrive_if(condition && threadIdx.x % 32 == 0);
   }
 
   __device__ void expect(int bytes) {
@@ -50,10 +57,48 @@ class Barrier {
         : "memory");
   }
 
+  // The same, without waiting.
+  __device__ bool has_ended(int parity) const {
+    int ended;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.b32 %0, 1, 0, "
+        "done; }"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended != 0;
+  }
+
   __device__ SharedAddress address() const { return shared_address(&state_); }
 
  private:
   uint64_t state_;
+};
+
+// A place in a ring of stages, and the parity of its barriers' phase.
+struct RingCursor {
+  int slot = 0;
+  int lap = 0;
+
+  __device__ void advance(int slots, int step = 1) {
+    slot += step;
+    if (slot < slots) return;
+    slot -= slots;
+    lap ^= 1;
+  }
+};
+
+// L2 drops first what is read only once. A layer's weights would otherwise push out its activations.
+struct CachePolicy {
+  uint64_t bits;
+
+  __device__ explicit CachePolicy(bool read_once) {
+    if (read_once) {
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits));
+    } else {
+      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(bits));
+    }
+  }
 };
 
 // The addresses and the size are multiples of 16.
@@ -67,23 +112,23 @@ __device__ inline void copy_bytes(SharedAddress target, const void* source, int 
 
 // The same from one lane of a whole warp, which also arrives, expecting the bytes.
 __device__ inline void copy_bytes_as_warp(SharedAddress target, const void* source, int bytes,
-                                          const Barrier& barrier) {
+                                          const Barrier& barrier, CachePolicy policy) {
   asm volatile(
       "{ .reg .pred leads; elect.sync _|leads, 0xFFFFFFFF;\n"
       "@leads mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
-      "@leads cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3]; }" ::
-          "r"(target),
-      "l"(source), "r"(bytes), "r"(barrier.address())
+      "@leads cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4; }" ::"r"(target),
+      "l"(source), "r"(bytes), "r"(barrier.address()), "l"(policy.bits)
       : "memory");
 }
 
 // The tensor memory accelerator copies the box at {x, y, z} of a tensor map. What lies outside becomes zeros.
 __device__ inline void copy_box(SharedAddress target, const void* tensor_map, int3 corner,
-                                const Barrier& barrier) {
+                                const Barrier& barrier, CachePolicy policy = CachePolicy(false)) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], "
-      "[%5];" ::"r"(target),
-      "l"(tensor_map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(barrier.address())
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
+      "l"(tensor_map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(barrier.address()), "l"(policy.bits)
       : "memory");
 }
 

@@ -15,6 +15,21 @@ struct EightFloats {
     return {pack_bf16(low.x * factor, low.y * factor), pack_bf16(low.z * factor, low.w * factor),
             pack_bf16(high.x * factor, high.y * factor), pack_bf16(high.z * factor, high.w * factor)};
   }
+
+  __device__ EightFloats times(const EightFloats& other) const {
+    return {product_of(low, other.low), product_of(high, other.high)};
+  }
+
+  __device__ float sum_of_squares() const {
+    return sum_of(product_of(low, low)) + sum_of(product_of(high, high));
+  }
+
+ private:
+  __device__ static float4 product_of(float4 one, float4 other) {
+    return {one.x * other.x, one.y * other.y, one.z * other.z, one.w * other.w};
+  }
+
+  __device__ static float sum_of(float4 values) { return values.x + values.y + (values.z + values.w); }
 };
 
 class NormRow {
@@ -25,6 +40,24 @@ class NormRow {
   // It may run before the previous kernel has finished.
   __device__ void prefetch_weights() const { ptx::prefetch_lines<true>(arguments_.weight, hidden_ * 4); }
 
+  __device__ EightFloats weights(int column) const {
+    return *reinterpret_cast<const EightFloats*>(arguments_.weight + column);
+  }
+
+  // Of a row of the residual and the same row of any update.
+  __device__ EightFloats sums(const float* residual, const Bf16* update, int column) const {
+    auto values = *reinterpret_cast<const EightFloats*>(residual + column);
+    uint4 added{};
+    if (arguments_.update.data != nullptr) added = *reinterpret_cast<const uint4*>(update + column);
+    add_scaled(values.low, op_.update_scale, unpack<Bf16>(added.x, added.y));
+    add_scaled(values.high, op_.update_scale, unpack<Bf16>(added.z, added.w));
+    return values;
+  }
+
+  __device__ float factor(float sum_of_squares) const {
+    return rsqrtf(__fdividef(sum_of_squares, static_cast<float>(hidden_)) + op_.epsilon);
+  }
+
   // Calls use(column, sums, sums times the norm's weights), and returns the factor that the latter still
   // lack. It ends with a barrier.
   template <class Use>
@@ -34,16 +67,12 @@ class NormRow {
     float squares = 0;
 #pragma unroll 1
     for (int column = threadIdx.x * 8; column < hidden_; column += blockDim.x * 8) {
-      EightFloats sums = *reinterpret_cast<const EightFloats*>(residual + column);
-      const EightFloats weights = *reinterpret_cast<const EightFloats*>(arguments_.weight + column);
-      uint4 added{};
-      if (arguments_.update.data != nullptr) added = *reinterpret_cast<const uint4*>(update + column);
-      add_scaled(sums.low, op_.update_scale, unpack<Bf16>(added.x, added.y));
-      add_scaled(sums.high, op_.update_scale, unpack<Bf16>(added.z, added.w));
-      squares += sum_of(product_of(sums.low, sums.low)) + sum_of(product_of(sums.high, sums.high));
-      use(column, sums, EightFloats{product_of(sums.low, weights.low), product_of(sums.high, weights.high)});
+      const EightFloats factors = weights(column);
+      const EightFloats values = sums(residual, update, column);
+      squares += values.sum_of_squares();
+      use(column, values, values.times(factors));
     }
-    return rsqrtf(__fdividef(block_sum(squares), static_cast<float>(hidden_)) + op_.epsilon);
+    return factor(block_sum(squares));
   }
 
   // The whole operation for one token. It uses norm_shared_bytes() of dynamic shared memory.
@@ -68,12 +97,6 @@ class NormRow {
   __device__ static Element* address_of(const MatrixView& matrix, int64_t row) {
     return static_cast<Element*>(matrix.data) + row * matrix.row_stride;
   }
-
-  __device__ static float4 product_of(float4 one, float4 other) {
-    return {one.x * other.x, one.y * other.y, one.z * other.z, one.w * other.w};
-  }
-
-  __device__ static float sum_of(float4 values) { return values.x + values.y + (values.z + values.w); }
 
   const AddNormOp& op_;
   const AddNormOp::Arguments& arguments_;

@@ -94,6 +94,14 @@ __device__ __forceinline__ void for_each_token(int tokens, const float (&sums)[k
   }
 }
 
+// GatedActivation, in the fewest instructions.
+__device__ inline float activated(GatedActivation activation, float gate, float up) {
+  gate = at_most(gate, activation.limit);
+  up = at_least(at_most(up, activation.limit), -activation.limit);
+  const float sigmoid = fast_reciprocal(1 + fast_exp2(gate * (-activation.sharpness * kLog2E)));
+  return gate * sigmoid * (up + activation.up_offset);
+}
+
 // Finishes and stores the two rows of a strip that one lane holds. Construct it early: it starts the loads of
 // the rows' factors and biases.
 template <class Element>
@@ -106,12 +114,8 @@ class RowPairWriter {
 
   __device__ RowFinish finish(int half) const { return half == 0 ? low_ : high_; }
 
-  // GatedActivation, in the fewest instructions.
   __device__ float activate(GatedActivation activation, float gate_sum, float up_sum) const {
-    const float gate = at_most(low_(gate_sum), activation.limit);
-    const float up = at_least(at_most(high_(up_sum), activation.limit), -activation.limit);
-    const float sigmoid = fast_reciprocal(1 + fast_exp2(gate * (-activation.sharpness * kLog2E)));
-    return gate * sigmoid * (up + activation.up_offset);
+    return activated(activation, low_(gate_sum), high_(up_sum));
   }
 
   __device__ void store(const StripGeometry& geometry, GatedActivation activation, const OutputView& output,

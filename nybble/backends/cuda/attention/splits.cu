@@ -1,4 +1,5 @@
 #include "nybble/backends/cuda/attention/splits.cuh"
+#include "nybble/backends/cuda/issue_loads.cuh"
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 
@@ -7,10 +8,6 @@ namespace {
 
 constexpr int kMergeColumns = 128;  // of a block
 constexpr int kMergeWarps = 8;
-
-// The assembler would put off some loads until the tallies have come, and so pay the latency twice. It moves
-// no load across a barrier.
-__device__ void finish_issuing_loads() { __syncthreads(); }
 
 // One block for each head of each token, with a thread for each column.
 __global__ void __launch_bounds__(kMergeColumns)

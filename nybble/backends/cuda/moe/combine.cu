@@ -1,5 +1,6 @@
 // output[token] = Σ routing weight · expert output, over the token's slots in order, after any shared
 // expert that ran apart.
+#include "nybble/backends/cuda/issue_loads.cuh"
 #include "nybble/backends/cuda/launch.cuh"
 #include "nybble/backends/cuda/moe/launchers.h"
 #include "nybble/backends/cuda/moe/shared_expert.cuh"
@@ -15,14 +16,15 @@ constexpr int kSlotsAtOnce = 8;
 
 // The product before this lets it start only once routing is complete, so it reads that before it waits.
 template <class Element>
-__global__ void __launch_bounds__(kThreads) combine_kernel(const GroupedWorkspace workspace, int slots,
-                                                           const SharedExpert shared, MatrixView output) {
-  const int row_blocks = ceil_div(static_cast<int>(output.columns), kThreads * kThreadColumns);
+__global__ void __launch_bounds__(kThreads, 8) combine_kernel(const GroupedWorkspace workspace, int slots,
+                                                              const SharedExpert shared, MatrixView output) {
+  const auto columns = static_cast<int>(output.columns);
+  const int row_blocks = ceil_div(columns, kThreads * kThreadColumns);
   const int64_t token = blockIdx.x / row_blocks;
   const int column = (blockIdx.x % row_blocks * kThreads + threadIdx.x) * kThreadColumns;
-  const bool inside = column < output.columns;
+  const bool inside = column < columns;
   const int64_t own_assignment = token * slots + min(lane_index(), slots - 1);
-  const int own_position = __ldcg(workspace.positions + own_assignment);
+  const int own_position = lane_index() < slots ? __ldcg(workspace.positions + own_assignment) : -1;
   const float own_weight = __ldcg(workspace.routing_weights + own_assignment);
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
@@ -37,13 +39,14 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const GroupedWorkspac
     add_scaled(sums[1], weight, unpack<Element>(values.z, values.w));
   }
   for (int first_slot = 0; first_slot < slots; first_slot += kSlotsAtOnce) {
-    uint4 values[kSlotsAtOnce] = {};  // loaded together, to keep memory busy
+    uint4 values[kSlotsAtOnce] = {};
 #pragma unroll
     for (int index = 0; index < kSlotsAtOnce; ++index) {
       const int position = __shfl_sync(kAllLanes, own_position, first_slot + index);
-      if (first_slot + index < slots && position >= 0)
-        values[index] = __ldcs(reinterpret_cast<const uint4*>(rows + position * output.columns));
+      if (position >= 0)
+        values[index] = __ldcs(reinterpret_cast<const uint4*>(rows + int64_t{position} * columns));
     }
+    finish_issuing_loads();
 #pragma unroll
     for (int index = 0; index < kSlotsAtOnce; ++index) {
       const float weight = __shfl_sync(kAllLanes, own_weight, first_slot + index);

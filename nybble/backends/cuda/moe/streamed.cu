@@ -78,7 +78,9 @@ __device__ void multiply_and_store(const Parameters& parameters, StripStream<Til
   weight.geometry.gated = kGated;
   if (!has_row_factors(Tile::kFormat)) weight.row_factors = nullptr;
   const OutputView output{parameters.output.data, parameters.output.row_stride, false};
-  stream.multiply(held, [&](TokenTile tokens, int strip) {
+  // Any sooner after the down product's wait, and the next layer's weights would hold up its own, and then
+  // leave memory idle during the combine.
+  stream.template multiply</*kLetsNextKernelStart=*/!kGated>(held, [&](TokenTile tokens, int strip) {
     const RowPairWriter<typename Tile::Element> writer(weight, tokens.expert, strip);
     return [&, writer, tokens](const float(&sums)[1][4]) {
       writer.store_tokens(weight.geometry, parameters.activation, output, tokens.first, tokens.count, sums);
@@ -144,8 +146,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int count = strips.end_position() - first;
   StripStream<Tile> stream(parameters.weight, parameters.shape, strips);
   stream.fill_ring();
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();  // only after the wait: the combine reads the routing before its own
+  ptx::wait_for_previous_kernel();  // before the combine may start: it reads the routing before its own wait
+  // With more tokens, the next product has no room to start beside this one anyway.
+  if (parameters.tokens > kMostSpreadTokens) ptx::let_next_kernel_start();
   input.copy(count, [&](int index) { return first + index; });
   input.wait();
   multiply_and_store<false>(parameters, stream,

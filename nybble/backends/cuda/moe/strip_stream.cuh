@@ -8,6 +8,7 @@
 #include "nybble/backends/cuda/moe/block_routing.cuh"
 #include "nybble/backends/cuda/product/tile_product.cuh"
 #include "nybble/backends/cuda/ptx/barrier.cuh"
+#include "nybble/backends/cuda/ptx/dependent_launch.cuh"
 
 namespace nybble::cuda {
 
@@ -69,8 +70,9 @@ class StripStream {
   }
 
   // input(position) is the address of a row of the input. For each strip, it calls start(tokens, strip), and
-  // then the result of that with the sums.
-  template <class Input, class Start>
+  // then the result of that with the sums. The next kernel may start as the first warp, which has the most
+  // strips, nears its end.
+  template <bool kLetsNextKernelStart, class Input, class Start>
   __device__ void multiply(Input input, Start start) {
     int stage = 0;
     int lap = 0;
@@ -84,6 +86,7 @@ class StripStream {
 #pragma unroll 1
       for (int tiles = weight_.geometry.tiles; tiles > 0;
            tiles -= kStageTiles, row += kStageTiles * kInputTileBytes) {
+        if (kLetsNextKernelStart && threadIdx.x == 0 && nears_its_end()) ptx::let_next_kernel_start();
         filled_[stage].wait(lap);
         multiply_stage(dynamic_shared_memory() + ring_ + stage * kStageBytes, row, tiles, sums);
         __syncwarp();
@@ -120,6 +123,10 @@ class StripStream {
     for (place.strip += strips; place.strip >= weight_.geometry.strips;
          place.strip -= weight_.geometry.strips)
       ++place.tile;
+  }
+
+  __device__ bool nears_its_end() const {
+    return ahead_.remaining <= warps_ && uncopied_bytes_ <= 3 * kStageBytes;
   }
 
   __device__ void seek() {

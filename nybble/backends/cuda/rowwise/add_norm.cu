@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kMostThreads = 512;
 
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, 2)
     add_norm_kernel(const __grid_constant__ AddNormOp op,
                     const __grid_constant__ AddNormOp::Arguments arguments) {
   const NormRow row(op, arguments);

@@ -14,10 +14,27 @@ ProgramPlan plan_with(const MemoryFit& fit, const Model& model, const EngineOpti
   return Executor(model.program, device, executor_options(options, device, model, fit)).plan();
 }
 
+// A lone prompt's longer step is only for speed, so its activations may take little from the cache, and
+// nothing from one whole request.
+bool has_room_to_spare(const ProgramPlan& plan, const Model& model, const EngineOptions& options,
+                       const DeviceDescription& device, FreeMemory free) {
+  constexpr int64_t kLeastRatio = 32;
+  const int64_t room = usable_bytes(options, free.device_bytes, device) - plan.weight_bytes;
+  return kLeastRatio * plan.activation_bytes <= room &&
+         excess_weight_bytes(plan, model.max_positions, options, device, free.device_bytes) <= 0;
+}
+
 MemoryFit with_step(MemoryFit fit, const Model& model, const EngineOptions& options,
                     const DeviceDescription& device, FreeMemory free) {
-  fit.step_tokens = step_limits(options, device).tokens;
-  // Only beside compressed rows is a step ever cut, so other models are spared a round of planning.
+  const StepLimits limits = step_limits(options, device);
+  fit.step_tokens = limits.tokens;
+  // Beside compressed rows, each token of a step also takes much room in the windows.
+  if (limits.tokens > limits.shared_tokens() &&
+      (model.has_latent_cache ||
+       !has_room_to_spare(plan_with(fit, model, options, device), model, options, device, free))) {
+    fit.step_tokens = limits.shared_tokens();
+  }
+  // Only beside compressed rows is a shared step ever cut, so other models are spared a round of planning.
   for (; model.has_latent_cache; fit.step_tokens /= 2) {
     const ProgramPlan plan = plan_with(fit, model, options, device);
     if (step_that_fits(plan, model.max_positions, options, device, free.device_bytes) == fit.step_tokens)
@@ -84,6 +101,7 @@ void require_host_memory(const MemoryFit& fit, const EngineOptions& options) {
 
 ExecutorOptions executor_options(EngineOptions options, const DeviceDescription& device, const Model& model,
                                  const MemoryFit& fit) {
+  options.max_num_seqs = step_limits(options, device).sequences;  // which a longer step does not raise
   options.max_num_batched_tokens = fit.step_tokens;
   ExecutorOptions fitted = executor_options(options, device, model);
   fitted.offload = fit.offload;

@@ -81,14 +81,16 @@ void check_options(const EngineOptions& options, int64_t max_positions) {
 }
 
 StepLimits step_limits(const EngineOptions& options, const DeviceDescription& device) {
+  constexpr int64_t kGpuStep = 2048;
   // A step cannot be interrupted, so the CPU takes short ones.
   const int64_t shared_tokens =
-      options.max_num_batched_tokens.value_or(device.backend == Backend::kCuda ? 2048 : 256);
-  // Hopper reads a prompt faster in longer ones, but their activations would crowd a small or offloading GPU.
-  constexpr int64_t kLargeGpuBytes = int64_t{70} << 30;
-  const bool is_long =
-      device.has(Feature::kWarpgroupMma) && device.memory_bytes >= kLargeGpuBytes && !options.offload_experts;
-  return {.tokens = options.max_num_batched_tokens.value_or(is_long ? 8192 : shared_tokens),
+      options.max_num_batched_tokens.value_or(device.backend == Backend::kCuda ? kGpuStep : 256);
+  // Hopper reads a prompt faster in longer ones. fit_to_memory() keeps those only if there is room to spare.
+  constexpr int64_t kLongStep = 8192;
+  const int64_t lone_tokens = device.has(Feature::kWarpgroupMma) && !options.offload_experts
+                                  ? std::clamp(options.max_model_len.value_or(kLongStep), kGpuStep, kLongStep)
+                                  : shared_tokens;
+  return {.tokens = options.max_num_batched_tokens.value_or(lone_tokens),
           .sequences = std::min(options.max_num_seqs, shared_tokens),
           .draft_tokens = options.speculative_config ? options.speculative_config->num_speculative_tokens : 0,
           .most_shared_tokens = shared_tokens};

@@ -20,7 +20,7 @@ struct StepLimits {
   int64_t tokens = 0;
   int64_t sequences = 0;     // never more than shared_tokens()
   int64_t draft_tokens = 0;  // of each sequence
-  // A step may be longer than this only for a sequence that runs alone, and so delays no other.
+  // A step may be longer than this only for a sequence that runs alone, and so delays no other that runs.
   int64_t most_shared_tokens = std::numeric_limits<int64_t>::max();
 
   [[nodiscard]] int64_t shared_tokens() const { return std::min(tokens, most_shared_tokens); }

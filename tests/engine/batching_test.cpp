@@ -132,12 +132,13 @@ TEST_P(BatchingTest, APenaltyCountsEveryEarlierToken) {
 
 NYBBLE_ON_EVERY_BACKEND(BatchingTest);
 
-TEST(StepLimits, AreLongerForOnePromptOnlyByDefaultAndWithMemoryToSpare) {
+TEST(StepLimits, AreLongerForOnePromptOnlyByDefaultAndOnHopper) {
   const auto lengths = [](const EngineOptions& options, std::string_view device) {
     const StepLimits limits = step_limits(options, describe_device(device));
     return std::pair<int, int>(limits.tokens, limits.shared_tokens());
   };
   EXPECT_EQ(lengths({}, "h100"), std::pair(8192, 2048));
+  EXPECT_EQ(lengths({.max_model_len = 1024}, "h100"), std::pair(2048, 2048));
   EXPECT_EQ(lengths({}, "rtx-5090"), std::pair(2048, 2048));
   EXPECT_EQ(lengths({.offload_experts = true}, "h100"), std::pair(2048, 2048));
   EXPECT_EQ(lengths({.max_num_batched_tokens = 4096}, "h100"), std::pair(4096, 4096));

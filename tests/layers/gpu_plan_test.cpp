@@ -4,6 +4,7 @@
 #include <random>
 
 #include "nybble/backends/cuda/attention/prompt_shape.h"
+#include "nybble/backends/cuda/linear/launchers.h"
 #include "nybble/backends/cuda/moe/launchers.h"
 #include "nybble/backends/cuda/moe/streamed_shape.h"
 #include "nybble/layers/operation.h"
@@ -66,6 +67,36 @@ TEST(GpuPlan, EachPlaceInASpreadRingStaysWithOneCrew) {
       }
     }
   }
+}
+
+// A plan assesses only the last token count of each range.
+TEST(GpuPlan, ASpreadProductThatFitsAlsoFitsWithFewerTokens) {
+  const DeviceDescription device = describe_device("h100");
+  for (const WeightFormat format : {WeightFormat::kNvfp4, WeightFormat::kFp8, WeightFormat::kBFloat16}) {
+    for (const int64_t rows : {128, 1024, 1904, 2080, 4096}) {
+      for (int64_t columns = 1024; columns <= 16384; columns += 128) {
+        const LinearOp op{{format, 1, rows, columns}};
+        bool more_fit = false;
+        for (int tokens = 64; tokens > 0; --tokens) {
+          const auto shape = cuda::SpreadLinearShape::of(op, tokens, /*norms=*/true, device);
+          const bool fits = cuda::kSpreadStaticBytes + shape.shared_bytes <= device.shared_memory_per_block &&
+                            shape.block.strips * shape.block.tokens <= cuda::kMostSpreadResults;
+          ASSERT_TRUE(fits || !more_fit) << op.describe() << " at " << tokens << " tokens";
+          more_fit = more_fit || (fits && shape.blocks * shape.token_tiles <= device.processors);
+        }
+      }
+    }
+  }
+}
+
+TEST(GpuPlan, AKernelThatFailedItsCheckIsNotLaunchedByAnother) {
+  DeviceDescription device = describe_device("a100");
+  const auto chosen = [&] {
+    return Operation<AttentionOp>({{32, 4, 128}}, device, {}).plan().range_for(32).chosen().kernel;
+  };
+  EXPECT_EQ(chosen(), "cuda_attention_short_prompt");
+  device.failed_kernels.emplace("cuda_attention_prefill", "a wrong result");
+  EXPECT_EQ(chosen(), "cuda_attention_decode");
 }
 
 // An offloaded layer must run its own kernels on a cache, which holds more experts.
@@ -236,9 +267,9 @@ TEST(GpuPlan, Tcgen05TakesManyTokensAndOtherKernelsReadItsLayout) {
 TEST(GpuPlan, AdaAndSm120MultiplyManyTokensInFp8) {
   const LinearOp qkv = with_activations(LinearOp{{WeightFormat::kFp8, 1, 5120, 2048}}, Activations::kFp8);
   for (const std::string_view device : {"rtx-4090", "l4", "l40s", "rtx-5090", "rtx-pro-6000"}) {
-    EXPECT_EQ(choice(qkv, device, 1), device == "h100" ? "cuda_linear_spread" : "cuda_linear_strip_1");
+    EXPECT_EQ(choice(qkv, device, 1), "cuda_linear_strip_1");
     EXPECT_EQ(choice(qkv, device, 2048), "cuda_linear_tiled_fp8_64") << device;
-    EXPECT_EQ(choice(with_fp8(kGptOss), device, 1), device == "h100" ? "cuda_moe_spread" : "cuda_moe_direct");
+    EXPECT_EQ(choice(with_fp8(kGptOss), device, 1), "cuda_moe_direct");
     EXPECT_EQ(choice(with_fp8(kGptOss), device, 2048), "cuda_moe_grouped_fp8_64") << device;
     expect_sound_plan(qkv, describe_device(device));
     expect_sound_plan(with_fp8(kGptOss), describe_device(device));

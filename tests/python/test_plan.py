@@ -120,6 +120,29 @@ def test_the_function_and_the_command_agree():
     assert json.loads(printed.stdout) == nybble.plan("gpt-oss-20b", "b200", cuda="12.8", built_for="100")
 
 
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("gpt-oss-120b", {"gpu_memory_utilization": 0.84, "max_model_len": 131072}),
+        ("gpt-oss-20b", {"gpu_memory_utilization": 0.17}),
+        ("qwen3.6-35b-a3b", {"gpu_memory_utilization": 0.3}),
+        ("qwen3-30b-a3b", {"max_model_len": 1024}),
+        ("deepseek-v4-flash", {"tensor_parallel_size": 4}),
+    ],
+)
+def test_a_lone_prompts_long_step_gives_way_where_memory_is_short(model, options):
+    planner = Planner.open(model, "h100", **options)
+    plan = planner.for_engine()
+    assert plan["fits"]
+    assert plan == planner.changed(max_num_batched_tokens=2048).for_engine()
+
+
+def test_a_long_step_has_no_more_rows_of_logits():
+    plan = Planner.open("qwen3-30b-a3b", "h100", max_num_seqs=4096).for_engine()
+    most = {row["role"]: row["tokens"][1] for row in plan["operations"]}
+    assert (most["experts"], most["head"]) == (8192, 2048)
+
+
 def test_the_verdict_follows_the_memory():
     planner = Planner.open("gpt-oss-120b", "h100")
     roomy, tight, none = (planner.changed(device=gpu).for_engine() for gpu in ("h200", "h100", "rtx-5090"))

@@ -107,9 +107,17 @@ bool prefers_warpgroups(const AttentionOp& op, int64_t tokens, const DeviceDescr
 Assessment assess_short_prompt(const AttentionOp& op, int64_t tokens, const DeviceDescription& device) {
   Assessment assessment =
       (prefers_warpgroups(op, tokens, device) ? assess_warpgroups : assess_prefill)(op, tokens, device);
-  const Assessment decode = assess_decode<false>(op, tokens, device);
-  add_needs(decode, assessment);
-  assessment.workspace_bytes = std::max(assessment.workspace_bytes, decode.workspace_bytes);
+  // Fewer tokens than were planned for may take any of them.
+  const auto may_launch = [&](std::string_view kernel, const Assessment& own) {
+    add_needs(own, assessment);
+    assessment.workspace_bytes = std::max(assessment.workspace_bytes, own.workspace_bytes);
+    assessment.reject_unless(!device.failed_kernels.contains(kernel), "may launch ", kernel,
+                             ", which failed its check");
+  };
+  may_launch("cuda_attention_decode", assess_decode<false>(op, tokens, device));
+  may_launch("cuda_attention_prefill", assess_prefill(op, tokens, device));
+  if (device.has(Feature::kWarpgroupMma))
+    may_launch("cuda_attention_warpgroups", assess_warpgroups(op, tokens, device));
   assessment.reject_unless(op.longest_run == 0 && !has_short_window(op),
                            "takes only prompts whose keys may be split");
   assessment.reject_unless(decode_shape(op, tokens, false, device).starts_early,

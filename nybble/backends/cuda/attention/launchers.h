@@ -124,10 +124,12 @@ inline DecodeShape decode_shape(const AttentionOp& op, int64_t tokens, bool does
   return shape;
 }
 
-// Each split leaves float32 [dimension] weighted values, and a score and a sum, for each query head.
+// What a split leaves for each query head: float32 [dimension] weighted values, a score and a sum.
+inline int64_t partial_bytes(const AttentionOp& op) { return int64_t{op.heads.dimension + 2} * 4; }
+
 inline int64_t decode_workspace_bytes(const AttentionOp& op, const DeviceDescription& device) {
   const int64_t most_partials = 2 * device.processors / decode_blocks_per_token(op);
-  return most_partials * op.heads.query_heads * (op.heads.dimension + 2) * 4;
+  return most_partials * op.heads.query_heads * partial_bytes(op);
 }
 
 struct TileShape {
@@ -158,13 +160,12 @@ inline TileShape draft_shape(const AttentionOp& op, int64_t tokens, const Device
   return shape;
 }
 
-// A block leaves float32 [dimension] weighted values, a score and a sum for each row, and those that split
-// are all resident at once.
+// Blocks that split are all resident at once.
 inline int64_t draft_workspace_bytes(const AttentionOp& op, const DeviceDescription& device) {
   const int64_t blocks =
       int64_t{draft_blocks_per_processor(padded_head(op.heads.dimension), device.compute_capability)} *
       device.processors;
-  return blocks * kAttentionWarps * kPrefillRows * (op.heads.dimension + 2) * 4;
+  return blocks * kAttentionWarps * kPrefillRows * partial_bytes(op);
 }
 
 // Only this launcher runs the rope. The others leave AttentionOp::rope to their caller.

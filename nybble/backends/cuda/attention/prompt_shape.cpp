@@ -11,9 +11,6 @@ int64_t most_partials(const AttentionOp& op, int64_t tokens, const PromptKernel&
                   kMostWaves * kernel.resident_blocks * kernel.tile.rows());
 }
 
-// Float32 [dimension] weighted values, a score and a sum.
-int64_t partial_bytes(const AttentionOp& op) { return int64_t{op.heads.dimension + 2} * 4; }
-
 int64_t within_window(const AttentionOp& op, int64_t keys) {
   return op.window > 0 ? std::min<int64_t>(op.window, keys) : keys;
 }

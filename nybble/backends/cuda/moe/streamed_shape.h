@@ -15,7 +15,7 @@ constexpr int kStreamedTileTokens = 8;
 constexpr int kStreamedWarps = 16;                   // that multiply
 constexpr int kStreamedStages = 2 * kStreamedWarps;  // of a block
 constexpr int kMostStreamStages = 4;                 // of a warp
-constexpr int kMostStreamedStrips = 1 << 21;
+constexpr int kMostStreamedStrips = 1 << 21;         // below which quotient() is exact
 constexpr int kStreamedStaticBytes = 1024;
 
 NYBBLE_HOST_DEVICE constexpr int stream_stage_tiles(WeightFormat format) {

@@ -70,19 +70,12 @@ __device__ inline auto finished_items(const Parameters& parameters, const Item& 
 
 // One role's place in a ring.
 template <int kSlots>
-struct Cursor {
-  int slot = 0;
-  int lap = 0;  // parity
-
-  __device__ void advance() {
-    if (++slot < kSlots) return;
-    slot = 0;
-    lap ^= 1;
-  }
+struct Cursor : ptx::RingCursor {
+  __device__ void advance() { RingCursor::advance(kSlots); }
 
   // The slot before this one, on the next lap.
   __device__ Cursor previous_again() const {
-    return slot == 0 ? Cursor{kSlots - 1, lap} : Cursor{slot - 1, lap ^ 1};
+    return slot == 0 ? Cursor{{kSlots - 1, lap}} : Cursor{{slot - 1, lap ^ 1}};
   }
 };
 

@@ -51,7 +51,9 @@ struct SpreadShape {
     const int tiles = StripGeometry::of(weight).tiles;
     const auto half = static_cast<int>(device.shared_memory_per_block / 2 - kNeighbourStaticBytes);
     // Each stage costs its crew a few hundred cycles, so a lone strip that fits is only one for each.
-    const bool takes_one_round = strips == 1 && tiles * tile_bytes(weight.format) <= half * 3 / 4;
+    const int strip_bytes = tiles * tile_bytes(weight.format);
+    const bool takes_one_round = strips == 1 && strip_bytes <= half * 3 / 4 &&
+                                 strip_bytes + input_rows * tiles * kInputTileBytes <= half;
     const int wanted_stages =
         takes_one_round ? kSpreadCrews : ceil_div(tiles, kCrewWarps * (is_fp4(weight.format) ? 4 : 2));
     const int warp_tiles = ceil_div(tiles, wanted_stages * kCrewWarps);

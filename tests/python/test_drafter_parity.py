@@ -204,7 +204,10 @@ def test_a_quantised_drafter_stays_close_and_leaves_the_model_alone(qwen, fast_d
     errors = record_drafts(folder, fast_device, MTP | {"quantization": "auto"}, oracle).errors()
     # One FP8 product is off by about 0.03.
     assert 0.03 < np.median(errors) < 0.15
-    drafting = load(folder, fast_device, speculative_config=MTP | {"num_speculative_tokens": 2})
+    # With so few sequences, both heads take as many rows at a time, and so the same kernel.
+    drafting = load(
+        folder, fast_device, speculative_config=MTP | {"num_speculative_tokens": 2}, max_num_seqs=8
+    )
     np.testing.assert_array_equal(drafting.logits(TOKENS), load(folder, fast_device).logits(TOKENS))
 
 

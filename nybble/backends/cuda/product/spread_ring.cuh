@@ -22,7 +22,7 @@ __device__ inline void initialize_ring(const SpreadShape& shape) {
   if (warp < shape.stages && lane_index() == 0) {
     auto& stage = in_shared<StageBarriers>(spread_memory(warp * sizeof(StageBarriers)));
     stage.filled.initialize(1);
-    stage.emptied.initialize(kCrewWarps);
+    stage.emptied.initialize(kCrewWarps * 32);
     ptx::fence_async_proxy();
   }
   __syncwarp();
@@ -43,7 +43,6 @@ __device__ void copy_strips(const SpreadShape& shape, int strip_bytes, int strip
                             CopyOptions options = {}) {
   const int stage_bytes = kCrewWarps * shape.warp_tiles * tile_bytes(kFormat);
   auto* barriers = &in_shared<StageBarriers>(spread_memory(0));
-  const ptx::CachePolicy policy(/*read_once=*/true);
   const int last_before_next_kernel = max(strips * shape.strip_stages - 1 - options.next_kernel_lead, 0);
   ptx::RingCursor next;
   ptx::RingCursor landing;
@@ -66,7 +65,7 @@ __device__ void copy_strips(const SpreadShape& shape, int strip_bytes, int strip
       __syncwarp();
       if (copied >= shape.stages) stage.emptied.wait(next.lap ^ 1);
       ptx::copy_bytes_as_warp(spread_memory(shape.ring) + next.slot * stage_bytes, source + offset,
-                              min(stage_bytes, strip_bytes - offset), stage.filled, policy);
+                              min(stage_bytes, strip_bytes - offset), stage.filled);
       if (options.next_kernel_lead >= 0 && copied == last_before_next_kernel) ptx::let_next_kernel_start();
     }
   }
@@ -103,6 +102,7 @@ class SpreadMultiplier {
   template <class InputOffset>
   __device__ void multiply(InputOffset input_offset) {
     const int stage_tiles = kCrewWarps * shape_.warp_tiles;
+    const bool wraps = shape_.stages < strips_ * shape_.strip_stages;
     float sums[4] = {};
 #pragma unroll 1
     while (strip_ < strips_) {
@@ -115,7 +115,8 @@ class SpreadMultiplier {
 #pragma unroll 1
       for (; left > 0; --left, tile += kTileBytes, input += kInputTileBytes)
         add_tile(Tile(&in_shared<std::byte>(tile)), load_input_tile(input), sums);
-      barriers.emptied.arrive_as_warp();
+      // Every lane arrives, since racecheck does not see that one could speak for its warp.
+      barriers.emptied.arrive_if(wraps);
       const int strip = strip_;
       advance();
       if (strip_ != strip) store_and_clear(strip, sums);

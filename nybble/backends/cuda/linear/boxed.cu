@@ -42,12 +42,9 @@ class BoxedProduct {
   // A barrier must follow.
   __device__ explicit BoxedProduct(const Parameters& parameters)
       : parameters_(parameters), shape_(parameters.shape) {
-#pragma unroll 1
-    for (int slot = warp_index(); slot < shape_.stages; slot += kThreads / 32) {
-      if (lane_index() > 0) continue;
-      shared().filled[slot].initialize(1);
-      shared().emptied[slot].initialize(kBoxStrips);
-    }
+    if (threadIdx.x >= shape_.stages) return;
+    shared().filled[threadIdx.x].initialize(1);
+    shared().emptied[threadIdx.x].initialize(kBoxStrips);
     ptx::fence_async_proxy();
   }
 

@@ -140,8 +140,7 @@ class StripStream {
   __device__ void refill(int stage) {
     if (uncopied_bytes_ == 0) return;
     ptx::copy_bytes_as_warp(ptx::shared_address(dynamic_shared_memory()) + ring_ + stage * kStageBytes, next_,
-                            min(uncopied_bytes_, kStageBytes), filled_[stage],
-                            ptx::CachePolicy(/*read_once=*/true));
+                            min(uncopied_bytes_, kStageBytes), filled_[stage]);
     next_ += kStageBytes;
     uncopied_bytes_ -= kStageBytes;
     if (uncopied_bytes_ > 0) return;

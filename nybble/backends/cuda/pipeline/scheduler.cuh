@@ -43,7 +43,6 @@ __device__ void schedule_and_copy_weights(const Parameters& parameters, SharedSt
   constexpr int kBoxWidth = SharedState<Tile>::kBoxWidth;
   typename SharedState<Tile>::StageCursor stage;
   ItemCursor slot;
-  const ptx::CachePolicy policy(parameters.reads_once);
   for (int index = blockIdx.x;; index += gridDim.x, slot.advance()) {
     shared.item_ring.wait_until_emptied(slot);
     const Item item =
@@ -61,7 +60,7 @@ __device__ void schedule_and_copy_weights(const Parameters& parameters, SharedSt
       for (int box = 0; box < kBoxes; ++box) {
         const int place = (item.part * product.stages + step) * kBoxes + box;
         ptx::copy_box(ptx::shared_address(shared.stages[stage.slot].weights[box]), &product.tile_map,
-                      {place * (kBoxWidth / 8), item.first_strip, item.tile.expert}, filled, policy);
+                      {place * (kBoxWidth / 8), item.first_strip, item.tile.expert}, filled, parameters.reads_once);
       }
     }
   }

@@ -89,17 +89,11 @@ struct RingCursor {
 };
 
 // L2 drops first what is read only once. A layer's weights would otherwise push out its activations.
-struct CachePolicy {
-  uint64_t bits;
-
-  __device__ explicit CachePolicy(bool read_once) {
-    if (read_once) {
-      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits));
-    } else {
-      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(bits));
-    }
-  }
-};
+__device__ inline uint64_t read_once_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
 
 // The addresses and the size are multiples of 16.
 __device__ inline void copy_bytes(SharedAddress target, const void* source, int bytes,
@@ -110,25 +104,34 @@ __device__ inline void copy_bytes(SharedAddress target, const void* source, int 
       : "memory");
 }
 
-// The same from one lane of a whole warp, which also arrives, expecting the bytes.
+// The same from one lane of a whole warp, which also arrives, expecting the bytes. They are read only once.
 __device__ inline void copy_bytes_as_warp(SharedAddress target, const void* source, int bytes,
-                                          const Barrier& barrier, CachePolicy policy) {
+                                          const Barrier& barrier) {
   asm volatile(
       "{ .reg .pred leads; elect.sync _|leads, 0xFFFFFFFF;\n"
       "@leads mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
       "@leads cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1], %2, [%3], %4; }" ::"r"(target),
-      "l"(source), "r"(bytes), "r"(barrier.address()), "l"(policy.bits)
+      "l"(source), "r"(bytes), "r"(barrier.address()), "l"(read_once_policy())
       : "memory");
 }
 
 // The tensor memory accelerator copies the box at {x, y, z} of a tensor map. What lies outside becomes zeros.
 __device__ inline void copy_box(SharedAddress target, const void* tensor_map, int3 corner,
-                                const Barrier& barrier, CachePolicy policy = CachePolicy(false)) {
+                                const Barrier& barrier, bool read_once = false) {
+  if (read_once) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
+        "l"(tensor_map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(barrier.address()),
+        "l"(read_once_policy())
+        : "memory");
+    return;
+  }
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
-      "l"(tensor_map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(barrier.address()), "l"(policy.bits)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], "
+      "[%5];" ::"r"(target),
+      "l"(tensor_map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(barrier.address())
       : "memory");
 }
 

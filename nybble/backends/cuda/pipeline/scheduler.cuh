@@ -60,7 +60,8 @@ __device__ void schedule_and_copy_weights(const Parameters& parameters, SharedSt
       for (int box = 0; box < kBoxes; ++box) {
         const int place = (item.part * product.stages + step) * kBoxes + box;
         ptx::copy_box(ptx::shared_address(shared.stages[stage.slot].weights[box]), &product.tile_map,
-                      {place * (kBoxWidth / 8), item.first_strip, item.tile.expert}, filled, parameters.reads_once);
+                      {place * (kBoxWidth / 8), item.first_strip, item.tile.expert}, filled,
+                      parameters.reads_once);
       }
     }
   }

@@ -44,8 +44,7 @@ Assessment unless_wide_on_turing(Assessment assessment, const AttentionOp& op,
 }
 
 int typical_keys(const AttentionOp& op) {
-  const int keys = op.longest_run == 1 ? kTypicalKeys : kTypicalRunKeys;
-  return op.window > 0 ? std::min(op.window, keys) : keys;
+  return static_cast<int>(within_window(op, op.longest_run == 1 ? kTypicalKeys : kTypicalRunKeys));
 }
 
 template <bool kDoesRope>
@@ -68,12 +67,14 @@ Assessment as_tiles(Assessment assessment, const AttentionOp& op, const DeviceDe
   return unless_wide_on_turing(assessment, op, device);
 }
 
+// Launches for short runs know no context.
+bool may_split_keys(const AttentionOp& op) { return op.longest_run == 0 && !has_short_window(op); }
+
 double tiles_microseconds(const AttentionOp& op, int64_t tokens, const PromptKernel& kernel,
                           const DeviceDescription& device) {
   // As one prompt after the typical context. Its launch chooses the splits again, for the real lengths.
-  if (op.longest_run == 0 && !has_short_window(op))
+  if (may_split_keys(op))
     return choose_prompt_splits(op, {tokens, 1, tokens, typical_keys(op)}, kernel, device).microseconds;
-  // Nothing else is split: launches for short runs know no context.
   const int64_t waves = ceil_div(tile_blocks(op, tokens, kernel.tile), kernel.resident_blocks);
   return static_cast<double>(waves * typical_keys(op)) * kernel.microseconds_per_key;
 }
@@ -118,8 +119,7 @@ Assessment assess_short_prompt(const AttentionOp& op, int64_t tokens, const Devi
   may_launch("cuda_attention_prefill", assess_prefill(op, tokens, device));
   if (device.has(Feature::kWarpgroupMma))
     may_launch("cuda_attention_warpgroups", assess_warpgroups(op, tokens, device));
-  assessment.reject_unless(op.longest_run == 0 && !has_short_window(op),
-                           "takes only prompts whose keys may be split");
+  assessment.reject_unless(may_split_keys(op), "takes only prompts whose keys may be split");
   assessment.reject_unless(decode_shape(op, tokens, false, device).starts_early,
                            "takes only as many tokens as run at once");
   return assessment;

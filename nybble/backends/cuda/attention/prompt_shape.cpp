@@ -11,10 +11,6 @@ int64_t most_partials(const AttentionOp& op, int64_t tokens, const PromptKernel&
                   kMostWaves * kernel.resident_blocks * kernel.tile.rows());
 }
 
-int64_t within_window(const AttentionOp& op, int64_t keys) {
-  return op.window > 0 ? std::min<int64_t>(op.window, keys) : keys;
-}
-
 int64_t most_keys(const AttentionOp& op, const PromptLengths& lengths) {
   return within_window(op, lengths.longest_context + lengths.longest_run);
 }

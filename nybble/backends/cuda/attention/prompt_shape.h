@@ -6,6 +6,10 @@
 
 namespace nybble::cuda {
 
+inline int64_t within_window(const AttentionOp& op, int64_t keys) {
+  return op.window > 0 ? std::min<int64_t>(op.window, keys) : keys;
+}
+
 // A step's prompts together.
 struct PromptLengths {
   int64_t tokens;

@@ -210,8 +210,7 @@ void launch_bundle_linear(const LinearOp& op, const LinearOp::Arguments& argumen
   const Parameters parameters{
       ProductOperands::of(arguments.weight, arguments.input, arguments.output, op.activation),
       static_cast<int>(arguments.tokens()), group_strips(op), shape};
-  const int64_t least_bytes =
-      takes_a_processor_each(shape.blocks, *context.device) ? lone_block_shared_bytes(*context.device) : 0;
+  const int64_t least_bytes = lone_shared_bytes_for(shape.blocks, *context.device);
   with_tile_type(arguments.weight, arguments.input.dtype, [&]<class Tile>(Tile) {
     launch(bundle_linear_kernel<Tile, kTokens>,
            {dim3(shape.blocks), shape.warps * 32, std::max(shape.shared_bytes(), least_bytes)}, context,

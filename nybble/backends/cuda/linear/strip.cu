@@ -60,7 +60,7 @@ void launch_strip_linear(const LinearOp& op, const LinearOp::Arguments& argument
   // until they have their input.
   const DeviceDescription& device = *context.device;
   const bool gains = is_fp4(op.weight.format) || (kTokens == 1 && op.weight.format == WeightFormat::kFp8);
-  const bool spreads = gains && takes_a_processor_each(blocks, device);
+  const int64_t least_bytes = gains ? lone_shared_bytes_for(blocks, device) : 0;
   const Parameters parameters{WeightView::of(arguments.weight, arguments.input.dtype),
                               {arguments.input.row<Bits16>(0), arguments.input.row_stride, tokens},
                               OutputView::of(arguments.output),
@@ -68,9 +68,8 @@ void launch_strip_linear(const LinearOp& op, const LinearOp::Arguments& argument
                               token_groups,
                               group_strips(op),
                               linear_ring_stride(op.weight, warps, kTokens),
-                              spreads};
-  const int64_t shared_bytes =
-      std::max<int64_t>(warps * parameters.ring_stride, spreads ? lone_block_shared_bytes(device) : 0);
+                              least_bytes > 0};
+  const int64_t shared_bytes = std::max<int64_t>(warps * parameters.ring_stride, least_bytes);
   const auto launch_for = [&]<class Tile>(Tile) {
     launch(strip_linear_kernel<Tile, kTokens>, {dim3(blocks), warps * 32, shared_bytes}, context, parameters);
   };

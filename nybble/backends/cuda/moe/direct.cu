@@ -161,8 +161,7 @@ void launch_products(const MoeOp& op, const Router& router, const MoeOp::Argumen
   const Parameters<Router> down{ProductOperands::of(arguments.down, activated, arguments.output, {}), router};
   const int down_warps = op.slots() * direct_down_parts(op, *context.device);
   const int64_t down_blocks = down.weight.geometry.strips * arguments.tokens();
-  const int64_t least_bytes =
-      takes_a_processor_each(down_blocks, *context.device) ? lone_block_shared_bytes(*context.device) : 0;
+  const int64_t least_bytes = lone_shared_bytes_for(down_blocks, *context.device);
   with_any_tile_type(arguments.down, arguments.input.dtype, [&]<class Tile>(Tile) {
     launch(direct_down_kernel<Tile, Router>,
            {dim3(down_blocks), down_warps * 32,

@@ -74,8 +74,7 @@ class StripStream {
   // strips, nears its end.
   template <bool kLetsNextKernelStart, class Input, class Start>
   __device__ void multiply(Input input, Start start) {
-    int stage = 0;
-    int lap = 0;
+    ptx::RingCursor stage;
 #pragma unroll 1
     for (Place place = first_; place.remaining > 0; move(place, warps_)) {
       const TokenTile tokens = token_tiles()[place.tile];
@@ -87,13 +86,11 @@ class StripStream {
       for (int tiles = weight_.geometry.tiles; tiles > 0;
            tiles -= kStageTiles, row += kStageTiles * kInputTileBytes) {
         if (kLetsNextKernelStart && threadIdx.x == 0 && nears_its_end()) ptx::let_next_kernel_start();
-        filled_[stage].wait(lap);
-        multiply_stage(dynamic_shared_memory() + ring_ + stage * kStageBytes, row, tiles, sums);
+        filled_[stage.slot].wait(stage.lap);
+        multiply_stage(dynamic_shared_memory() + ring_ + stage.slot * kStageBytes, row, tiles, sums);
         __syncwarp();
-        refill(stage);
-        if (++stage < stages_) continue;
-        stage = 0;
-        lap ^= 1;
+        refill(stage.slot);
+        stage.advance(stages_);
       }
       float total[1][4];
       add_chains(sums, total[0]);

@@ -53,6 +53,11 @@ inline bool takes_a_processor_each(int64_t blocks, const DeviceDescription& devi
          blocks <= device.processors;
 }
 
+// The least that each of them then reserves.
+inline int64_t lone_shared_bytes_for(int64_t blocks, const DeviceDescription& device) {
+  return takes_a_processor_each(blocks, device) ? lone_block_shared_bytes(device) : 0;
+}
+
 // Strip products (strip_product.cuh): each warp streams part of one strip past 1 or 8 tokens.
 
 constexpr int kMostStripWarps = 16;  // in a block

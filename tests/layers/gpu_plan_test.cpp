@@ -56,17 +56,30 @@ TEST(GpuPlan, EachPlaceInASpreadRingStaysWithOneCrew) {
   for (const WeightFormat format : {WeightFormat::kNvfp4, WeightFormat::kFp8, WeightFormat::kBFloat16}) {
     for (int tiles = 1; tiles <= 260; ++tiles) {
       for (int strips = 1; strips <= 32; ++strips) {
-        const WeightShape weight{format, 1, 16, int64_t{tiles} * cuda::kTileColumns};
-        const auto shape = cuda::SpreadShape::of(weight, strips, 1, strips % 8 + 1, device);
-        const int stage_tiles = cuda::kCrewWarps * shape.warp_tiles;
-        ASSERT_EQ(shape.strip_stages, ceil_div(tiles, stage_tiles));
-        ASSERT_TRUE(shape.stages == strips * shape.strip_stages || shape.stages % cuda::kSpreadCrews == 0);
-        ASSERT_TRUE(0 < shape.stages_in_flight && shape.stages_in_flight <= shape.stages &&
-                    shape.stages <= cuda::kMostSpreadStages)
-            << strips << " strips of " << tiles << " tiles";
+        for (const int64_t experts : {1, 8}) {
+          const WeightShape weight{format, experts, 16, int64_t{tiles} * cuda::kTileColumns};
+          const auto shape = cuda::SpreadShape::of(weight, strips, 1, strips % 8 + 1, device);
+          const int stage_tiles = cuda::kCrewWarps * shape.warp_tiles;
+          ASSERT_EQ(shape.strip_stages, ceil_div(tiles, stage_tiles));
+          ASSERT_TRUE(shape.stages == strips * shape.strip_stages || shape.stages % cuda::kSpreadCrews == 0);
+          ASSERT_TRUE(0 < shape.stages_in_flight && shape.stages_in_flight <= shape.stages &&
+                      shape.stages <= cuda::kMostSpreadStages)
+              << strips << " strips of " << tiles << " tiles";
+        }
       }
     }
   }
+}
+
+TEST(GpuPlan, OnlyALargeDenseWeightTakesTheRoomOfTheNextKernel) {
+  const DeviceDescription device = describe_device("h100");
+  const auto leaves_room = [&](const WeightShape& weight, int strips) {
+    return 2 * cuda::SpreadShape::of(weight, strips, 1, 1, device).shared_bytes <
+           device.shared_memory_per_block;
+  };
+  EXPECT_TRUE(leaves_room({WeightFormat::kNvfp4, 1, 5120, 2048}, 3));      // Qwen3's Q, K and V
+  EXPECT_FALSE(leaves_room({WeightFormat::kBFloat16, 1, 5120, 2880}, 3));  // gpt-oss's
+  EXPECT_TRUE(leaves_room({WeightFormat::kMxfp4, 32, 5760, 2880}, 11));    // its experts
 }
 
 // A plan assesses only the last token count of each range.

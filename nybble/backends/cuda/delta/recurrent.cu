@@ -7,6 +7,7 @@
 #include "nybble/backends/cuda/delta/gates.cuh"
 #include "nybble/backends/cuda/delta/launchers.h"
 #include "nybble/backends/cuda/launch.cuh"
+#include "nybble/backends/cuda/product/shapes.h"
 #include "nybble/backends/cuda/ptx/architecture.cuh"
 #include "nybble/backends/cuda/ptx/async_copy.cuh"
 #include "nybble/backends/cuda/ptx/dependent_launch.cuh"
@@ -213,13 +214,17 @@ __global__ void __launch_bounds__(kThreads, kKeys == kValues && kCompiledCapabil
 
 void launch_delta_recurrent(const DeltaRuleOp& op, const DeltaRuleOp::Arguments& arguments,
                             const LaunchContext& context) {
+  const DeviceDescription& device = *context.device;
   const bool wide_values = op.heads.value_dimension == 128;
   const auto kernel = op.heads.key_dimension == 128 ? (wide_values ? recur<128, 128> : recur<128, 64>)
                                                     : (wide_values ? recur<64, 128> : recur<64, 64>);
   // Further ahead, the states would leave L2 before their blocks start.
-  const int runs_ahead = std::max(context.device->processors * 3 / 4 / op.heads.value_heads, 1);
-  launch(kernel, {dim3(arguments.sequences() * op.heads.value_heads), kThreads}, context, op, arguments,
-         runs_ahead);
+  const int runs_ahead = std::max(device.processors * 3 / 4 / op.heads.value_heads, 1);
+  // A spread product leaves few multiprocessors free, and two blocks on one of them take twice as long.
+  const int64_t blocks = int64_t{arguments.sequences()} * op.heads.value_heads;
+  const bool spreads = device.has(Feature::kDependentLaunch) && blocks <= device.processors;
+  launch(kernel, {dim3(blocks), kThreads, spreads ? lone_block_shared_bytes(device) : 0}, context, op,
+         arguments, runs_ahead);
 }
 
 }  // namespace nybble::cuda

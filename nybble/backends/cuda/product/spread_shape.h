@@ -42,20 +42,22 @@ struct SpreadShape {
   int ring = 0;
   int shared_bytes = 0;
 
-  // It takes under half of a multiprocessor's shared memory if it can, so that the next kernel fits beside.
   static SpreadShape of(const WeightShape& weight, int strips, int tokens, int input_rows,
                         const DeviceDescription& device) {
     constexpr int kNeighbourStaticBytes = 7 * 1024;
     constexpr int kMostBytesInFlight = 48 * 1024;
-    constexpr int kFewestTrips = 3;  // more bytes in flight would only queue, ahead of other kernels' loads
+    const bool is_dense = weight.experts == 1;
+    // More bytes in flight would only queue, ahead of other kernels' loads.
+    const int fewest_trips = is_dense ? 4 : 3;
     const int tiles = StripGeometry::of(weight).tiles;
     const auto half = static_cast<int>(device.shared_memory_per_block / 2 - kNeighbourStaticBytes);
     // Each stage costs its crew a few hundred cycles, so a lone strip that fits is only one for each.
     const int strip_bytes = tiles * tile_bytes(weight.format);
     const bool takes_one_round = strips == 1 && strip_bytes <= half * 3 / 4 &&
                                  strip_bytes + input_rows * tiles * kInputTileBytes <= half;
-    const int wanted_stages =
-        takes_one_round ? kSpreadCrews : ceil_div(tiles, kCrewWarps * (is_fp4(weight.format) ? 4 : 2));
+    // Experts' smaller ring has room for too few long stages of FP8.
+    const int most_warp_tiles = (is_dense ? is_quantized(weight.format) : is_fp4(weight.format)) ? 4 : 2;
+    const int wanted_stages = takes_one_round ? kSpreadCrews : ceil_div(tiles, kCrewWarps * most_warp_tiles);
     const int warp_tiles = ceil_div(tiles, wanted_stages * kCrewWarps);
     SpreadShape shape{strips, tokens, warp_tiles, ceil_div(tiles, kCrewWarps * warp_tiles)};
     shape.row_bytes = tiles * kInputTileBytes + 16;  // padded, to spread rows over the banks
@@ -65,9 +67,13 @@ struct SpreadShape {
     const int stage_bytes = kCrewWarps * warp_tiles * tile_bytes(weight.format);
     const int all_stages = strips * shape.strip_stages;
     const int in_flight =
-        std::min(ceil_div(all_stages, kFewestTrips), ceil_div(kMostBytesInFlight, stage_bytes));
+        std::min(ceil_div(all_stages, fewest_trips), ceil_div(kMostBytesInFlight, stage_bytes));
+    // With half of the shared memory, the next kernel fits beside. A large dense product gains more by
+    // filling all of it before its wait. Experts are not known so early.
+    const int room =
+        is_dense && int64_t{strips} * strip_bytes > half ? 2 * half + kNeighbourStaticBytes : half;
     const int fitting =
-        std::min(std::max((half - shape.ring) / stage_bytes, in_flight + 2), kMostSpreadStages);
+        std::min(std::max((room - shape.ring) / stage_bytes, in_flight + 2), kMostSpreadStages);
     // If the ring wraps, each of its places stays with one crew, which then sees every phase of its barrier.
     shape.stages = fitting >= all_stages ? all_stages : fitting / kSpreadCrews * kSpreadCrews;
     shape.stages_in_flight = std::min(in_flight, shape.stages);

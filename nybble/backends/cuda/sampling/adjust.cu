@@ -6,7 +6,7 @@
 namespace nybble::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 1024;  // each entry waits for two loads in turn, and a prompt may have thousands
 
 // A thread changes only the entries that it goes on to apply.
 __device__ void count_latest_draw(AdjustedToken* entries, int count, int32_t token) {

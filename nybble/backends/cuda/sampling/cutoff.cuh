@@ -4,8 +4,8 @@
 // spread evenly over a histogram's bins, as a float's bits would not, and masses are integers, so the order
 // of the atomic additions does not matter.
 //
-// A selection makes three passes, and one block is slow to read a whole row. So a pass skips the chunks whose
-// largest logit is already cut off, and top-k is first applied to those largest logits.
+// A selection makes up to three passes, and one block is slow to read a whole row. So a pass skips the chunks
+// whose largest logit is already cut off, and top-k is first applied to those largest logits.
 #pragma once
 
 #include <cfloat>
@@ -86,8 +86,9 @@ struct DepthHistogram {
   Weight bins[1 << kDigitBits];
   Weight remaining;  // of the target, within the chosen bin
   uint32_t found;    // the shallowest depth of the chosen bin
+  bool takes_bin;    // whether the target takes all of it
 
-  // The least depth at which the items down to it weigh target_of(total weight), which must be 1 or more.
+  // A depth that keeps the fewest items which weigh target_of(total weight). That must be 1 or more.
   // Only those no deeper than `cutoff` count, and if they weigh less, the result is `cutoff`.
   // for_items(cutoff, add) calls add(depth, weight) for each of them, spread over the block.
   template <class ForItems, class TargetOf>
@@ -114,11 +115,13 @@ struct DepthHistogram {
         if (before[bin] < target && target <= before[bin] + own[bin]) {
           found = floor + ((threadIdx.x * kBinsPerThread + bin) << shift);
           remaining = target - before[bin];
+          takes_bin = target == before[bin] + own[bin];
         }
       }
       __syncthreads();
       floor = found;
       cutoff = min(cutoff, floor + ((1U << shift) - 1));
+      if (takes_bin) break;
     }
     return cutoff;
   }

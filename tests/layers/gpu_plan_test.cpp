@@ -49,6 +49,11 @@ TEST(GpuPlan, FewTokensKeepTheirKernels) {
   }
 }
 
+TEST(GpuPlan, ASlowRoutingIsNotRunTwiceInTurn) {
+  EXPECT_EQ(choice(moe(WeightFormat::kNvfp4, 2048, 512, 256, 8), "h100", 1), "cuda_moe_spread");
+  EXPECT_EQ(choice(moe(WeightFormat::kNvfp4, 2048, 512, 512, 10), "h100", 1), "cuda_moe_direct");
+}
+
 // A crew that missed a phase of a barrier would hang, as would copies that wait for a stage not yet asked
 // for.
 TEST(GpuPlan, EachPlaceInASpreadRingStaysWithOneCrew) {

@@ -73,6 +73,9 @@ Assessment assess_spread(const MoeOp& op, int64_t tokens, const DeviceDescriptio
     assessment.microseconds += spread_product_microseconds(weight, spread, bytes, device);
     assessment.shared_memory_bytes = std::max<int64_t>(assessment.shared_memory_bytes, spread.shared_bytes);
   }
+  // The down product routes only after the gated one has, and so slow a routing outlasts that one's weights.
+  constexpr double kRereadMicroseconds = 0.32;
+  if (routes_slowly(op)) assessment.microseconds += kRereadMicroseconds * op.slots();
   assessment.workspace_bytes = tokens * op.slots() * op.width() * 2;
   return assessment;
 }

@@ -161,7 +161,8 @@ void launch_products(const MoeOp& op, const Router& router, const MoeOp::Argumen
   const Parameters<Router> down{ProductOperands::of(arguments.down, activated, arguments.output, {}), router};
   const int down_warps = op.slots() * direct_down_parts(op, *context.device);
   const int64_t down_blocks = down.weight.geometry.strips * arguments.tokens();
-  const int64_t least_bytes = lone_shared_bytes_for(down_blocks, *context.device);
+  // Lone blocks start too late to hide a slow routing.
+  const int64_t least_bytes = routes_slowly(op) ? 0 : lone_shared_bytes_for(down_blocks, *context.device);
   with_any_tile_type(arguments.down, arguments.input.dtype, [&]<class Tile>(Tile) {
     launch(direct_down_kernel<Tile, Router>,
            {dim3(down_blocks), down_warps * 32,

@@ -10,7 +10,10 @@
 namespace nybble::cuda {
 
 constexpr int kMostExperts = 1024;
-constexpr int kMostTopK = 32;  // a shared expert counts as one
+constexpr int kMostExpertsInRegisters = 256;  // with more, each choice reads the logits again
+constexpr int kMostTopK = 32;                 // a shared expert counts as one
+
+inline bool routes_slowly(const MoeOp& op) { return op.router_experts() > kMostExpertsInRegisters; }
 
 // Then weights that are fetched before the routing are more often of use than not.
 inline bool takes_most_experts(const MoeOp& op, int64_t tokens) {

@@ -94,7 +94,8 @@ __device__ inline Choice choose_experts(KeyOf key_of, int experts, int slots) {
   static_assert(kMostExperts <= 32 * 32);
   if (experts <= 32) return detail::choose_from_registers<1>(key_of, slots);
   if (experts <= 128) return detail::choose_from_registers<4>(key_of, slots);
-  if (experts <= 256) return detail::choose_from_registers<8>(key_of, slots);
+  if (experts <= kMostExpertsInRegisters)
+    return detail::choose_from_registers<kMostExpertsInRegisters / 32>(key_of, slots);
   return detail::choose_by_rereading(key_of, experts, slots);
 }
 

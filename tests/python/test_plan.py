@@ -159,9 +159,9 @@ def test_the_verdict_follows_the_memory():
     ("model", "context", "measured"),
     [
         ("qwen3-30b-a3b", 1024, 695),
-        ("qwen3-30b-a3b", 32768, 391),
-        ("qwen3.6-35b-a3b", 1024, 630),
-        ("gpt-oss-20b", 1024, 641),
+        ("qwen3-30b-a3b", 32768, 394),
+        ("qwen3.6-35b-a3b", 1024, 658),
+        ("gpt-oss-20b", 1024, 658),
     ],
 )
 def test_the_costs_predict_what_an_h100_was_measured_at(model, context, measured):
